@@ -1,0 +1,61 @@
+//! Random values as hashes of a seed, so that a draw is the same on every machine and release.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::{Error, Result};
+
+/// The seed of an independent stream: the `index`th one that serves `purpose`.
+pub(crate) fn derive(seed: u64, purpose: &str, index: usize) -> u64 {
+    let stream = xxh3_64_with_seed(purpose.as_bytes(), seed);
+    xxh3_64_with_seed(&(index as u64).to_le_bytes(), stream)
+}
+
+/// Maps a hash to `[0, 1)`.
+fn unit_interval(hash: u64) -> f64 {
+    (hash >> 11) as f64 / (1u64 << 53) as f64
+}
+
+/// A number known to lie between 0 and 1.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Probability(f64);
+
+impl Probability {
+    pub(crate) fn new(transform: &'static str, probability: f64) -> Result<Self> {
+        if !(0.0..=1.0).contains(&probability) {
+            return Err(Error::parameter(transform, "probability", probability, "from 0 to 1"));
+        }
+        Ok(Self(probability))
+    }
+
+    pub(crate) fn occurs(self, hash: u64) -> bool {
+        unit_interval(hash) < self.0
+    }
+}
+
+/// The bounds of a uniformly drawn linear gain.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct GainRange {
+    min: f32,
+    max: f32,
+}
+
+impl GainRange {
+    pub(crate) fn new(transform: &'static str, min: f32, max: f32) -> Result<Self> {
+        for (parameter, gain) in [("min_gain", min), ("max_gain", max)] {
+            if !gain.is_finite() || gain < 0.0 {
+                let expected = "a finite linear factor of 0 or more (not decibels)";
+                return Err(Error::parameter(transform, parameter, gain, expected));
+            }
+        }
+        if min > max {
+            let expected = format!("at most max_gain ({max})");
+            return Err(Error::parameter(transform, "min_gain", min, expected));
+        }
+        Ok(Self { min, max })
+    }
+
+    pub(crate) fn draw(self, hash: u64) -> f32 {
+        let (min, max) = (f64::from(self.min), f64::from(self.max));
+        (min + (max - min) * unit_interval(hash)) as f32
+    }
+}
