@@ -1,0 +1,172 @@
+//! An audio file from which any span can be read, in any format.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Arc;
+
+use ndarray::{Array2, ArrayView2, s};
+
+use super::format::{narrow, widen};
+use super::resample::{RateChange, frames_at};
+use super::stream::{Stream, describe_place, unreadable};
+use crate::{AudioFormat, Error, Result};
+
+/// A WAV, FLAC, Ogg Vorbis or MP3 file whose format and length are known.
+///
+/// It holds no file handle, so it is cheap to keep, to clone and to read from many threads.
+///
+/// Reads convert to the format asked for. Mono is repeated to fill the channels, anything is
+/// averaged for mono, and otherwise channels past the wanted count are dropped.
+#[derive(Debug, Clone)]
+pub struct AudioFile {
+    path: Arc<Path>,
+    format: AudioFormat,
+    /// The container's timestamps of the first frame and of the end.
+    extent: Range<i64>,
+}
+
+impl AudioFile {
+    /// Reads the header and checks its length against the end of the file.
+    ///
+    /// The packets of MP3 files, and of files whose header has no length or a wrong one, are counted.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let metadata = path.metadata().map_err(|cause| Error::io("open", path, cause))?;
+        if !metadata.is_file() {
+            return Err(Error::file(path, "is not a regular file; give the path of an audio file"));
+        }
+        if metadata.len() == 0 {
+            return Err(Error::file(path, "is empty; replace or remove it"));
+        }
+        let (format, extent) = contain_panics(path, || {
+            let stream = Stream::open(path)?;
+            Ok((stream.format, stream.measure()?))
+        })?;
+        Ok(Self { path: path.into(), format, extent })
+    }
+
+    /// The path that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file's own sample rate and channel count.
+    pub fn format(&self) -> AudioFormat {
+        self.format
+    }
+
+    /// The length at the file's own rate.
+    pub fn frames(&self) -> u64 {
+        self.extent.start.abs_diff(self.extent.end)
+    }
+
+    /// The length after resampling to `sample_rate`.
+    pub fn frames_at(&self, sample_rate: u32) -> u64 {
+        frames_at(self.frames(), self.format.sample_rate, sample_rate)
+    }
+
+    /// Decodes the whole file, as channels by frames.
+    pub fn read_all(&self, format: AudioFormat) -> Result<Array2<f32>> {
+        let frames = usize::try_from(self.frames_at(format.sample_rate)).unwrap_or(usize::MAX);
+        self.read(format, 0, frames)
+    }
+
+    /// Decodes only the span of [`read_all`](Self::read_all) that begins at `start_frame`.
+    ///
+    /// Both numbers count frames at the rate of `format`. Past the end of the file is silence.
+    pub fn read(
+        &self,
+        format: AudioFormat,
+        start_frame: u64,
+        frames: usize,
+    ) -> Result<Array2<f32>> {
+        format.check()?;
+        self.check_channels(format.channels)?;
+        let end_frame = start_frame.saturating_add(frames as u64);
+        let span = start_frame..end_frame.min(self.frames_at(format.sample_rate));
+        if span.is_empty() {
+            return self.silence(format.channels, frames);
+        }
+        // Narrowing first and widening last leaves the fewest channels to resample.
+        let audio = if format.sample_rate == self.format.sample_rate {
+            narrow(self.decode(span)?, format.channels)
+        } else {
+            let change = RateChange::new(self.format.sample_rate, format.sample_rate);
+            let input = narrow(self.decode(change.input_span(&span))?, format.channels);
+            change.apply(input.view(), span)?
+        };
+        if audio.ncols() == frames {
+            return Ok(widen(audio, format.channels));
+        }
+        let mut padded = self.silence(format.channels, frames)?;
+        padded.slice_mut(s![.., ..audio.ncols()]).assign(&audio);
+        Ok(padded)
+    }
+
+    /// Refuses to invent channels, except by repeating mono.
+    pub(crate) fn check_channels(&self, wanted: usize) -> Result<()> {
+        let found = self.format.channels;
+        if found != 1 && found < wanted {
+            let problem =
+                format!("has {found} channels, but {wanted} are needed; convert it, or use mono");
+            return Err(Error::file(&self.path, problem));
+        }
+        Ok(())
+    }
+
+    /// As much of `span` as the file has, in its own format. The span must begin within the file.
+    fn decode(&self, span: Range<u64>) -> Result<Array2<f32>> {
+        let frames = usize::try_from(span.end.min(self.frames()) - span.start);
+        let mut audio = self.silence(self.format.channels, frames.unwrap_or(usize::MAX))?;
+        contain_panics(&self.path, || {
+            let stream = Stream::open(&self.path)?;
+            if stream.format != self.format {
+                return Err(Error::file(
+                    &self.path,
+                    "has changed since it was opened; start again",
+                ));
+            }
+            stream.decode(&self.extent, span.start, audio.view_mut())
+        })?;
+        self.check_finite(audio.view(), span.start)?;
+        Ok(audio)
+    }
+
+    fn check_finite(&self, audio: ArrayView2<f32>, start_frame: u64) -> Result<()> {
+        // Without an early exit, the usual case vectorises.
+        if audio.fold(true, |all_finite, sample| all_finite & sample.is_finite()) {
+            return Ok(());
+        }
+        let by_frame = audio.t();
+        match by_frame.indexed_iter().find(|(_, sample)| !sample.is_finite()) {
+            None => Ok(()),
+            Some(((frame, _), sample)) => {
+                let place = describe_place(start_frame + frame as u64, self.format.sample_rate);
+                let problem = format!("has a sample that is {sample} at {place}; export it again");
+                Err(Error::file(&self.path, problem))
+            }
+        }
+    }
+
+    /// Zeros, or an error where a garbled length would otherwise abort the process.
+    fn silence(&self, channels: usize, frames: usize) -> Result<Array2<f32>> {
+        let too_long = || {
+            Error::file(
+                &self.path,
+                format!("{frames} frames do not fit in memory; read it in parts"),
+            )
+        };
+        let count = channels.checked_mul(frames).ok_or_else(too_long)?;
+        let mut samples = Vec::new();
+        samples.try_reserve_exact(count).map_err(|_| too_long())?;
+        samples.resize(count, 0.0);
+        Array2::from_shape_vec((channels, frames), samples).map_err(|_| too_long())
+    }
+}
+
+/// Symphonia asserts on some garbled input. That is a fault of the file, and should name it.
+fn contain_panics<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(read))
+        .unwrap_or_else(|_| Err(unreadable(path, "the decoder failed on its contents")))
+}

@@ -1,0 +1,56 @@
+//! Sample rate and channel count, and conversion between channel counts.
+
+use std::ops::RangeInclusive;
+
+use ndarray::{Array2, Axis, s};
+
+use crate::error::require_positive;
+use crate::{Error, Result};
+
+/// Wide enough for any recording. A garbled header outside it could ask for a huge resampler.
+const SAMPLE_RATES: RangeInclusive<u32> = 1_000..=768_000;
+
+/// The sample rate and channel count of some audio.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct AudioFormat {
+    /// Frames per second, from 1,000 to 768,000.
+    pub sample_rate: u32,
+    /// Samples per frame, at least 1.
+    pub channels: usize,
+}
+
+impl AudioFormat {
+    pub(crate) fn check(self) -> Result<()> {
+        check_sample_rate(self.sample_rate)?;
+        require_positive("the number of channels", self.channels)
+    }
+}
+
+pub(super) fn check_sample_rate(sample_rate: u32) -> Result<()> {
+    if !SAMPLE_RATES.contains(&sample_rate) {
+        let expected = format!("from {} to {} Hz", SAMPLE_RATES.start(), SAMPLE_RATES.end());
+        return Err(Error::parameter("the sample rate", sample_rate, expected));
+    }
+    Ok(())
+}
+
+/// Cuts `audio` down to at most `channels`: the mean for mono, otherwise the first ones.
+pub(super) fn narrow(audio: Array2<f32>, channels: usize) -> Array2<f32> {
+    if audio.nrows() <= channels {
+        audio
+    } else if channels == 1 {
+        (audio.sum_axis(Axis(0)) / audio.nrows() as f32).insert_axis(Axis(0))
+    } else {
+        audio.slice(s![..channels, ..]).to_owned()
+    }
+}
+
+/// Repeats mono `audio` to fill `channels`.
+pub(super) fn widen(audio: Array2<f32>, channels: usize) -> Array2<f32> {
+    if audio.nrows() != 1 || channels == 1 {
+        return audio;
+    }
+    let mut wide = Array2::zeros((channels, audio.ncols()));
+    wide.assign(&audio);
+    wide
+}

@@ -1,0 +1,13 @@
+//! Reading, converting and writing audio files.
+
+mod codec;
+mod file;
+mod format;
+mod resample;
+mod stream;
+mod write;
+
+pub use file::AudioFile;
+pub use format::AudioFormat;
+pub use resample::resample;
+pub use write::write_wav;

@@ -1,0 +1,132 @@
+//! Sample rate conversion that gives the same samples for a span as for the whole signal.
+//!
+//! The signal is cut into blocks counted from its first frame. An output block depends only on its
+//! own input block and the one before, so any span can be computed from a few blocks around it.
+
+use std::ops::Range;
+
+use ndarray::{Array2, ArrayView1, ArrayView2, s};
+use rubato::audioadapter_buffers::direct::SequentialSlice;
+use rubato::{Fft, FixedSync, Resampler, WindowFunction};
+
+use super::format::check_sample_rate;
+use crate::{Error, Result};
+
+/// The least length of the anti-aliasing filter, in frames of the lower rate.
+const FILTER_FRAMES: u32 = 1024;
+
+/// Converts `audio` (channels by frames) to another rate, without shifting it in time.
+///
+/// The result has `ceil(frames * to_rate / from_rate)` frames.
+pub fn resample(audio: ArrayView2<f32>, from_rate: u32, to_rate: u32) -> Result<Array2<f32>> {
+    check_sample_rate(from_rate)?;
+    check_sample_rate(to_rate)?;
+    if from_rate == to_rate {
+        return Ok(audio.as_standard_layout().into_owned());
+    }
+    let frames = frames_at(audio.ncols() as u64, from_rate, to_rate);
+    RateChange::new(from_rate, to_rate).apply(audio, 0..frames)
+}
+
+/// The length that `frames` have after resampling.
+pub(super) fn frames_at(frames: u64, from_rate: u32, to_rate: u32) -> u64 {
+    let frames = (u128::from(frames) * u128::from(to_rate)).div_ceil(u128::from(from_rate));
+    u64::try_from(frames).unwrap_or(u64::MAX)
+}
+
+/// The block sizes for one pair of rates.
+pub(super) struct RateChange {
+    from_rate: u32,
+    to_rate: u32,
+    input_block_frames: u64,
+    output_block_frames: u64,
+}
+
+impl RateChange {
+    pub(super) fn new(from_rate: u32, to_rate: u32) -> Self {
+        let divisor = greatest_common_divisor(from_rate, to_rate);
+        let (input_period, output_period) = (from_rate / divisor, to_rate / divisor);
+        // A power of two suits the FFT. An even number makes the delay, half a block, whole frames.
+        let periods =
+            FILTER_FRAMES.div_ceil(input_period.min(output_period)).next_power_of_two().max(2);
+        Self {
+            from_rate,
+            to_rate,
+            input_block_frames: u64::from(input_period) * u64::from(periods),
+            output_block_frames: u64::from(output_period) * u64::from(periods),
+        }
+    }
+
+    /// The input frames that `output_span` depends on.
+    pub(super) fn input_span(&self, output_span: &Range<u64>) -> Range<u64> {
+        let blocks = self.blocks(output_span);
+        blocks.start * self.input_block_frames..blocks.end * self.input_block_frames
+    }
+
+    /// Computes `output_span`. `input` begins where its input span does; past its end is silence.
+    pub(super) fn apply(
+        &self,
+        input: ArrayView2<f32>,
+        output_span: Range<u64>,
+    ) -> Result<Array2<f32>> {
+        let (from_rate, to_rate) = (self.from_rate, self.to_rate);
+        let failed = |cause| Error::Resample { from_rate, to_rate, cause };
+        self.run(input, output_span).map_err(|cause| failed(cause.to_string()))
+    }
+
+    fn run(
+        &self,
+        input: ArrayView2<f32>,
+        output_span: Range<u64>,
+    ) -> Result<Array2<f32>, Box<dyn std::error::Error>> {
+        let (input_frames, output_frames) =
+            (self.input_block_frames as usize, self.output_block_frames as usize);
+        let (from_rate, to_rate) = (self.from_rate as usize, self.to_rate as usize);
+        let window = WindowFunction::BlackmanHarris2;
+        let mut resampler = Fft::<f32>::new_custom(
+            from_rate,
+            to_rate,
+            input_frames,
+            1,
+            1,
+            window,
+            FixedSync::Both,
+        )?;
+
+        let blocks = self.blocks(&output_span);
+        let skipped_frames =
+            (output_span.start + self.delay() - blocks.start * self.output_block_frames) as usize;
+        let frames = (output_span.end - output_span.start) as usize;
+        let block_count = (blocks.end - blocks.start) as usize;
+
+        let mut output = Array2::zeros((input.nrows(), frames));
+        let mut padded = vec![0.0; block_count * input_frames];
+        let mut delayed = vec![0.0; block_count * output_frames];
+        for (channel, mut resampled) in input.rows().into_iter().zip(output.rows_mut()) {
+            padded.iter_mut().zip(channel).for_each(|(to, from)| *to = *from);
+            resampler.reset();
+            for (from, to) in padded.chunks(input_frames).zip(delayed.chunks_mut(output_frames)) {
+                let from = SequentialSlice::new(from, 1, input_frames)?;
+                let mut to = SequentialSlice::new_mut(to, 1, output_frames)?;
+                resampler.process_into_buffer(&from, &mut to, None)?;
+            }
+            let wanted = s![skipped_frames..skipped_frames + frames];
+            resampled.assign(&ArrayView1::from(&delayed).slice(wanted));
+        }
+        Ok(output)
+    }
+
+    fn delay(&self) -> u64 {
+        self.output_block_frames / 2
+    }
+
+    /// The blocks that hold `output_span`, and the one before them that fills the overlap.
+    fn blocks(&self, output_span: &Range<u64>) -> Range<u64> {
+        let first = (output_span.start + self.delay()) / self.output_block_frames;
+        first.saturating_sub(1)..(output_span.end + self.delay()).div_ceil(self.output_block_frames)
+    }
+}
+
+fn greatest_common_divisor(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}

@@ -1,0 +1,124 @@
+//! What can go wrong with files, folders and settings.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A fault in the input. Each message is complete: it includes its cause, and has no `source`.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The system refused to read or write a path.
+    #[error("cannot {action} {}: {cause}; check the path and its permissions", path.display())]
+    Io {
+        /// What was tried, such as "open".
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// A file's contents cannot be used.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, and the way out.
+        problem: String,
+    },
+    /// A folder is not laid out as expected.
+    #[error("{}: {problem}", path.display())]
+    Folder {
+        /// The folder.
+        path: PathBuf,
+        /// What is wrong, and the way out.
+        problem: String,
+    },
+    /// All the faults of a set of folders, when there are several. The message lists the first 20.
+    #[error("{}", list_faults(.0))]
+    Several(Vec<Error>),
+    /// An argument is out of range.
+    #[error("{name} is {value}, but must be {expected}")]
+    Parameter {
+        /// What the argument means.
+        name: &'static str,
+        /// The value found.
+        value: String,
+        /// The values that would do.
+        expected: String,
+    },
+    /// The resampler refused its input.
+    #[error("cannot resample from {from_rate} Hz to {to_rate} Hz: {cause}")]
+    Resample {
+        /// The rate of the input.
+        from_rate: u32,
+        /// The rate asked for.
+        to_rate: u32,
+        /// The resampler's answer.
+        cause: String,
+    },
+    /// The system refused a thread.
+    #[error("cannot start a loader thread: {0}; use fewer workers")]
+    Thread(io::Error),
+}
+
+impl Error {
+    pub(crate) fn io(action: &'static str, path: &Path, cause: io::Error) -> Self {
+        Self::Io { action, path: path.into(), cause }
+    }
+
+    pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
+        Self::File { path: path.into(), problem: problem.into() }
+    }
+
+    pub(crate) fn folder(path: &Path, problem: impl Into<String>) -> Self {
+        Self::Folder { path: path.into(), problem: problem.into() }
+    }
+
+    pub(crate) fn parameter(
+        name: &'static str,
+        value: impl ToString,
+        expected: impl Into<String>,
+    ) -> Self {
+        Self::Parameter { name, value: value.to_string(), expected: expected.into() }
+    }
+}
+
+pub(crate) fn require_positive(name: &'static str, count: usize) -> Result<()> {
+    if count == 0 { Err(Error::parameter(name, count, "at least 1")) } else { Ok(()) }
+}
+
+/// Collects errors, so that one attempt reports everything that the user has to mend.
+#[derive(Default)]
+pub(crate) struct Faults(Vec<Error>);
+
+impl Faults {
+    pub(crate) fn push(&mut self, fault: Error) {
+        self.0.push(fault);
+    }
+
+    /// The value of `result`, or `None` with its error noted.
+    pub(crate) fn note<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|fault| self.push(fault)).ok()
+    }
+
+    pub(crate) fn into_result(mut self) -> Result<()> {
+        match self.0.len() {
+            0 => Ok(()),
+            1 => Err(self.0.remove(0)),
+            _ => Err(Error::Several(self.0)),
+        }
+    }
+}
+
+fn list_faults(faults: &[Error]) -> String {
+    const LISTED: usize = 20;
+    let mut lines = vec![format!("the data has {} faults:", faults.len())];
+    lines.extend(faults.iter().take(LISTED).map(Error::to_string));
+    if faults.len() > LISTED {
+        lines.push(format!("and {} more", faults.len() - LISTED));
+    }
+    lines.join("\n  ")
+}

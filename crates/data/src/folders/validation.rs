@@ -1,0 +1,154 @@
+//! Whole songs for validation, with their mixtures.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use ndarray::Array2;
+
+use super::listing::Listing;
+use super::song::{
+    check_arguments, file_name, files_named, has_any_stem, no_songs, open_named, open_stems,
+    shortest_frames,
+};
+use crate::error::Faults;
+use crate::{AudioFile, AudioFormat, Error, Result};
+
+const MIXTURE: &str = "mixture";
+
+/// Songs to score a model on, sorted by name.
+#[derive(Debug, Clone)]
+pub struct ValidationSongs {
+    songs: Vec<SongFiles>,
+}
+
+/// A decoded song. All arrays have one shape, channels by frames.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Song {
+    /// The mixture file, or the sum of the stems where there is none.
+    pub mixture: Array2<f32>,
+    /// The stems, in the order in which they were named.
+    pub stems: Vec<Array2<f32>>,
+}
+
+#[derive(Debug, Clone)]
+struct SongFiles {
+    name: String,
+    folder: PathBuf,
+    mixture: Option<AudioFile>,
+    stems: Vec<AudioFile>,
+}
+
+impl ValidationSongs {
+    /// Opens the songs at any depth below each of `folders`, or the folder itself if it is a song.
+    ///
+    /// A song that several paths lead to counts once. The error lists all faults found.
+    pub fn open(folders: &[PathBuf], stems: &[String]) -> Result<Self> {
+        check_arguments(folders, stems)?;
+        let mut faults = Faults::default();
+        let mut seen = HashSet::new();
+        let mut songs = Vec::new();
+        for folder in folders {
+            for song in faults.note(list_songs(folder, stems)).unwrap_or_default() {
+                if seen.insert(song.real_path.clone()) {
+                    songs.extend(SongFiles::open(folder, song, stems, &mut faults));
+                }
+            }
+        }
+        faults.into_result()?;
+        rename_namesakes(&mut songs);
+        songs.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Self { songs })
+    }
+
+    /// The number of songs.
+    #[expect(clippy::len_without_is_empty, reason = "`open` refuses folders without songs")]
+    pub fn len(&self) -> usize {
+        self.songs.len()
+    }
+
+    /// Song `i`'s path below the folder it was found in, or its whole path if that is not unique.
+    ///
+    /// # Panics
+    /// If `i` is not below [`len`](Self::len).
+    pub fn name(&self, i: usize) -> &str {
+        &self.songs[i].name
+    }
+
+    /// Song `i`'s own format: that of its mixture, or else of its first stem.
+    ///
+    /// # Panics
+    /// If `i` is not below [`len`](Self::len).
+    pub fn format(&self, i: usize) -> AudioFormat {
+        self.songs[i].format()
+    }
+
+    /// Decodes song `i` to `format`, cut to the length of its shortest file.
+    pub fn read(&self, i: usize, format: AudioFormat) -> Result<Song> {
+        let Some(song) = self.songs.get(i) else {
+            let expected = format!("below the number of songs ({})", self.len());
+            return Err(Error::parameter("the song index", i, expected));
+        };
+        let frames = shortest_frames(song.files(), format.sample_rate);
+        let frames = usize::try_from(frames).unwrap_or(usize::MAX);
+        let read = |file: &AudioFile| file.read(format, 0, frames);
+        let stems = song.stems.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let mixture = match &song.mixture {
+            Some(file) => read(file)?,
+            None => stems[1..].iter().fold(stems[0].clone(), |sum, stem| sum + stem),
+        };
+        Ok(Song { mixture, stems })
+    }
+}
+
+impl SongFiles {
+    fn open(root: &Path, song: Listing, stems: &[String], faults: &mut Faults) -> Option<Self> {
+        let mixture = faults.note(open_named(&song, MIXTURE));
+        let stems = open_stems(&song, stems, faults)?;
+        let name = match song.path.strip_prefix(root) {
+            Ok(below) if below != Path::new("") => below.to_string_lossy().into_owned(),
+            _ => file_name(&song.real_path),
+        };
+        let song = Self { name, folder: song.path, mixture: mixture?, stems };
+        for file in song.files() {
+            faults.note(file.check_channels(song.format().channels));
+        }
+        Some(song)
+    }
+
+    fn files(&self) -> impl Iterator<Item = &AudioFile> {
+        self.mixture.iter().chain(&self.stems)
+    }
+
+    fn format(&self) -> AudioFormat {
+        self.mixture.as_ref().unwrap_or(&self.stems[0]).format()
+    }
+}
+
+/// The folders at or below `root` that are meant to be songs.
+fn list_songs(root: &Path, stems: &[String]) -> Result<Vec<Listing>> {
+    let mut listings = Listing::read_tree(root)?;
+    let none_found = no_songs(&listings[0], stems);
+    let named_songs: Vec<_> = (listings.iter())
+        .filter(|it| has_any_stem(it, stems) || !files_named(it, MIXTURE).is_empty())
+        .map(|it| it.path.clone())
+        .collect();
+    // Audio under other names is a song with misnamed stems, which must not drop out of the score
+    // unnoticed, unless it is only kept above a song or inside one.
+    listings.retain(|it| {
+        let is_related = |song: &PathBuf| song.starts_with(&it.path) || it.path.starts_with(song);
+        named_songs.contains(&it.path)
+            || (it.audio_files().next().is_some() && !named_songs.iter().any(is_related))
+    });
+    if listings.is_empty() { Err(none_found) } else { Ok(listings) }
+}
+
+fn rename_namesakes(songs: &mut [SongFiles]) {
+    let mut counts = HashMap::<String, usize>::new();
+    for song in songs.iter() {
+        *counts.entry(song.name.clone()).or_default() += 1;
+    }
+    for song in songs.iter_mut().filter(|song| counts[&song.name] > 1) {
+        song.name = song.folder.to_string_lossy().into_owned();
+    }
+}

@@ -1,0 +1,67 @@
+//! The address of a random draw.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// Names one example of a run, or one random stream within that example.
+///
+/// Keys stand in for a random generator. Derive one for each purpose with [`stage`](Self::stage)
+/// and [`index`](Self::index); what is drawn from one key never affects another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    step: u64,
+    slot: usize,
+    hash: u64,
+}
+
+/// Hashed along with each part, so that no name can stand for a number.
+#[derive(Clone, Copy)]
+enum Part {
+    Root = 0,
+    Stage = 1,
+    Index = 2,
+}
+
+impl Key {
+    /// The key of the example at place `slot` in the global batch of `step`.
+    pub fn new(seed: u64, step: u64, slot: usize) -> Self {
+        let position = [step.to_le_bytes(), (slot as u64).to_le_bytes()];
+        Self { step, slot, hash: seed }.derive(Part::Root, position.as_flattened())
+    }
+
+    /// An independent key for the purpose called `name`.
+    #[must_use]
+    pub fn stage(self, name: &str) -> Self {
+        self.derive(Part::Stage, name.as_bytes())
+    }
+
+    /// An independent key for the `i`th of several like things, such as stems or tries.
+    #[must_use]
+    pub fn index(self, i: usize) -> Self {
+        self.derive(Part::Index, &(i as u64).to_le_bytes())
+    }
+
+    /// The key's hash, the same on every machine: 64 random bits, or a seed for more.
+    pub fn value(self) -> u64 {
+        self.hash
+    }
+
+    /// The optimizer step that the example belongs to.
+    pub fn step(self) -> u64 {
+        self.step
+    }
+
+    /// The example's place in the global batch.
+    pub fn slot(self) -> usize {
+        self.slot
+    }
+
+    /// A uniform draw from `0..bound`.
+    pub(crate) fn below(self, bound: u64) -> u64 {
+        ((u128::from(self.hash) * u128::from(bound)) >> 64) as u64
+    }
+
+    fn derive(self, part: Part, bytes: &[u8]) -> Self {
+        let seed = xxh3_64_with_seed(&self.hash.to_le_bytes(), part as u64);
+        Self { hash: xxh3_64_with_seed(bytes, seed), ..self }
+    }
+}

@@ -1,0 +1,198 @@
+//! Loads the examples of coming steps on background threads.
+//!
+//! The consumer queues a job per example and keeps each job's reply channel in plan order. Workers
+//! take jobs from the one queue, so which of them runs a job, and when, cannot change the result.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use crate::error::require_positive;
+use crate::{Error, Key, Result, Sampler};
+
+/// Turns keys into examples.
+pub trait Dataset: Send + Sync {
+    /// What a key stands for.
+    type Example: Send + 'static;
+    /// Why an example could not be made.
+    type Error: Send + 'static;
+
+    /// Makes the example of `key`. The same key must always give the same example.
+    fn example(&self, key: Key) -> Result<Self::Example, Self::Error>;
+}
+
+/// How a [`Loader`] works. Only `rank` and `world_size` affect what it yields.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct LoaderOptions {
+    /// The number of threads, at least 1. The default is 1.
+    pub workers: usize,
+    /// How many steps are loaded beyond the one that the consumer has. The default is 2.
+    pub prefetch_steps: usize,
+    /// Whose share of each step to load. The default is 0.
+    pub rank: usize,
+    /// The number of ranks that share each step. The default is 1.
+    pub world_size: usize,
+}
+
+impl Default for LoaderOptions {
+    fn default() -> Self {
+        Self { workers: 1, prefetch_steps: 2, rank: 0, world_size: 1 }
+    }
+}
+
+/// One rank's examples for one step.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct LoadedStep<Example> {
+    /// The step's number.
+    pub step: u64,
+    /// The [fingerprint](crate::Plan::fingerprint) of the global batch, equal on all ranks.
+    pub fingerprint: u64,
+    /// This rank's share, in plan order.
+    pub micro_batches: Vec<Vec<Example>>,
+}
+
+/// Yields steps in order, while its threads load the following ones.
+///
+/// A step whose examples fail yields the first error in plan order. If the dataset panics, `next`
+/// resumes that panic. Dropping the loader waits only for the examples that are being made.
+pub struct Loader<D: Dataset> {
+    sampler: Arc<dyn Sampler>,
+    options: LoaderOptions,
+    unqueued_steps: RangeInclusive<u64>,
+    queued_steps: VecDeque<LoadedStep<Receiver<Reply<D>>>>,
+    queue: Arc<Queue<Job<D>>>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+type Reply<D> = thread::Result<Result<<D as Dataset>::Example, <D as Dataset>::Error>>;
+type Job<D> = (Key, SyncSender<Reply<D>>);
+
+impl<D: Dataset + 'static> Loader<D> {
+    /// Starts the threads, which begin to load the first of `steps` at once.
+    pub fn start(
+        dataset: Arc<D>,
+        sampler: Arc<dyn Sampler>,
+        steps: RangeInclusive<u64>,
+        options: LoaderOptions,
+    ) -> Result<Self> {
+        require_positive("the number of loader workers", options.workers)?;
+        if options.rank >= options.world_size {
+            let expected = format!("below the world size ({})", options.world_size);
+            return Err(Error::parameter("the rank", options.rank, expected));
+        }
+        let mut loader = Self {
+            sampler,
+            options,
+            unqueued_steps: steps,
+            queued_steps: VecDeque::new(),
+            queue: Arc::new(Queue::new()),
+            workers: Vec::new(),
+        };
+        for number in 0..loader.options.workers {
+            let (dataset, queue) = (Arc::clone(&dataset), Arc::clone(&loader.queue));
+            let worker = thread::Builder::new().name(format!("loader-{number}"));
+            let worker = worker.spawn(move || work(&*dataset, &queue)).map_err(Error::Thread)?;
+            loader.workers.push(worker);
+        }
+        loader.queue_steps(loader.options.prefetch_steps);
+        Ok(loader)
+    }
+}
+
+fn work<D: Dataset>(dataset: &D, queue: &Queue<Job<D>>) {
+    while let Some((key, reply)) = queue.pop() {
+        // Nobody listens if an earlier example of the step has failed.
+        let _ = reply.send(catch_unwind(AssertUnwindSafe(|| dataset.example(key))));
+    }
+}
+
+impl<D: Dataset> Loader<D> {
+    /// Queues further steps until `count` are waiting.
+    fn queue_steps(&mut self, count: usize) {
+        while self.queued_steps.len() < count
+            && let Some(step) = self.unqueued_steps.next()
+        {
+            let plan = self.sampler.plan(step);
+            let queue_example = |&key: &Key| {
+                let (sender, receiver) = sync_channel(1);
+                self.queue.push((key, sender));
+                receiver
+            };
+            let share = plan.share(self.options.rank, self.options.world_size);
+            let micro_batches =
+                share.iter().map(|keys| keys.iter().map(queue_example).collect()).collect();
+            let fingerprint = plan.fingerprint();
+            self.queued_steps.push_back(LoadedStep { step, fingerprint, micro_batches });
+        }
+    }
+}
+
+impl<D: Dataset> Iterator for Loader<D> {
+    type Item = Result<LoadedStep<D::Example>, D::Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.queue_steps(self.options.prefetch_steps.saturating_add(1));
+        let LoadedStep { step, fingerprint, micro_batches } = self.queued_steps.pop_front()?;
+        let wait_for = |reply: Receiver<Reply<D>>| {
+            let reply = reply.recv().expect("workers answer every job until the loader is dropped");
+            reply.unwrap_or_else(|panic| resume_unwind(panic))
+        };
+        let micro_batches: Result<_, D::Error> = micro_batches
+            .into_iter()
+            .map(|replies| replies.into_iter().map(wait_for).collect())
+            .collect();
+        Some(micro_batches.map(|micro_batches| LoadedStep { step, fingerprint, micro_batches }))
+    }
+}
+
+impl<D: Dataset> Drop for Loader<D> {
+    fn drop(&mut self) {
+        self.queue.close();
+        for worker in self.workers.drain(..) {
+            // Workers hand panics over as replies, so there is none to report here.
+            let _ = worker.join();
+        }
+    }
+}
+
+/// First in, first out, for many takers. Unlike a channel, closing it discards what is left.
+struct Queue<T> {
+    /// `None` once closed.
+    items: Mutex<Option<VecDeque<T>>>,
+    changed: Condvar,
+}
+
+impl<T> Queue<T> {
+    fn new() -> Self {
+        Self { items: Mutex::new(Some(VecDeque::new())), changed: Condvar::new() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<VecDeque<T>>> {
+        self.items.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, item: T) {
+        if let Some(items) = self.lock().as_mut() {
+            items.push_back(item);
+        }
+        self.changed.notify_one();
+    }
+
+    /// Sleeps until there is an item, or gives `None` when the queue is closed.
+    fn pop(&self) -> Option<T> {
+        let is_idle =
+            |items: &mut Option<VecDeque<T>>| items.as_ref().is_some_and(|i| i.is_empty());
+        let items = self.changed.wait_while(self.lock(), is_idle);
+        items.unwrap_or_else(PoisonError::into_inner).as_mut()?.pop_front()
+    }
+
+    fn close(&self) {
+        *self.lock() = None;
+        self.changed.notify_all();
+    }
+}
