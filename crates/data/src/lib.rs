@@ -36,9 +36,9 @@
 //! let options = StemOptions::new(AudioFormat { sample_rate: 44_100, channels: 2 }, 4096);
 //! let stems = ["vocals".to_owned(), "drums".to_owned()];
 //! let dataset = RandomMixes(StemFolders::open(&[folder.path().into()], &stems, options)?);
-//! let sampler = RandomSampler::new(7, 8, 4)?;
+//! let sampler = Arc::new(RandomSampler::new(7, 8, 4)?);
 //!
-//! for step in Loader::start(Arc::new(dataset), Arc::new(sampler), 1..=3, LoaderOptions::default())? {
+//! for step in Loader::start(Arc::new(dataset), sampler, 1..=3, LoaderOptions::default())? {
 //!     let micro_batches = step?.micro_batches;
 //!     assert_eq!(micro_batches.len(), 2);
 //!     assert_eq!(micro_batches[0][0].dim(), (2, 4096));

@@ -51,7 +51,7 @@ pub struct RandomSampler {
 }
 
 impl RandomSampler {
-    /// Steps of `global_batch` examples, in micro-batches of `micro_batch`; the last may be smaller.
+    /// Steps of `global_batch` examples, split into `micro_batch` each; the last may have fewer.
     pub fn new(seed: u64, global_batch: usize, micro_batch: usize) -> Result<Self> {
         require_positive("the global batch size", global_batch)?;
         require_positive("the micro-batch size", micro_batch)?;

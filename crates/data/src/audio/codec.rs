@@ -37,15 +37,15 @@ impl Codec {
         }
     }
 
-    /// The timestamps of the frames that `packet` decodes to. Codec delay lies before 0.
-    pub(super) fn span(self, packet: &Packet) -> Range<i64> {
+    /// Where the container says that `packet`'s frames lie. Codec delay is before 0.
+    pub(super) fn stamped_span(self, packet: &Packet) -> Range<i64> {
         let pts = packet.pts;
         match self {
             // Symphonia trims MP3 by a length that may be a guess from the bit rate.
             Self::Mp3 { packet_frames } => pts.get()..pts.get().saturating_add(packet_frames),
             _ => {
                 let start = pts.saturating_add(packet.trim_start);
-                start.get()..start.saturating_add(packet.dur).get()
+                start.get()..start.saturating_add(packet.dur).saturating_add(packet.trim_end).get()
             }
         }
     }

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use ndarray::{Array2, ArrayView2, s};
 
 use super::format::{narrow, widen};
+use super::packets::unreadable;
 use super::resample::{RateChange, frames_at};
-use super::stream::{Stream, describe_place, unreadable};
+use super::stream::{Extent, Stream, describe_place};
 use crate::{AudioFormat, Error, Result};
 
 /// A WAV, FLAC, Ogg Vorbis or MP3 file whose format and length are known.
@@ -22,14 +23,14 @@ use crate::{AudioFormat, Error, Result};
 pub struct AudioFile {
     path: Arc<Path>,
     format: AudioFormat,
-    /// The container's timestamps of the first frame and of the end.
-    extent: Range<i64>,
+    extent: Extent,
 }
 
 impl AudioFile {
     /// Reads the header and checks its length against the end of the file.
     ///
-    /// The packets of MP3 files, and of files whose header has no length or a wrong one, are counted.
+    /// Packets are counted, without decoding them, in MP3 and Ogg files and wherever the header has
+    /// no length or a wrong one. A file that is cut short gives what it has, with a warning.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let metadata = path.metadata().map_err(|cause| Error::io("open", path, cause))?;
@@ -58,7 +59,7 @@ impl AudioFile {
 
     /// The length at the file's own rate.
     pub fn frames(&self) -> u64 {
-        self.extent.start.abs_diff(self.extent.end)
+        self.extent.frames()
     }
 
     /// The length after resampling to `sample_rate`.
@@ -127,7 +128,7 @@ impl AudioFile {
                     "has changed since it was opened; start again",
                 ));
             }
-            stream.decode(&self.extent, span.start, audio.view_mut())
+            stream.decode(self.extent, span.start, audio.view_mut())
         })?;
         self.check_finite(audio.view(), span.start)?;
         Ok(audio)

@@ -3,6 +3,7 @@
 mod codec;
 mod file;
 mod format;
+mod packets;
 mod resample;
 mod stream;
 mod write;

@@ -67,7 +67,7 @@ pub(super) fn open_stems(
     }
     if !missing.is_empty() {
         let problem = format!(
-            "no .{} file for {} (the folder has {}); add or rename the files, or move the folder away",
+            "no .{} file for {} (the folder has {}); add or rename files, or remove the song",
             EXTENSIONS.join("/."),
             missing.join(", "),
             describe_files(song),

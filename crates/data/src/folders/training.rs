@@ -131,8 +131,8 @@ impl StemFolders {
         stem.quiet_warning.call_once(|| {
             tracing::warn!(
                 "{RANDOM_TRIES} chunks of `{}` in a row were quieter than min_mean_abs \
-                 ({min_mean_abs}), so the loudest ({loudest_level}) is used; check that the stem is \
-                 not silent, or lower min_mean_abs",
+                 ({min_mean_abs}), so the loudest ({loudest_level}) is used; check that the stem \
+                 is not silent, or lower min_mean_abs",
                 stem.name
             );
         });
