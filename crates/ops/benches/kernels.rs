@@ -1,0 +1,82 @@
+//! Each op, forward and backward, at the sizes of a small MDX23C, on each set of kernels.
+//!
+//! `cargo bench -p consort-ops -- avx2/conv2d` runs those whose names contain that text.
+#![allow(missing_docs)]
+
+use std::time::Duration;
+
+use candle_core::{Device, Result, Var};
+use consort_ops::{
+    Activation, AdamMoments, AdamStep, ConvOptions, Kernels, NormOptions, Stft, Tape, Traced,
+    activate, adam_update, conv_transpose2d, conv2d, group_norm, instance_norm, linear,
+};
+use criterion::{
+    BenchmarkGroup, Criterion, criterion_group, criterion_main, measurement::WallTime,
+};
+
+// As in the `consort` binary: with the system's allocator, page faults would be most of the time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const IMAGE: &[usize] = &[2, 64, 32, 256];
+
+fn random(shape: &[usize]) -> Var {
+    Var::rand(-1f32, 1f32, shape, &Device::Cpu).unwrap()
+}
+
+fn bench(
+    group: &mut BenchmarkGroup<WallTime>,
+    name: &str,
+    shapes: &[&[usize]],
+    op: impl Fn(&[Traced]) -> Result<Traced>,
+) {
+    let vars: Vec<Var> = shapes.iter().map(|shape| random(shape)).collect();
+    let step = || {
+        let tape = Tape::recording();
+        let output = op(&vars.iter().map(|var| tape.trace(var)).collect::<Result<Vec<_>>>()?)?;
+        output.backward_from(&output.detach())
+    };
+    group.bench_function(name, |bencher| bencher.iter(|| step().unwrap()));
+}
+
+fn ops(group: &mut BenchmarkGroup<WallTime>) {
+    let plain = ConvOptions::default();
+    let (same, halving) = (plain.padding([1, 1]), plain.stride([2, 2]));
+    let gelu = NormOptions::default().activation(Activation::Gelu);
+    let stft = Stft::new(2048, 512, 1024).unwrap();
+
+    bench(group, "conv2d_3x3", &[IMAGE, &[64, 64, 3, 3]], |x| conv2d(&x[0], &x[1], same));
+    bench(group, "conv2d_1x1", &[IMAGE, &[64, 64, 1, 1]], |x| conv2d(&x[0], &x[1], plain));
+    bench(group, "conv2d_2x2", &[IMAGE, &[128, 64, 2, 2]], |x| conv2d(&x[0], &x[1], halving));
+    bench(group, "conv_transpose2d", &[IMAGE, &[64, 32, 2, 2]], |x| {
+        conv_transpose2d(&x[0], &x[1], halving)
+    });
+    bench(group, "linear", &[IMAGE, &[128, 256]], |x| linear(&x[0], &x[1]));
+    bench(group, "gelu", &[IMAGE], |x| activate(&x[0], Activation::Gelu));
+    bench(group, "instance_norm_gelu", &[IMAGE, &[64], &[64]], |x| {
+        instance_norm(&x[0], &x[1], &x[2], gelu)
+    });
+    bench(group, "group_norm_gelu", &[IMAGE, &[64], &[64]], |x| {
+        group_norm(&x[0], 8, &x[1], &x[2], gelu)
+    });
+    bench(group, "stft", &[&[4, 32_256]], |x| stft.forward(&x[0]));
+    bench(group, "inverse_stft", &[&[4, 2, 64, 1024]], |x| stft.inverse(&x[0], 32_256));
+
+    let (weight, gradient) = (random(IMAGE), random(IMAGE));
+    let moments = AdamMoments::zeros_like(&weight).unwrap();
+    group.bench_function("adam", |bencher| {
+        bencher.iter(|| adam_update(&weight, &moments, &gradient, &AdamStep::new(1, 1e-3)).unwrap())
+    });
+}
+
+fn all_kernels(criterion: &mut Criterion) {
+    for kernels in Kernels::available() {
+        let mut group = criterion.benchmark_group(kernels.to_string());
+        group.sample_size(10).warm_up_time(Duration::from_millis(300));
+        group.measurement_time(Duration::from_secs(1));
+        kernels.scope(|| ops(&mut group)).unwrap();
+    }
+}
+
+criterion_group!(benches, all_kernels);
+criterion_main!(benches);

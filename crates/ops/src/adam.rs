@@ -1,0 +1,103 @@
+//! The Adam update of one parameter, in place.
+
+use candle_core::{Result, Tensor, Var};
+
+use crate::{cpu, kernels::fast_path, refuse};
+
+/// The two moving averages that Adam keeps for a parameter.
+#[derive(Debug)]
+pub struct AdamMoments {
+    /// The average of the gradient.
+    pub first: Var,
+    /// The average of its square.
+    pub second: Var,
+}
+
+impl AdamMoments {
+    /// The moments before the first update.
+    pub fn zeros_like(weight: &Tensor) -> Result<Self> {
+        let zeros = || Var::zeros(weight.shape(), weight.dtype(), weight.device());
+        Ok(Self { first: zeros()?, second: zeros()? })
+    }
+}
+
+/// How weights are pulled towards zero.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WeightDecay {
+    /// This multiple of the weight is added to its gradient, as in Adam.
+    Coupled(f64),
+    /// The weight shrinks by this multiple of the learning rate, as in AdamW.
+    Decoupled(f64),
+}
+
+/// The settings of one update.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AdamStep {
+    /// Which update of this parameter it is, counted from 1.
+    pub number: u64,
+    /// The learning rate.
+    pub lr: f64,
+    /// How much of each moment is kept.
+    pub betas: [f64; 2],
+    /// What is added to the root of the second moment.
+    pub epsilon: f64,
+    /// The pull towards zero.
+    pub weight_decay: WeightDecay,
+}
+
+impl AdamStep {
+    /// Update `number` at rate `lr`, with PyTorch's defaults for the rest.
+    pub fn new(number: u64, lr: f64) -> Self {
+        let weight_decay = WeightDecay::Coupled(0.0);
+        Self { number, lr, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay }
+    }
+
+    /// What each moment is divided by, to make up for its start at zero.
+    pub(crate) fn corrections(&self) -> [f64; 2] {
+        self.betas.map(|beta| 1.0 - beta.powf(self.number as f64))
+    }
+
+    /// The multiple of the weight that is added to the gradient, and the share of it that is kept.
+    pub(crate) fn decay_terms(&self) -> (f64, f64) {
+        match self.weight_decay {
+            WeightDecay::Coupled(decay) => (decay, 1.0),
+            WeightDecay::Decoupled(decay) => (0.0, 1.0 - self.lr * decay),
+        }
+    }
+}
+
+/// Moves `weight` and its `moments` one step along `gradient`.
+pub fn adam_update(
+    weight: &Var,
+    moments: &AdamMoments,
+    gradient: &Tensor,
+    step: &AdamStep,
+) -> Result<()> {
+    let tensors = [weight.as_tensor(), &moments.first, &moments.second, gradient];
+    if tensors.iter().any(|tensor| tensor.dims() != weight.dims()) {
+        let shapes = tensors.map(Tensor::dims);
+        refuse!("adam_update: weight, moments and gradient differ in shape: {shapes:?}");
+    }
+    if step.number == 0 {
+        refuse!("adam_update: updates are counted from 1");
+    }
+    match fast_path(&tensors) {
+        Some(isa) => cpu::adam::update(isa, weight, moments, gradient, step),
+        None => plain(weight, moments, &gradient.detach(), step),
+    }
+}
+
+fn plain(weight: &Var, moments: &AdamMoments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
+    let ((pull, kept), corrections) = (step.decay_terms(), step.corrections());
+    let average = |moment: &Var, value: &Tensor, beta: f64| {
+        let updated = ((moment.as_detached_tensor() * beta)? + (value * (1.0 - beta))?)?;
+        moment.set(&updated).map(|()| updated)
+    };
+    let old = weight.as_detached_tensor();
+    let gradient = (gradient + (&old * pull)?)?;
+    let first = (average(&moments.first, &gradient, step.betas[0])? / corrections[0])?;
+    let second = (average(&moments.second, &gradient.sqr()?, step.betas[1])? / corrections[1])?;
+    let direction = (first / (second.sqrt()? + step.epsilon)?)?;
+    weight.set(&((old * kept)? - (direction * step.lr)?)?)
+}

@@ -1,0 +1,173 @@
+//! Memory for kernels: views of tensors, results that threads fill together, and scratch space.
+
+use std::{
+    cell::{Cell, RefCell},
+    mem::MaybeUninit,
+    ops::{Deref, DerefMut, Range},
+    slice,
+};
+
+use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor};
+use rayon::prelude::*;
+
+use super::{isa::MAX_LANES, matrix::MatrixMut};
+use crate::refuse;
+
+/// Calls `work` with the elements of each tensor, in row-major order.
+pub(super) fn read<const N: usize, T>(
+    tensors: [&Tensor; N],
+    work: impl FnOnce([&[f32]; N]) -> T,
+) -> Result<T> {
+    let dense = tensors.iter().map(|t| t.detach().contiguous()).collect::<Result<Vec<_>>>()?;
+    let guards: Vec<_> = dense.iter().map(Tensor::storage_and_layout).collect();
+    let mut slices = [&[][..]; N];
+    for (slice, (storage, layout)) in slices.iter_mut().zip(&guards) {
+        let Storage::Cpu(CpuStorage::F32(elements)) = &**storage else {
+            refuse!("a CPU kernel was given a tensor that is not f32 on the CPU");
+        };
+        *slice = &elements[layout.start_offset()..][..layout.shape().elem_count()];
+    }
+    Ok(work(slices))
+}
+
+/// Calls `work` with the elements of a contiguous tensor, to change them in place.
+pub(super) fn modify(tensor: &Tensor, work: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
+    struct Modify<F>(Cell<Option<F>>);
+    impl<F: FnOnce(&mut [f32]) -> Result<()>> InplaceOp1 for Modify<F> {
+        fn name(&self) -> &'static str {
+            "modify"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+            match (storage, layout.contiguous_offsets(), self.0.take()) {
+                (CpuStorage::F32(all), Some((start, end)), Some(work)) => {
+                    work(&mut all[start..end])
+                }
+                _ => refuse!("only a contiguous f32 tensor can be changed in place"),
+            }
+        }
+    }
+    tensor.inplace_op1(&Modify(Cell::new(Some(work))))
+}
+
+/// A kernel's result while it is being written.
+///
+/// It starts uninitialised, since zeroing it would cost a pass over memory on one thread. Builds
+/// with debug assertions fill it with NaN, so that tests see any element that a kernel missed.
+pub(super) struct Output {
+    storage: Vec<MaybeUninit<f32>>,
+    start: *mut f32,
+}
+
+// SAFETY: the accessors' callers promise that threads write disjoint parts.
+unsafe impl Sync for Output {}
+
+impl Output {
+    pub(super) fn new(len: usize) -> Self {
+        let mut storage = Box::new_uninit_slice(len).into_vec();
+        if cfg!(debug_assertions) {
+            storage.fill(MaybeUninit::new(f32::NAN));
+        }
+        Self { start: storage.as_mut_ptr().cast(), storage }
+    }
+
+    /// # Safety
+    /// Nothing else may use `range` while the slice lives, and it is written before it is read.
+    #[allow(clippy::mut_from_ref)]
+    pub(super) unsafe fn slice(&self, range: Range<usize>) -> &mut [f32] {
+        assert!(range.start <= range.end && range.end <= self.storage.len());
+        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
+        unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+
+    /// The `size[0]` rows of `size[1]` elements that start at `offset`, `pitch` apart.
+    ///
+    /// # Safety
+    /// As for [`Output::slice`], for the elements of those rows.
+    pub(super) unsafe fn matrix(
+        &self,
+        offset: usize,
+        size: [usize; 2],
+        pitch: usize,
+    ) -> MatrixMut<'_> {
+        assert!(offset + (size[0] - 1) * pitch + size[1] <= self.storage.len());
+        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
+        unsafe { MatrixMut::from_raw(self.start.add(offset), size, pitch) }
+    }
+
+    /// # Safety
+    /// Every element has been written.
+    pub(super) unsafe fn into_vec(self) -> Vec<f32> {
+        // SAFETY: initialised by the caller's promise.
+        unsafe { self.storage.into_boxed_slice().assume_init() }.into_vec()
+    }
+}
+
+/// `len` elements in blocks of `block_len`, made in parallel. `fill` gets a block's first index,
+/// and must write the whole block before it reads any of it.
+pub(super) fn fill_blocks(
+    len: usize,
+    block_len: usize,
+    fill: impl Fn(usize, &mut [f32]) + Sync,
+) -> Vec<f32> {
+    let output = Output::new(len);
+    (0..len.div_ceil(block_len)).into_par_iter().for_each(|block| {
+        let start = block * block_len;
+        // SAFETY: blocks are disjoint.
+        fill(start, unsafe { output.slice(start..len.min(start + block_len)) });
+    });
+    // SAFETY: the blocks cover the output.
+    unsafe { output.into_vec() }
+}
+
+pub(super) fn tensor(elements: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
+    Tensor::from_vec(elements, shape.into(), &Device::Cpu)
+}
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Working space aligned to a cache line, holding leftovers of earlier work. Each thread reuses
+/// its own, which is therefore likely to be in its cache.
+pub(super) struct Scratch {
+    storage: Vec<f32>,
+    range: Range<usize>,
+}
+
+impl Scratch {
+    pub(super) fn new(len: usize) -> Self {
+        let mut storage = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        if storage.len() < len + MAX_LANES {
+            storage = vec![0.0; len + MAX_LANES];
+        }
+        let start = storage.as_ptr().align_offset(size_of::<[f32; MAX_LANES]>()) % MAX_LANES;
+        Self { storage, range: start..start + len }
+    }
+}
+
+impl Deref for Scratch {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.storage[self.range.clone()]
+    }
+}
+
+impl DerefMut for Scratch {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.storage[self.range.clone()]
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // Bounded, since one thread may drop what others made.
+        const MAX_SPARES: usize = 8;
+        SPARE.with_borrow_mut(|spare| {
+            if spare.len() < MAX_SPARES {
+                spare.push(std::mem::take(&mut self.storage));
+            }
+        });
+    }
+}

@@ -1,0 +1,88 @@
+//! Element-wise kernels and sums.
+
+use candle_core::{Result, Tensor};
+use rayon::prelude::*;
+
+use super::{
+    Isa,
+    buffer::{fill_blocks, read, tensor},
+    isa::vectorized,
+};
+
+/// The elements that one task handles: enough to be worth waking a thread for.
+pub(super) const TASK_LEN: usize = 1 << 14;
+
+/// Combines two tensors of one shape.
+pub(crate) fn zip(
+    isa: Isa,
+    left: &Tensor,
+    right: &Tensor,
+    combine: impl Fn(f32, f32) -> f32 + Sync + Copy,
+) -> Result<Tensor> {
+    let combined = read([left, right], |[left, right]| {
+        fill_blocks(left.len(), TASK_LEN, |start, block| {
+            vectorized!(isa, |_| {
+                let combine = combine;
+                for ((result, &a), &b) in block.iter_mut().zip(&left[start..]).zip(&right[start..])
+                {
+                    *result = combine(a, b);
+                }
+            })
+        })
+    })?;
+    tensor(combined, left.shape())
+}
+
+pub(crate) fn sum_of_squares(isa: Isa, input: &Tensor) -> Result<f64> {
+    read([input], |[input]| {
+        // In double precision, where the square of no finite f32 overflows.
+        let sum_block = |block: &[f32]| {
+            vectorized!(isa, |_| lane_sum(block, block, |x, _| f64::from(x) * f64::from(x)))
+        };
+        input.par_chunks(TASK_LEN).map(sum_block).collect::<Vec<f64>>().iter().sum()
+    })
+}
+
+/// The sum of `term` over two slices of one length, kept in separate lanes so that it vectorises.
+#[inline(always)]
+pub(super) fn lane_sum<T>(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> T) -> T
+where
+    T: Copy + Default + std::ops::AddAssign,
+{
+    const LANES: usize = 32;
+    let ((left, left_rest), (right, right_rest)) =
+        (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let mut lanes = [T::default(); LANES];
+    for (a, b) in left.iter().zip(right) {
+        for lane in 0..LANES {
+            lanes[lane] += term(a[lane], b[lane]);
+        }
+    }
+    // Stops the compiler from shaping the loop above after the sum below, in narrow vectors.
+    let mut total = T::default();
+    for lane in std::hint::black_box(lanes) {
+        total += lane;
+    }
+    for (&a, &b) in left_rest.iter().zip(right_rest) {
+        total += term(a, b);
+    }
+    total
+}
+
+/// Adds up `count` parts of one length that lie one after another, in that order.
+pub(super) fn sum_parts(isa: Isa, parts: Vec<f32>, count: usize) -> Vec<f32> {
+    if count == 1 {
+        return parts;
+    }
+    let len = parts.len() / count;
+    fill_blocks(len, TASK_LEN, |start, block| {
+        block.copy_from_slice(&parts[start..][..block.len()]);
+        vectorized!(isa, |_| {
+            for part in parts.chunks(len).skip(1) {
+                for (sum, term) in block.iter_mut().zip(&part[start..]) {
+                    *sum += term;
+                }
+            }
+        })
+    })
+}

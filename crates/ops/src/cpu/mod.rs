@@ -1,0 +1,52 @@
+//! The CPU kernels, for `f32`. All of the crate's `unsafe` is here.
+//!
+//! Work is split into blocks whose sizes depend on the shapes alone, and partial sums are added
+//! in a fixed order, so no result depends on the number of threads.
+
+pub(crate) mod activation;
+pub(crate) mod adam;
+mod buffer;
+pub(crate) mod conv;
+pub(crate) mod copy;
+pub(crate) mod elementwise;
+mod isa;
+pub(crate) mod matmul;
+mod matrix;
+pub(crate) mod norm;
+pub(crate) mod stft;
+mod tile;
+mod winograd;
+
+use std::ops::Range;
+
+pub(crate) use isa::Isa;
+use rayon::prelude::*;
+
+/// Cuts `0..len` into consecutive ranges of at most `size`.
+fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..len).step_by(size).map(move |start| start..len.min(start + size))
+}
+
+/// Cuts `0..len` into the fewest ranges of at most about `size`, equal up to a multiple of `unit`.
+fn even_blocks(len: usize, size: usize, unit: usize) -> Vec<Range<usize>> {
+    blocks(len, len.div_ceil(len.div_ceil(size)).next_multiple_of(unit)).collect()
+}
+
+/// Runs `task` on every triple of indices below `counts`, in parallel.
+fn for_each_task(counts: [usize; 3], task: impl Fn([usize; 3]) + Sync) {
+    let [outer, middle, inner] = counts;
+    // One job each, so that no thread is left with a long run of them at the end.
+    (0..outer * middle * inner)
+        .into_par_iter()
+        .with_max_len(1)
+        .for_each(|index| task([index / inner / middle, index / inner % middle, index % inner]));
+}
+
+/// Cuts a sum of `terms` terms into runs that are summed apart, so that with `other_tasks` ways
+/// of splitting the result there is enough to share among threads.
+fn summation_groups(terms: usize, other_tasks: usize) -> Vec<Range<usize>> {
+    const WANTED_TASKS: usize = 16;
+    const MIN_TERMS: usize = 4;
+    let groups = WANTED_TASKS.div_ceil(other_tasks);
+    even_blocks(terms, terms.div_ceil(groups).max(MIN_TERMS), 1)
+}

@@ -1,0 +1,179 @@
+//! The STFT, its inverse and their adjoints. All four are one of two loops: frames to spectra, or
+//! spectra to overlapping frames. The FFTs choose their own vector instructions.
+
+use std::{f64::consts::TAU, sync::Arc};
+
+use candle_core::{Result, Tensor};
+use realfft::{ComplexToReal, RealFftPlanner, RealToComplex, num_complex::Complex};
+
+use super::buffer::{fill_blocks, read, tensor};
+
+/// The sizes, window and FFT plans of one transform.
+pub(crate) struct Framing {
+    pub(crate) n_fft: usize,
+    pub(crate) hop: usize,
+    pub(crate) bins: usize,
+    pub(crate) window: Vec<f32>,
+    to_spectrum: Arc<dyn RealToComplex<f32>>,
+    to_frame: Arc<dyn ComplexToReal<f32>>,
+}
+
+/// The factors of the two bins that have no negative twin, and of those between them.
+#[derive(Clone, Copy)]
+struct BinWeights {
+    outer: f32,
+    inner: f32,
+}
+
+/// The sample that stands at `place` once a signal is mirrored by `padding` at each end.
+pub(crate) fn mirrored(place: usize, padding: usize, samples: usize) -> usize {
+    let index = place.abs_diff(padding);
+    index.min(2 * (samples - 1) - index)
+}
+
+impl Framing {
+    pub(crate) fn new(n_fft: usize, hop: usize, bins: usize) -> Self {
+        let hann = |time: usize| (0.5 - 0.5 * (TAU * time as f64 / n_fft as f64).cos()) as f32;
+        let mut planner = RealFftPlanner::new();
+        Self {
+            n_fft,
+            hop,
+            bins,
+            window: (0..n_fft).map(hann).collect(),
+            to_spectrum: planner.plan_fft_forward(n_fft),
+            to_frame: planner.plan_fft_inverse(n_fft),
+        }
+    }
+
+    /// One over the sum of the squared windows at each sample; `None` if one is not covered.
+    pub(crate) fn overlap_gains(&self, samples: usize) -> Option<Vec<f64>> {
+        let mut sums = vec![0.0; samples + self.n_fft];
+        for frame in 0..self.frames(samples) {
+            for (sum, &taper) in sums[frame * self.hop..].iter_mut().zip(&self.window) {
+                *sum += f64::from(taper * taper);
+            }
+        }
+        let gain = |&sum: &f64| (sum > 1e-11).then(|| sum.recip());
+        sums[self.n_fft / 2..][..samples].iter().map(gain).collect()
+    }
+
+    pub(crate) fn forward(&self, signals: &Tensor) -> Result<Tensor> {
+        let weights = BinWeights { outer: 1.0, inner: 1.0 };
+        self.analyse(signals, weights, |signal, padded| {
+            for (place, sample) in padded.iter_mut().enumerate() {
+                *sample = signal[mirrored(place, self.n_fft / 2, signal.len())];
+            }
+        })
+    }
+
+    pub(crate) fn forward_adjoint(&self, gradient: &Tensor, samples: usize) -> Result<Tensor> {
+        let weights = BinWeights { outer: 1.0, inner: 0.5 };
+        self.synthesise(gradient, samples, weights, |padded, signal| {
+            signal.fill(0.0);
+            for (place, sample) in padded.iter().enumerate() {
+                signal[mirrored(place, self.n_fft / 2, samples)] += sample;
+            }
+        })
+    }
+
+    pub(crate) fn inverse(&self, spectrograms: &Tensor, gains: &[f64]) -> Result<Tensor> {
+        let unit = (self.n_fft as f32).recip();
+        let weights = BinWeights { outer: unit, inner: unit };
+        self.synthesise(spectrograms, gains.len(), weights, |padded, signal| {
+            amplify(&padded[self.n_fft / 2..], gains, signal);
+        })
+    }
+
+    pub(crate) fn inverse_adjoint(&self, gradient: &Tensor, gains: &[f64]) -> Result<Tensor> {
+        let unit = (self.n_fft as f32).recip();
+        let weights = BinWeights { outer: unit, inner: 2.0 * unit };
+        self.analyse(gradient, weights, |signal, padded| {
+            amplify(signal, gains, &mut padded[self.n_fft / 2..]);
+        })
+    }
+
+    fn frames(&self, samples: usize) -> usize {
+        1 + samples / self.hop
+    }
+
+    fn weight(&self, weights: BinWeights, bin: usize) -> f32 {
+        if bin == 0 || bin == self.n_fft / 2 { weights.outer } else { weights.inner }
+    }
+
+    /// `[rows, samples]` to `[rows, 2, frames, bins]`. `pad` writes a row into a longer, zeroed one.
+    fn analyse(
+        &self,
+        signals: &Tensor,
+        weights: BinWeights,
+        pad: impl Fn(&[f32], &mut [f32]) + Sync,
+    ) -> Result<Tensor> {
+        let (rows, samples) = signals.dims2()?;
+        let plane = self.frames(samples) * self.bins;
+        let spectrograms = read([signals], |[signals]| {
+            fill_blocks(rows * 2 * plane, 2 * plane, |start, spectrogram| {
+                let mut padded = vec![0.0; samples + self.n_fft];
+                pad(&signals[start / (2 * plane) * samples..][..samples], &mut padded);
+                let fft = &self.to_spectrum;
+                let (mut frame, mut spectrum) = (fft.make_input_vec(), fft.make_output_vec());
+                let mut scratch = fft.make_scratch_vec();
+
+                let (real, imaginary) = spectrogram.split_at_mut(plane);
+                let lines = real.chunks_mut(self.bins).zip(imaginary.chunks_mut(self.bins));
+                for (index, (real, imaginary)) in lines.enumerate() {
+                    let tapered = padded[index * self.hop..].iter().zip(&self.window);
+                    frame.iter_mut().zip(tapered).for_each(|(y, (x, taper))| *y = x * taper);
+                    fft.process_with_scratch(&mut frame, &mut spectrum, &mut scratch)
+                        .expect("the plan made these buffers");
+                    let parts = real.iter_mut().zip(imaginary).zip(&spectrum);
+                    for (bin, ((real, imaginary), value)) in parts.enumerate() {
+                        let value = value * self.weight(weights, bin);
+                        (*real, *imaginary) = (value.re, value.im);
+                    }
+                }
+            })
+        })?;
+        tensor(spectrograms, (rows, 2, self.frames(samples), self.bins))
+    }
+
+    /// `[rows, 2, frames, bins]` to `[rows, samples]`. `unpad` fills a row from the frames' sum.
+    fn synthesise(
+        &self,
+        spectrograms: &Tensor,
+        samples: usize,
+        weights: BinWeights,
+        unpad: impl Fn(&[f32], &mut [f32]) + Sync,
+    ) -> Result<Tensor> {
+        let (rows, plane) = (spectrograms.dim(0)?, self.frames(samples) * self.bins);
+        let signals = read([spectrograms], |[spectrograms]| {
+            fill_blocks(rows * samples, samples, |start, signal| {
+                let mut padded = vec![0.0; samples + self.n_fft];
+                let fft = &self.to_frame;
+                let (mut spectrum, mut frame) = (fft.make_input_vec(), fft.make_output_vec());
+                let mut scratch = fft.make_scratch_vec();
+
+                let spectrogram = &spectrograms[start / samples * 2 * plane..][..2 * plane];
+                let (real, imaginary) = spectrogram.split_at(plane);
+                let lines = real.chunks(self.bins).zip(imaginary.chunks(self.bins));
+                for (index, (real, imaginary)) in lines.enumerate() {
+                    let parts = spectrum.iter_mut().zip(real).zip(imaginary);
+                    for (bin, ((value, &real), &imaginary)) in parts.enumerate() {
+                        *value = Complex::new(real, imaginary) * self.weight(weights, bin);
+                    }
+                    spectrum[self.bins..].fill(Complex::default());
+                    // No real signal has these two parts.
+                    (spectrum[0].im, spectrum[self.n_fft / 2].im) = (0.0, 0.0);
+                    fft.process_with_scratch(&mut spectrum, &mut frame, &mut scratch)
+                        .expect("the plan made these buffers");
+                    let sums = padded[index * self.hop..].iter_mut();
+                    sums.zip(&frame).zip(&self.window).for_each(|((y, x), taper)| *y += x * taper);
+                }
+                unpad(&padded, signal);
+            })
+        })?;
+        tensor(signals, (rows, samples))
+    }
+}
+
+fn amplify(from: &[f32], gains: &[f64], to: &mut [f32]) {
+    to.iter_mut().zip(from).zip(gains).for_each(|((y, x), &gain)| *y = x * gain as f32);
+}

@@ -1,0 +1,160 @@
+//! The innermost matrix product: tiles of the result that stay in vector registers.
+
+use pulp::Simd;
+
+use super::{
+    Isa,
+    isa::{MAX_LANES, vectorized},
+    matrix::{Matrix, MatrixMut},
+};
+
+/// The rows of a tile. Six rows of four vectors fill 32 registers, and of two vectors 16.
+pub(super) const TILE_ROWS: usize = 6;
+
+/// What a product does with the earlier content of its result.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Store {
+    Overwrite,
+    Add,
+}
+
+impl Store {
+    /// For term `index` of a sum: the first overwrites, and the others add.
+    pub(super) fn for_term(index: usize) -> Self {
+        if index == 0 { Self::Overwrite } else { Self::Add }
+    }
+}
+
+/// Stores `left · right` in `result`, for operands that are already in cache.
+///
+/// The rows of `right` are contiguous and a multiple of [`MAX_LANES`] long.
+pub(super) fn multiply_tiles(
+    isa: Isa,
+    left: Matrix,
+    right: Matrix,
+    mut result: MatrixMut,
+    store: Store,
+) {
+    let ([rows, depth], columns) = (left.size(), right.size()[1]);
+    assert!(right.size()[0] == depth && result.size() == [rows, columns]);
+    assert!(right.has_contiguous_rows() && columns.is_multiple_of(MAX_LANES));
+    let operands = Operands {
+        left: left.as_ptr(),
+        left_strides: left.strides(),
+        right: right.as_ptr(),
+        right_pitch: right.strides()[0],
+        result: result.as_mut_ptr(),
+        result_pitch: result.pitch(),
+        depth,
+        store,
+    };
+    // SAFETY: the views are in bounds by construction, and their sizes agree by the assertions.
+    vectorized!(isa, |simd| unsafe { all_tiles(simd, operands, rows, columns) });
+}
+
+#[derive(Clone, Copy)]
+struct Operands {
+    left: *const f32,
+    left_strides: [usize; 2],
+    right: *const f32,
+    right_pitch: usize,
+    result: *mut f32,
+    result_pitch: usize,
+    depth: usize,
+    store: Store,
+}
+
+impl Operands {
+    /// The operands of the part of the result from this row and column on.
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> Self {
+        Self {
+            left: self.left.wrapping_add(row * self.left_strides[0]),
+            right: self.right.wrapping_add(column),
+            result: self.result.wrapping_add(row * self.result_pitch + column),
+            ..self
+        }
+    }
+}
+
+/// # Safety
+/// The operands cover `rows` by `columns`, a whole number of vectors.
+#[inline(always)]
+unsafe fn all_tiles<S: Simd>(simd: S, operands: Operands, rows: usize, columns: usize) {
+    let widest = if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
+    let mut column = 0;
+    while column < columns {
+        let vectors = widest.min((columns - column) / S::F32_LANES);
+        let strip = operands.at(0, column);
+        // SAFETY: the strip lies within the columns.
+        unsafe {
+            match vectors {
+                4 => strip_of_tiles::<S, 4>(simd, strip, rows),
+                3 => strip_of_tiles::<S, 3>(simd, strip, rows),
+                2 => strip_of_tiles::<S, 2>(simd, strip, rows),
+                _ => strip_of_tiles::<S, 1>(simd, strip, rows),
+            }
+        }
+        column += vectors * S::F32_LANES;
+    }
+}
+
+/// # Safety
+/// The operands cover `rows` by `VECTORS` vectors.
+#[inline(always)]
+unsafe fn strip_of_tiles<S: Simd, const VECTORS: usize>(simd: S, strip: Operands, rows: usize) {
+    let mut row = 0;
+    while row < rows {
+        let operands = strip.at(row, 0);
+        // SAFETY: each tile is no higher than the rows that are left.
+        row += unsafe {
+            match rows - row {
+                1 => tile::<S, 1, VECTORS>(simd, operands),
+                2 | 3 => tile::<S, 2, VECTORS>(simd, operands),
+                // Two tiles of four keep the multipliers busier than one of six and one of two.
+                4 | 5 | 8 => tile::<S, 4, VECTORS>(simd, operands),
+                _ => tile::<S, TILE_ROWS, VECTORS>(simd, operands),
+            }
+        };
+    }
+}
+
+/// Returns the number of rows done.
+///
+/// # Safety
+/// The operands cover `ROWS` by `VECTORS` vectors.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // Constant indices are what keeps the sums in registers.
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    operands: Operands,
+) -> usize {
+    let Operands { mut left, left_strides, mut right, right_pitch, result, result_pitch, .. } =
+        operands;
+    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+    // SAFETY: every access is within the tile, by the caller's promise.
+    unsafe {
+        for _ in 0..operands.depth {
+            let line = right.cast::<[S::f32s; VECTORS]>().read_unaligned();
+            for row in 0..ROWS {
+                let factor = simd.splat_f32s(*left.add(row * left_strides[0]));
+                for vector in 0..VECTORS {
+                    sums[row][vector] =
+                        simd.mul_add_e_f32s(factor, line[vector], sums[row][vector]);
+                }
+            }
+            left = left.wrapping_add(left_strides[1]);
+            right = right.wrapping_add(right_pitch);
+        }
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                let place = result.add(row * result_pitch).cast::<S::f32s>().add(vector);
+                place.write_unaligned(match operands.store {
+                    Store::Overwrite => sums[row][vector],
+                    Store::Add => simd.add_f32s(place.read_unaligned(), sums[row][vector]),
+                });
+            }
+        }
+    }
+    ROWS
+}

@@ -1,0 +1,189 @@
+//! Moving regions of images to and from the transformed domain, one slab of channels at a time.
+
+use std::ops::Range;
+
+use super::{
+    Layout,
+    transforms::{self, Cells, Map, map_tile},
+};
+use crate::cpu::{
+    Isa, blocks,
+    buffer::{Output, Scratch},
+    even_blocks,
+    isa::{MAX_LANES, vectorized},
+    matrix::{Matrix, MatrixMut, copy},
+};
+
+/// The side of an output tile.
+const SIDE: usize = 4;
+/// The tiles of a region, which with their transforms should about fill a core's second cache.
+const REGION_TILES: usize = 64;
+const REGION_COLUMNS: usize = 32;
+
+/// A rectangle of tiles in one example.
+pub(super) struct Region {
+    example: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+}
+
+impl Region {
+    pub(super) fn covering(batch: usize, [height, width]: [usize; 2]) -> Vec<Self> {
+        let column_blocks = even_blocks(width.div_ceil(SIDE), REGION_COLUMNS, 2);
+        let row_blocks =
+            even_blocks(height.div_ceil(SIDE), REGION_TILES / column_blocks[0].len(), 1);
+        let mut regions = Vec::new();
+        for example in 0..batch {
+            for rows in &row_blocks {
+                let region = |columns| Self { example, rows: rows.clone(), columns };
+                regions.extend(column_blocks.iter().cloned().map(region));
+            }
+        }
+        regions
+    }
+
+    pub(super) fn layout(&self, channels: usize) -> Layout {
+        Layout { rows: self.rows.len() * self.columns.len(), channels }
+    }
+}
+
+/// A region's pixels with a margin around them, for one slab: `[rows, columns, MAX_LANES]`.
+struct Slab<'a> {
+    region: &'a Region,
+    margin: usize,
+    size: [usize; 2],
+    cells: Scratch,
+}
+
+impl<'a> Slab<'a> {
+    fn new(region: &'a Region, margin: usize) -> Self {
+        let size = [&region.rows, &region.columns].map(|tiles| tiles.len() * SIDE + 2 * margin);
+        Self { region, margin, size, cells: Scratch::new(size[0] * size[1] * MAX_LANES) }
+    }
+
+    /// For each row that lies inside a plane of this size: where it starts in the plane, where it
+    /// starts in the slab, and how many pixels it has.
+    fn lines(&self, [height, width]: [usize; 2]) -> impl Iterator<Item = [usize; 3]> + use<> {
+        let Self { region, margin, size, .. } = *self;
+        let [top, left] = [region.rows.start * SIDE, region.columns.start * SIDE];
+        let rows = top.saturating_sub(margin)..height.min(top + size[0] - margin);
+        let columns = left.saturating_sub(margin)..width.min(left + size[1] - margin);
+        rows.map(move |row| {
+            let cell = (row + margin - top) * size[1] + columns.start + margin - left;
+            [row * width + columns.start, cell * MAX_LANES, columns.len()]
+        })
+    }
+
+    /// Each tile's cells here, and its points in `layout` for the slab that starts at `channel`.
+    fn tiles(&self, layout: Layout, channel: usize) -> impl Iterator<Item = [Cells; 2]> + use<> {
+        let (columns, steps) = (self.region.columns.len(), [self.size[1] * MAX_LANES, MAX_LANES]);
+        let (pitch, point_len) = (layout.pitch(), layout.point_len());
+        (0..layout.rows).map(move |tile| {
+            let start = SIDE * (tile / columns * steps[0] + tile % columns * steps[1]);
+            [Cells { start, steps }, Cells::points(tile * pitch + channel, point_len)]
+        })
+    }
+}
+
+/// The shape of a tensor `[batch, channels, height, width]`.
+#[derive(Clone, Copy)]
+pub(super) struct Images {
+    pub(super) isa: Isa,
+    pub(super) size: [usize; 2],
+    pub(super) channels: usize,
+}
+
+impl Images {
+    pub(super) fn plane_len(&self) -> usize {
+        self.size[0] * self.size[1]
+    }
+
+    fn plane_start(&self, region: &Region, channel: usize) -> usize {
+        (region.example * self.channels + channel) * self.plane_len()
+    }
+
+    /// Fills `points` with the transformed 6 by 6 input tiles of a region.
+    pub(super) fn transform_inputs(
+        &self,
+        images: &[f32],
+        region: &Region,
+        channels: Range<usize>,
+        points: &mut [f32],
+    ) {
+        self.transform(transforms::Input, images, region, channels, points);
+    }
+
+    /// Fills `points` with the transformed 4 by 4 tiles of the output's gradient.
+    pub(super) fn transform_gradients(
+        &self,
+        images: &[f32],
+        region: &Region,
+        channels: Range<usize>,
+        points: &mut [f32],
+    ) {
+        self.transform(transforms::OutputGradient, images, region, channels, points);
+    }
+
+    fn transform<const FROM: usize>(
+        &self,
+        map: impl Map<FROM, 6> + Copy,
+        images: &[f32],
+        region: &Region,
+        channels: Range<usize>,
+        points: &mut [f32],
+    ) {
+        let layout = region.layout(channels.len());
+        let mut slab = Slab::new(region, (FROM - SIDE) / 2);
+        for lanes in blocks(channels.len(), MAX_LANES) {
+            // Cells outside the plane are never written, and lanes past the last channel once.
+            if lanes.start == 0 || lanes.len() < MAX_LANES {
+                slab.cells.fill(0.0);
+            }
+            let planes = &images[self.plane_start(region, channels.start + lanes.start)..];
+            for [in_plane, in_slab, pixels] in slab.lines(self.size) {
+                let from =
+                    Matrix::new(&planes[in_plane..], [lanes.len(), pixels], self.plane_len());
+                let to =
+                    MatrixMut::new(&mut slab.cells[in_slab..], [pixels, lanes.len()], MAX_LANES);
+                copy(self.isa, from.transposed(), to);
+            }
+            let (tiles, cells) = (slab.tiles(layout, lanes.start), &*slab.cells);
+            vectorized!(self.isa, |simd| {
+                for [from, to] in tiles {
+                    map_tile(simd, map, (cells, from), (points, to));
+                }
+            });
+        }
+    }
+
+    /// Turns `points` into the region's pixels of some channels of `output`.
+    ///
+    /// # Safety
+    /// Nothing else uses those pixels meanwhile.
+    pub(super) unsafe fn restore_outputs(
+        &self,
+        points: &[f32],
+        region: &Region,
+        channels: Range<usize>,
+        output: &Output,
+    ) {
+        let layout = region.layout(channels.len());
+        let mut slab = Slab::new(region, 0);
+        for lanes in blocks(channels.len(), MAX_LANES) {
+            let (tiles, cells) = (slab.tiles(layout, lanes.start), &mut *slab.cells);
+            vectorized!(self.isa, |simd| {
+                for [to, from] in tiles {
+                    map_tile(simd, transforms::Output, (points, from), (cells, to));
+                }
+            });
+            let planes = self.plane_start(region, channels.start + lanes.start);
+            for [in_plane, in_slab, pixels] in slab.lines(self.size) {
+                let from = Matrix::new(&slab.cells[in_slab..], [pixels, lanes.len()], MAX_LANES);
+                let size = [lanes.len(), pixels];
+                // SAFETY: the caller's promise.
+                let to = unsafe { output.matrix(planes + in_plane, size, self.plane_len()) };
+                copy(self.isa, from.transposed(), to);
+            }
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Seeded initial weights. Candle's CPU generator cannot be seeded.
+
+use candle_core::{Device, Result, Tensor, Var};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::Parameters;
+
+/// Creates a model's variables under dotted names, and adds them to its [`Parameters`].
+///
+/// Each value depends on the seed and its own name alone, so adding a layer changes no other.
+#[derive(Debug)]
+pub struct Initializer<'a> {
+    parameters: &'a mut Parameters,
+    seed: u64,
+    device: &'a Device,
+    prefix: String,
+}
+
+impl<'a> Initializer<'a> {
+    /// An initializer for the top of a model.
+    pub fn new(parameters: &'a mut Parameters, seed: u64, device: &'a Device) -> Self {
+        Self { parameters, seed, device, prefix: String::new() }
+    }
+
+    /// An initializer whose names start with `name` and a dot.
+    pub fn scope(&mut self, name: impl std::fmt::Display) -> Initializer<'_> {
+        let prefix = format!("{}{name}.", self.prefix);
+        Initializer { parameters: self.parameters, seed: self.seed, device: self.device, prefix }
+    }
+
+    /// The device that the variables are made on.
+    pub fn device(&self) -> &'a Device {
+        self.device
+    }
+
+    /// A weight as PyTorch draws it for linear layers and for convolutions, transposed ones too:
+    /// uniform within one over the root of the product of all dimensions but the first.
+    pub fn layer_weight(&mut self, name: &str, dims: &[usize]) -> Result<Var> {
+        let fan_in: usize = dims.iter().skip(1).product();
+        self.uniform(name, dims, (fan_in as f32).sqrt().recip())
+    }
+
+    /// A trainable variable drawn uniformly between `-bound` and `bound`.
+    pub fn uniform(&mut self, name: &str, dims: &[usize], bound: f32) -> Result<Var> {
+        let seed = xxh3_64_with_seed(self.full_name(name).as_bytes(), self.seed);
+        let mut random = fastrand::Rng::with_seed(seed);
+        self.trainable(name, dims, || (2.0 * random.f32() - 1.0) * bound)
+    }
+
+    /// A trainable variable filled with `value`.
+    pub fn constant(&mut self, name: &str, dims: &[usize], value: f32) -> Result<Var> {
+        self.trainable(name, dims, || value)
+    }
+
+    /// A variable that is saved with the weights but never optimised.
+    pub fn buffer(&mut self, name: &str, value: &Tensor) -> Result<Var> {
+        let var = Var::from_tensor(&value.to_device(self.device)?)?;
+        self.parameters.add_buffer(&self.full_name(name), &var)?;
+        Ok(var)
+    }
+
+    fn trainable(&mut self, name: &str, dims: &[usize], next: impl FnMut() -> f32) -> Result<Var> {
+        let values = std::iter::repeat_with(next).take(dims.iter().product()).collect();
+        let var = Var::from_vec(values, dims, self.device)?;
+        self.parameters.add_trainable(&self.full_name(name), &var)?;
+        Ok(var)
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}

@@ -1,0 +1,73 @@
+//! The choice between an op's plain definition and its kernels for each instruction set.
+
+use std::{cell::Cell, fmt};
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::{cpu::Isa, refuse};
+
+/// Which code runs the ops. By default, the widest instruction set that the processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// Kernels for AVX-512.
+    Avx512,
+    /// Kernels for AVX2 with fused multiply-add.
+    Avx2,
+    /// Kernels in plain Rust, for any processor.
+    Portable,
+    /// The plain definitions in Candle's own ops: slow, and the oracle for all the others.
+    Plain,
+}
+
+thread_local! {
+    static CHOSEN: Cell<Option<Kernels>> = const { Cell::new(None) };
+}
+
+impl Kernels {
+    /// Those that this processor can run, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let all = [Self::Avx512, Self::Avx2, Self::Portable, Self::Plain];
+        all.into_iter().filter(|&kernels| kernels == Self::Plain || Isa::of(kernels).is_some())
+    }
+
+    /// Those that ops called on this thread take.
+    pub fn current() -> Self {
+        CHOSEN.get().or_else(|| Self::available().next()).unwrap_or(Self::Plain)
+    }
+
+    /// Runs `work`, and makes the ops that it calls on this thread take these kernels.
+    pub fn scope<T>(self, work: impl FnOnce() -> T) -> Result<T> {
+        struct Restore(Option<Kernels>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CHOSEN.set(self.0);
+            }
+        }
+
+        if Self::available().all(|kernels| kernels != self) {
+            refuse!("this processor cannot run the {self} kernels");
+        }
+        let _restore = Restore(CHOSEN.replace(Some(self)));
+        Ok(work())
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Avx512 => "avx512",
+            Self::Avx2 => "avx2",
+            Self::Portable => "portable",
+            Self::Plain => "plain",
+        })
+    }
+}
+
+/// The instruction set for an op on these tensors, or `None` if it takes its plain definition.
+pub(crate) fn fast_path(tensors: &[&Tensor]) -> Option<Isa> {
+    let suits = |tensor: &&Tensor| {
+        tensor.device().is_cpu() && tensor.dtype() == DType::F32 && tensor.elem_count() > 0
+    };
+    Isa::of(Kernels::current()).filter(|_| tensors.iter().all(suits))
+}

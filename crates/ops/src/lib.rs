@@ -1,0 +1,60 @@
+//! A gradient tape for Candle tensors, and the differentiable ops that Candle lacks or runs slowly.
+//!
+//! A [`Tape`] turns tensors into [`Traced`] values. Ops on those record their backward pass, and
+//! [`Traced::backward`] runs the records in reverse, freeing each as it goes. Ordinary Candle code
+//! joins in through [`Traced::map`] and [`Tape::candle`].
+//!
+//! ```
+//! use candle_core::{Device, Tensor, Var};
+//! use consort_ops::{Tape, linear};
+//!
+//! let weight = Var::new(&[[1f32, -2.0]], &Device::Cpu)?;
+//! let tape = Tape::recording();
+//! let input = tape.trace(&Tensor::new(&[[3f32, 1.0]], &Device::Cpu)?)?;
+//! let output = linear(&input, &tape.trace(&weight)?)?;
+//! let loss = output.map(|output| output.sqr()?.sum_all())?;
+//!
+//! let mut gradients = loss.backward()?;
+//! assert_eq!(gradients.take(&weight).unwrap().to_vec2::<f32>()?, [[6.0, 2.0]]);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! Every op has a plain definition in Candle's own ops, which runs on any device and float type.
+//! `f32` tensors on the CPU take the fast kernels instead; see [`Kernels`]. Those run on the
+//! current rayon pool, and give the same bits on any number of threads.
+
+mod activation;
+mod adam;
+mod arithmetic;
+mod bridge;
+mod conv;
+#[allow(unsafe_code)]
+mod cpu;
+mod initializer;
+mod kernels;
+mod linear;
+mod norm;
+mod parameters;
+mod shape;
+mod stft;
+mod tape;
+
+pub use activation::{Activation, activate};
+pub use adam::{AdamMoments, AdamStep, WeightDecay, adam_update};
+pub use arithmetic::{scaled, sum_of_squares};
+pub use conv::{ConvOptions, conv_transpose2d, conv2d};
+pub use initializer::Initializer;
+pub use kernels::Kernels;
+pub use linear::linear;
+pub use norm::{NormOptions, RunningStatistics, batch_norm, group_norm, instance_norm};
+pub use parameters::{Parameter, Parameters, WeightMismatch, Weights};
+pub use stft::Stft;
+pub use tape::{Gradients, Tape, Traced};
+
+/// Returns a Candle error without the backtrace that `candle_core::bail!` puts into its message.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err(candle_core::Error::Msg(format!($($message)*)))
+    };
+}
+pub(crate) use refuse;

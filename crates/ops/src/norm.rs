@@ -1,0 +1,187 @@
+//! Instance, group and batch normalisation, each fused with the activation that follows it.
+
+use candle_core::{Result, Tensor, Var};
+
+use crate::{
+    Activation, Traced, activation,
+    cpu::{
+        self,
+        norm::{Norm, Pooling},
+    },
+    kernels::fast_path,
+    refuse,
+};
+
+/// What a norm does beside normalising.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NormOptions {
+    epsilon: f64,
+    activation: Activation,
+}
+
+impl Default for NormOptions {
+    fn default() -> Self {
+        Self { epsilon: 1e-5, activation: Activation::Identity }
+    }
+}
+
+impl NormOptions {
+    /// What is added to the variance; 1e-5 by default, as in PyTorch.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// The activation that is applied to the result; none by default.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+}
+
+/// Normalises each channel of each example of `input` `[batch, channels, ..]`, then scales it by
+/// `weight` and shifts it by `bias`, both `[channels]`.
+pub fn instance_norm(
+    input: &Traced,
+    weight: &Traced,
+    bias: &Traced,
+    options: NormOptions,
+) -> Result<Traced> {
+    group_norm(input, input.value.dim(1)?, weight, bias, options)
+}
+
+/// As [`instance_norm`], with statistics shared within each of `groups` runs of channels.
+pub fn group_norm(
+    input: &Traced,
+    groups: usize,
+    weight: &Traced,
+    bias: &Traced,
+    options: NormOptions,
+) -> Result<Traced> {
+    let channels = input.value.dim(1)?;
+    if groups == 0 || channels % groups != 0 {
+        refuse!("group_norm: {channels} channels do not divide into {groups} groups");
+    }
+    Ok(normalise([input, weight, bias], Pooling::Groups(groups), None, options)?.0)
+}
+
+/// The moving mean and variance of each channel, which [`batch_norm`] uses for inference.
+#[derive(Clone, Debug)]
+pub struct RunningStatistics {
+    mean: Var,
+    variance: Var,
+}
+
+impl RunningStatistics {
+    /// How much of each batch goes into the averages; PyTorch's default.
+    const MOMENTUM: f64 = 0.1;
+
+    /// Wraps two buffers of shape `[channels]`.
+    pub fn new(mean: Var, variance: Var) -> Self {
+        Self { mean, variance }
+    }
+
+    fn update(&self, [mean, variance]: [Tensor; 2], count: usize) -> Result<()> {
+        let unbiased = (variance * (count as f64 / (count - 1) as f64))?;
+        for (average, value) in [(&self.mean, mean), (&self.variance, unbiased)] {
+            let kept = (average.as_detached_tensor() * (1.0 - Self::MOMENTUM))?;
+            average.set(&(kept + (value.flatten_all()? * Self::MOMENTUM)?)?)?;
+        }
+        Ok(())
+    }
+}
+
+/// As [`instance_norm`], with statistics shared across the batch.
+///
+/// On a recording tape they are the batch's own, and `running` follows them. For inference they
+/// are those of `running`.
+pub fn batch_norm(
+    input: &Traced,
+    running: &RunningStatistics,
+    weight: &Traced,
+    bias: &Traced,
+    options: NormOptions,
+) -> Result<Traced> {
+    let (inputs, channels) = ([input, weight, bias], input.value.dim(1)?);
+    if running.mean.dims() != [channels] || running.variance.dims() != [channels] {
+        refuse!("batch_norm: the running statistics are not of {channels} channels");
+    }
+    if !input.tape().is_recording() {
+        let fixed = [&running.mean, &running.variance].map(Var::as_detached_tensor);
+        return Ok(normalise(inputs, Pooling::Batch, Some(fixed), options)?.0);
+    }
+    let count = input.value.elem_count() / channels.max(1);
+    if count < 2 {
+        refuse!("batch_norm needs two values a channel to train, not shape {:?}", input.dims());
+    }
+    let (output, statistics) = normalise(inputs, Pooling::Batch, None, options)?;
+    running.update(statistics, count)?;
+    Ok(output)
+}
+
+/// Returns the result, and the mean and variance of each pool. `fixed` ones are for inference only.
+fn normalise(
+    inputs: [&Traced; 3],
+    pooling: Pooling,
+    fixed: Option<[Tensor; 2]>,
+    options: NormOptions,
+) -> Result<(Traced, [Tensor; 2])> {
+    let [x, weight, bias] = inputs.map(Traced::detach);
+    let channels = x.dim(1)?;
+    if weight.dims() != [channels] || bias.dims() != [channels] {
+        let (weight, bias) = (weight.dims(), bias.dims());
+        refuse!("a norm of {channels} channels cannot take weight {weight:?} and bias {bias:?}");
+    }
+    let tape = inputs[0].tape();
+    let Some(isa) = fast_path(&[&x, &weight, &bias]) else {
+        let output = tape.candle(inputs, |inputs| plain(inputs, pooling, fixed, options))?;
+        return Ok((output, plain_statistics(&pooled(&x, pooling)?, pooling)?));
+    };
+
+    let NormOptions { epsilon, activation } = options;
+    let norm = Norm { isa, pooling, epsilon, activation, input: x, weight, bias };
+    let (output, statistics) = cpu::norm::forward(&norm, fixed)?;
+    let kept = statistics.clone();
+    let output = tape.record(&inputs, output, move |gradient, _| {
+        Ok(cpu::norm::backward(&norm, &kept, gradient)?.map(Some).into())
+    })?;
+    Ok((output, statistics))
+}
+
+fn plain(
+    [input, weight, bias]: [&Tensor; 3],
+    pooling: Pooling,
+    fixed: Option<[Tensor; 2]>,
+    options: NormOptions,
+) -> Result<Tensor> {
+    let per_channel = |values: &Tensor| values.reshape((1, (), 1));
+    let pools = pooled(input, pooling)?;
+    let [mean, variance] = match fixed {
+        Some([mean, variance]) => [per_channel(&mean)?, per_channel(&variance)?],
+        None => plain_statistics(&pools, pooling)?,
+    };
+    let output = pools
+        .broadcast_sub(&mean)?
+        .broadcast_div(&(variance + options.epsilon)?.sqrt()?)?
+        .reshape((input.dim(0)?, input.dim(1)?, ()))?
+        .broadcast_mul(&per_channel(weight)?)?
+        .broadcast_add(&per_channel(bias)?)?;
+    activation::plain(&output.reshape(input.dims())?, options.activation)
+}
+
+/// `input` as `[batch, groups or channels, the rest]`.
+fn pooled(input: &Tensor, pooling: Pooling) -> Result<Tensor> {
+    let pools = match pooling {
+        Pooling::Groups(groups) => groups,
+        Pooling::Batch => input.dim(1)?,
+    };
+    input.reshape((input.dim(0)?, pools, ()))
+}
+
+fn plain_statistics(pools: &Tensor, pooling: Pooling) -> Result<[Tensor; 2]> {
+    let average = |values: &Tensor| match pooling {
+        Pooling::Groups(_) => values.mean_keepdim(2),
+        Pooling::Batch => values.mean_keepdim(2)?.mean_keepdim(0),
+    };
+    let mean = average(pools)?;
+    let variance = average(&pools.broadcast_sub(&mean)?.sqr()?)?;
+    Ok([mean, variance])
+}

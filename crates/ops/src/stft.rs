@@ -1,0 +1,132 @@
+//! The short-time Fourier transform and its inverse.
+
+use std::{f64::consts::TAU, fmt, sync::Arc};
+
+use candle_core::{D, Result, Tensor};
+
+use crate::{
+    Traced,
+    cpu::stft::{Framing, mirrored},
+    kernels::fast_path,
+    refuse,
+};
+
+/// A short-time Fourier transform as PyTorch's with a periodic Hann window and `center=True`.
+///
+/// A spectrogram is `[.., 2, frames, bins]`: the real parts, then the imaginary parts.
+#[derive(Clone)]
+pub struct Stft {
+    framing: Arc<Framing>,
+}
+
+impl Stft {
+    /// A transform of `n_fft` samples every `hop_samples` that keeps the lowest `bins` frequencies.
+    pub fn new(n_fft: usize, hop_samples: usize, bins: usize) -> Result<Self> {
+        if !n_fft.is_multiple_of(2) || !(1..n_fft).contains(&hop_samples) {
+            refuse!("an STFT needs an even n_fft and a shorter hop, not {n_fft} and {hop_samples}");
+        }
+        if !(1..=n_fft / 2 + 1).contains(&bins) {
+            refuse!("an STFT of {n_fft} samples has 1 to {} bins, not {bins}", n_fft / 2 + 1);
+        }
+        Ok(Self { framing: Arc::new(Framing::new(n_fft, hop_samples, bins)) })
+    }
+
+    /// The spectrogram of `signal` `[.., samples]`, with `1 + samples / hop_samples` frames.
+    pub fn forward(&self, signal: &Traced) -> Result<Traced> {
+        let samples = signal.value.dim(D::Minus1)?;
+        let Framing { n_fft, hop, bins, .. } = *self.framing;
+        if samples <= n_fft / 2 {
+            refuse!("an STFT of {n_fft} needs more than {} samples, not {samples}", n_fft / 2);
+        }
+        let leading = &signal.dims()[..signal.dims().len() - 1];
+        let rows = signal.reshape(&[leading.iter().product(), samples])?;
+        let spectrogram = if fast_path(&[&rows.value]).is_some() {
+            let framing = self.framing.clone();
+            rows.tape().record(&[&rows], framing.forward(&rows.value)?, move |gradient, _| {
+                Ok(vec![Some(framing.forward_adjoint(gradient, samples)?)])
+            })?
+        } else {
+            rows.map(|rows| self.plain(rows))?
+        };
+        spectrogram.reshape(&[leading, &[2, 1 + samples / hop, bins]].concat())
+    }
+
+    /// The signal `[.., samples]` whose spectrogram is nearest to this one. Frequencies above the
+    /// kept bins count as silent.
+    pub fn inverse(&self, spectrogram: &Traced, samples: usize) -> Result<Traced> {
+        let Framing { hop, bins, .. } = *self.framing;
+        let expected = [2, 1 + samples / hop, bins];
+        let Some(leading) = spectrogram.dims().strip_suffix(&expected) else {
+            let found = spectrogram.dims();
+            refuse!("a spectrogram of {samples} samples ends in {expected:?}; this is {found:?}");
+        };
+        let Some(gains) = self.framing.overlap_gains(samples) else {
+            refuse!(
+                "frames {hop} apart leave some of {samples} samples uncovered; shorten the hop"
+            );
+        };
+        let rows = spectrogram.reshape(&[&[leading.iter().product()], &expected[..]].concat())?;
+        let signal = if fast_path(&[&rows.value]).is_some() {
+            let framing = self.framing.clone();
+            let signal = framing.inverse(&rows.value, &gains)?;
+            rows.tape().record(&[&rows], signal, move |gradient, _| {
+                Ok(vec![Some(framing.inverse_adjoint(gradient, &gains)?)])
+            })?
+        } else {
+            rows.map(|rows| self.plain_inverse(rows, &gains))?
+        };
+        signal.reshape(&[leading, &[samples]].concat())
+    }
+
+    fn plain(&self, rows: &Tensor) -> Result<Tensor> {
+        let Framing { n_fft, bins, .. } = *self.framing;
+        let (count, samples) = rows.dims2()?;
+        let places = self.places(samples).map(|place| mirrored(place, n_fft / 2, samples) as u32);
+        let frames =
+            rows.contiguous()?.index_select(&Tensor::from_iter(places, rows.device())?, 1)?;
+        let spectra = frames.reshape(((), n_fft))?.matmul(&self.basis(rows, |_| 1.0)?.t()?)?;
+        spectra.reshape((count, (), 2, bins))?.transpose(1, 2)?.contiguous()
+    }
+
+    fn plain_inverse(&self, rows: &Tensor, gains: &[f64]) -> Result<Tensor> {
+        let Framing { n_fft, bins, .. } = *self.framing;
+        let (count, samples) = (rows.dim(0)?, gains.len());
+        // A bin between the first and the last also stands for its negative frequency.
+        let weight = |bin| if bin == 0 || bin == n_fft / 2 { 1.0 } else { 2.0 } / n_fft as f64;
+        let spectra = rows.transpose(1, 2)?.contiguous()?.reshape(((), 2 * bins))?;
+        let frames = spectra.matmul(&self.basis(rows, weight)?)?.reshape((count, ()))?;
+        let places = Tensor::from_iter(self.places(samples).map(|p| p as u32), rows.device())?;
+        Tensor::zeros((count, samples + n_fft), rows.dtype(), rows.device())?
+            .index_add(&places, &frames, 1)?
+            .narrow(1, n_fft / 2, samples)?
+            .broadcast_mul(&Tensor::new(gains, rows.device())?.to_dtype(rows.dtype())?)
+    }
+
+    /// The place in the padded signal of each sample of each frame.
+    fn places(&self, samples: usize) -> impl Iterator<Item = usize> {
+        let Framing { n_fft, hop, .. } = *self.framing;
+        (0..=samples / hop).flat_map(move |frame| frame * hop..frame * hop + n_fft)
+    }
+
+    /// The windowed cosines and then the negated sines, `[2 * bins, n_fft]`.
+    fn basis(&self, like: &Tensor, weight: impl Fn(usize) -> f64) -> Result<Tensor> {
+        let Framing { n_fft, bins, ref window, .. } = *self.framing;
+        let mut values = Vec::with_capacity(2 * bins * n_fft);
+        for wave in [f64::cos, f64::sin] {
+            for bin in 0..bins {
+                values.extend(window.iter().enumerate().map(|(time, &taper)| {
+                    let turns = (bin * time % n_fft) as f64 / n_fft as f64;
+                    weight(bin) * f64::from(taper) * wave(-TAU * turns)
+                }));
+            }
+        }
+        Tensor::from_vec(values, (2 * bins, n_fft), like.device())?.to_dtype(like.dtype())
+    }
+}
+
+impl fmt::Debug for Stft {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Framing { n_fft, hop, bins, .. } = *self.framing;
+        write!(formatter, "Stft {{ n_fft: {n_fft}, hop_samples: {hop}, bins: {bins} }}")
+    }
+}

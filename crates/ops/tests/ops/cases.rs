@@ -1,0 +1,168 @@
+//! Random cases of each op. `size` bounds the dimensions: small for finite differences, and large
+//! enough for the kernels to cross their block sizes.
+
+use candle_core::Var;
+use consort_ops::{
+    Activation, ConvOptions, NormOptions, RunningStatistics, Stft, Traced, activate, batch_norm,
+    conv_transpose2d, conv2d, group_norm, instance_norm, linear,
+};
+use fastrand::Rng;
+
+use crate::check::Case;
+
+macro_rules! checked_ops {
+    ($($case:ident),*) => {$(
+        mod $case {
+            #[test]
+            fn plain_definition_matches_finite_differences() {
+                for seed in 0..8 {
+                    let mut rng = fastrand::Rng::with_seed(seed);
+                    super::$case(&mut rng, 4).matches_finite_differences(seed);
+                }
+            }
+
+            #[test]
+            fn kernels_match_the_plain_definition() {
+                for seed in 0..24 {
+                    let mut rng = fastrand::Rng::with_seed(seed);
+                    let size = [3, 12, 40][seed as usize % 3];
+                    super::$case(&mut rng, size).matches_plain_definition(seed);
+                }
+            }
+        }
+    )*};
+}
+
+checked_ops!(
+    convolution,
+    convolution_1_by_1,
+    convolution_3_by_3,
+    transposed_convolution,
+    linear_layer,
+    activation,
+    norm,
+    stft,
+    inverse_stft,
+    input_used_twice,
+    joining_and_permuting
+);
+
+#[test]
+fn kernels_match_on_shapes_of_several_blocks() {
+    let same = ConvOptions::default().padding([1, 1]);
+    let halving = ConvOptions::default().stride([2, 2]);
+    let cases = [
+        conv_case(&[2, 150, 9, 31], &[139, 150, 3, 3], same),
+        conv_case(&[3, 9, 21, 261], &[17, 9, 3, 3], same),
+        conv_case(&[2, 70, 3, 9], &[201, 70, 3, 3], same),
+        conv_case(&[2, 300, 17, 41], &[199, 300, 1, 1], ConvOptions::default()),
+        conv_case(&[3, 70, 35, 67], &[21, 70, 2, 2], halving),
+        Case::new("transposed", &[&[2, 9, 8, 33], &[9, 11, 3, 3]], move |x| {
+            conv_transpose2d(&x[0], &x[1], same)
+        }),
+        Case::new("linear", &[&[2301, 290], &[263, 290]], |x| linear(&x[0], &x[1])),
+        Case::new("linear", &[&[3, 2500], &[5, 2500]], |x| linear(&x[0], &x[1])),
+    ];
+    cases.iter().for_each(|case| case.matches_plain_definition(1));
+}
+
+fn conv_case(input: &[usize], weight: &[usize], options: ConvOptions) -> Case {
+    Case::new(options, &[input, weight], move |x| conv2d(&x[0], &x[1], options))
+}
+
+fn pair(rng: &mut Rng, low: usize, high: usize) -> [usize; 2] {
+    [rng.usize(low..=high), rng.usize(low..=high)]
+}
+
+fn convolution(rng: &mut Rng, size: usize) -> Case {
+    let ([ins, outs], [rows, columns]) = (pair(rng, 1, size), pair(rng, 1, 4));
+    let [height, width] = pair(rng, 4, 4 + size);
+    let options = ConvOptions::default().stride(pair(rng, 1, 3)).padding(pair(rng, 0, 2));
+    conv_case(&[rng.usize(2..=3), ins, height, width], &[outs, ins, rows, columns], options)
+}
+
+fn convolution_1_by_1(rng: &mut Rng, size: usize) -> Case {
+    let ([ins, outs], [height, width]) = (pair(rng, 1, size), pair(rng, 1, size));
+    conv_case(&[rng.usize(1..=3), ins, height, width], &[outs, ins, 1, 1], ConvOptions::default())
+}
+
+fn convolution_3_by_3(rng: &mut Rng, size: usize) -> Case {
+    let ([ins, outs], [height, width]) =
+        (pair(rng, size / 3, size), pair(rng, size / 3, size + 12));
+    let options = ConvOptions::default().padding([1, 1]);
+    conv_case(&[rng.usize(1..=3), ins, height, width], &[outs, ins, 3, 3], options)
+}
+
+fn transposed_convolution(rng: &mut Rng, size: usize) -> Case {
+    let ([ins, outs], [rows, columns]) = (pair(rng, 1, size), pair(rng, 1, 3));
+    let [height, width] = pair(rng, 3, size);
+    let options = ConvOptions::default().stride(pair(rng, 1, 3)).padding(pair(rng, 0, 1));
+    let shapes: [&[usize]; 2] = [&[2, ins, height, width], &[ins, outs, rows, columns]];
+    Case::new(options, &shapes, move |x| conv_transpose2d(&x[0], &x[1], options))
+}
+
+fn linear_layer(rng: &mut Rng, size: usize) -> Case {
+    let ([ins, outs], [batch, rows]) = (pair(rng, 1, 4 * size), pair(rng, 1, size));
+    Case::new("linear", &[&[batch, rows, ins], &[outs, ins]], |x| linear(&x[0], &x[1]))
+}
+
+fn any_activation(rng: &mut Rng) -> Activation {
+    let elu = Activation::Elu { alpha: 0.7 };
+    [Activation::Identity, Activation::Relu, Activation::Gelu, elu][rng.usize(..4)]
+}
+
+fn activation(rng: &mut Rng, size: usize) -> Case {
+    let activation = any_activation(rng);
+    // The product reaches further into the tails than the inputs do.
+    let shape = [3, rng.usize(1..=size), rng.usize(1..=size * size)];
+    Case::new(activation, &[&shape, &shape], move |x| activate(&x[0].mul(&x[1])?, activation))
+}
+
+fn norm(rng: &mut Rng, size: usize) -> Case {
+    let options = NormOptions::default().activation(any_activation(rng));
+    let ([groups, per_group], [height, width]) = (pair(rng, 1, 3), pair(rng, 2, 2 * size));
+    let (channels, kind) = (groups * per_group, ["instance", "group", "batch"][rng.usize(..3)]);
+    let shapes: [&[usize]; 3] = [&[3, channels, height, width], &[channels], &[channels]];
+    Case::new((kind, groups, options), &shapes, move |x| match kind {
+        "instance" => instance_norm(&x[0], &x[1], &x[2], options),
+        "group" => group_norm(&x[0], groups, &x[1], &x[2], options),
+        _ => {
+            let ones = || Var::ones(channels, x[0].dtype(), x[0].device());
+            batch_norm(&x[0], &RunningStatistics::new(ones()?, ones()?), &x[1], &x[2], options)
+        }
+    })
+}
+
+/// A transform, a length of signal for it, and the frames and bins that those give.
+fn any_stft(rng: &mut Rng, size: usize) -> (Stft, usize, [usize; 2]) {
+    let n_fft = 2 * rng.usize(2..=2 * size);
+    let hop = rng.usize(1..=n_fft / 3);
+    let bins = if rng.bool() { n_fft / 2 + 1 } else { rng.usize(1..=n_fft / 2) };
+    let samples = rng.usize(n_fft / 2 + 1..4 * n_fft);
+    (Stft::new(n_fft, hop, bins).unwrap(), samples, [1 + samples / hop, bins])
+}
+
+fn stft(rng: &mut Rng, size: usize) -> Case {
+    let (stft, samples, _) = any_stft(rng, size);
+    Case::new(stft.clone(), &[&[2, 3, samples]], move |x| stft.forward(&x[0]))
+}
+
+fn inverse_stft(rng: &mut Rng, size: usize) -> Case {
+    let (stft, samples, [frames, bins]) = any_stft(rng, size);
+    Case::new(stft.clone(), &[&[3, 2, frames, bins]], move |x| stft.inverse(&x[0], samples))
+}
+
+fn input_used_twice(rng: &mut Rng, size: usize) -> Case {
+    let shape = [3, rng.usize(1..=size), rng.usize(1..=size * size)];
+    Case::new("a * a + a * b", &[&shape, &shape], |x| x[0].mul(&x[0])?.add(&x[0].mul(&x[1])?))
+}
+
+fn joining_and_permuting(rng: &mut Rng, size: usize) -> Case {
+    let first = [3, rng.usize(1..=size), rng.usize(1..=size * size)];
+    let (mut second, mut order, dim) = (first, [0, 1, 2], rng.usize(..3));
+    second[dim] = rng.usize(1..=size);
+    rng.shuffle(&mut order);
+    Case::new((dim, order), &[&first, &second], move |x| {
+        Traced::concat(&[&x[0], &x[1], &x[0]], dim)?.permute(&order)
+    })
+}

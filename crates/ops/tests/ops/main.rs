@@ -1,0 +1,8 @@
+//! Tests of the tape, and of every op against finite differences and its plain definition.
+
+mod adam;
+mod cases;
+mod check;
+mod parameters;
+mod tape;
+mod values;
