@@ -37,6 +37,8 @@ struct SongFiles {
     folder: PathBuf,
     mixture: Option<AudioFile>,
     stems: Vec<AudioFile>,
+    /// The other stems of a song that has no mixture file.
+    unscored: Vec<AudioFile>,
 }
 
 impl ValidationSongs {
@@ -44,6 +46,13 @@ impl ValidationSongs {
     ///
     /// A song that several paths lead to counts once. The error lists all faults found.
     pub fn open(folders: &[PathBuf], stems: &[String]) -> Result<Self> {
+        Self::open_part(folders, stems, &[])
+    }
+
+    /// As [`open`](Self::open), to score only `stems` of songs that also consist of `unscored`.
+    ///
+    /// Those are needed only in songs without a mixture file, to be summed into the mixture.
+    pub fn open_part(folders: &[PathBuf], stems: &[String], unscored: &[String]) -> Result<Self> {
         check_arguments(folders, stems)?;
         let mut faults = Faults::default();
         let mut seen = HashSet::new();
@@ -51,7 +60,7 @@ impl ValidationSongs {
         for folder in folders {
             for song in faults.note(list_songs(folder, stems)).unwrap_or_default() {
                 if seen.insert(song.real_path.clone()) {
-                    songs.extend(SongFiles::open(folder, song, stems, &mut faults));
+                    songs.extend(SongFiles::open(folder, song, [stems, unscored], &mut faults));
                 }
             }
         }
@@ -95,21 +104,31 @@ impl ValidationSongs {
         let stems = song.stems.iter().map(read).collect::<Result<Vec<_>>>()?;
         let mixture = match &song.mixture {
             Some(file) => read(file)?,
-            None => stems[1..].iter().fold(stems[0].clone(), |sum, stem| sum + stem),
+            None => {
+                let scored = stems[1..].iter().fold(stems[0].clone(), |sum, stem| sum + stem);
+                song.unscored.iter().try_fold(scored, |sum, file| read(file).map(|it| sum + it))?
+            }
         };
         Ok(Song { mixture, stems })
     }
 }
 
 impl SongFiles {
-    fn open(root: &Path, song: Listing, stems: &[String], faults: &mut Faults) -> Option<Self> {
+    fn open(
+        root: &Path,
+        song: Listing,
+        [stems, unscored]: [&[String]; 2],
+        faults: &mut Faults,
+    ) -> Option<Self> {
         let mixture = faults.note(open_named(&song, MIXTURE));
-        let stems = open_stems(&song, stems, faults)?;
+        let unscored = if matches!(mixture, Some(None)) { unscored } else { &[] };
+        let mut files = open_stems(&song, &[stems, unscored].concat(), faults)?;
+        let (unscored, stems) = (files.split_off(stems.len()), files);
         let name = match song.path.strip_prefix(root) {
             Ok(below) if below != Path::new("") => below.to_string_lossy().into_owned(),
             _ => file_name(&song.real_path),
         };
-        let song = Self { name, folder: song.path, mixture: mixture?, stems };
+        let song = Self { name, folder: song.path, mixture: mixture?, stems, unscored };
         for file in song.files() {
             faults.note(file.check_channels(song.format().channels));
         }
@@ -117,7 +136,7 @@ impl SongFiles {
     }
 
     fn files(&self) -> impl Iterator<Item = &AudioFile> {
-        self.mixture.iter().chain(&self.stems)
+        self.mixture.iter().chain(&self.stems).chain(&self.unscored)
     }
 
     fn format(&self) -> AudioFormat {

@@ -1,0 +1,154 @@
+//! The command line, and the config layers that it stands for.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser};
+use consort_recipes::{Result, config::Layer, separation};
+
+/// Train, score and run audio source separators.
+///
+/// Exit status: 0 done, 2 wrong input or usage, 1 a failed run.
+#[derive(Parser)]
+#[command(name = "consort", version)]
+pub(crate) enum Command {
+    /// Train a model; the same line again resumes
+    #[command(
+        after_help = "Example:\n  consort train --preset small --data songs/train --valid songs/valid --out runs/first"
+    )]
+    Train {
+        #[command(flatten)]
+        job: TrainingJob,
+        /// The run folder, for checkpoints and logs
+        #[arg(long, value_name = "RUN")]
+        out: PathBuf,
+        /// Weights to start from: a run, a checkpoint folder or an upstream file
+        #[arg(long, value_name = "WEIGHTS")]
+        init: Option<PathBuf>,
+        /// Print the summary as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Score a model on songs whose stems are known
+    #[command(after_help = "Example:\n  consort validate runs/first --valid songs/valid")]
+    Validate {
+        #[command(flatten)]
+        job: InferenceJob,
+        /// A folder of songs, may be repeated; by default, those that the run was validated on
+        #[arg(long, value_name = "DIR")]
+        valid: Vec<PathBuf>,
+        /// Print one JSON record
+        #[arg(long)]
+        json: bool,
+    },
+    /// Split audio files into stems
+    #[command(after_help = "Example:\n  consort separate runs/first song.flac --out stems")]
+    Separate {
+        #[command(flatten)]
+        job: InferenceJob,
+        /// Audio files, or folders of them
+        #[arg(value_name = "INPUT", required = true)]
+        inputs: Vec<PathBuf>,
+        /// Where to write INPUT_NAME/STEM.wav
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Print every setting that `train` would use, and the layer that it comes from
+    #[command(
+        after_help = "Example:\n  consort config config_vocals_mdx23c.yaml --set train.steps=500"
+    )]
+    Config {
+        #[command(flatten)]
+        job: TrainingJob,
+        /// Print JSON instead of TOML
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct TrainingJob {
+    /// TOML or YAML files, Consort's own or MSST's; later ones win
+    #[arg(value_name = "CONFIG")]
+    configs: Vec<PathBuf>,
+    /// A built-in config to start from: small or mdx23c
+    #[arg(long, value_name = "NAME")]
+    preset: Option<String>,
+    /// A folder of SONG/STEM.wav (or .flac, .ogg, .mp3) to train on; may be repeated
+    #[arg(long, value_name = "DIR")]
+    data: Vec<PathBuf>,
+    /// A folder of songs to score on; may be repeated
+    #[arg(long, value_name = "DIR")]
+    valid: Vec<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+impl TrainingJob {
+    pub(crate) fn layers(&self) -> Result<Vec<Layer>> {
+        let preset = self.preset.as_deref().map(separation::preset).transpose()?;
+        let flags = [
+            folders("--data", "data.train", &self.data)?,
+            folders("--valid", "data.valid", &self.valid)?,
+        ];
+        self.overrides.stack(preset, &self.configs, flags.into_iter().flatten())
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct InferenceJob {
+    /// A run folder (its best checkpoint), a checkpoint folder, or an upstream file with --config
+    pub(crate) weights: PathBuf,
+    /// The config of an upstream file, or changes to a checkpoint's own
+    #[arg(long = "config", value_name = "FILE")]
+    pub(crate) configs: Vec<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+impl InferenceJob {
+    pub(crate) fn layers(&self, own: Option<Layer>, valid: &[PathBuf]) -> Result<Vec<Layer>> {
+        self.overrides.stack(own, &self.configs, folders("--valid", "data.valid", valid)?)
+    }
+}
+
+#[derive(Args)]
+struct Overrides {
+    /// The architecture, by upstream's name [default: mdx23c]
+    #[arg(long, value_name = "TYPE")]
+    model: Option<String>,
+    /// Change one setting; `consort config` lists them
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    assignments: Vec<String>,
+}
+
+impl Overrides {
+    /// All layers, lowest first.
+    fn stack(
+        &self,
+        base: Option<Layer>,
+        files: &[PathBuf],
+        flags: impl IntoIterator<Item = Layer>,
+    ) -> Result<Vec<Layer>> {
+        let mut layers = Vec::from_iter(base);
+        for file in files {
+            layers.push(Layer::file(file)?);
+        }
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        layers.push(Layer::environment(
+            std::env::vars_os().map(|(name, value)| (text(name), text(value))),
+        ));
+        layers.extend(flags);
+        layers.extend(
+            self.model
+                .as_ref()
+                .map(|name| Layer::flag("--model", "model.type", name))
+                .transpose()?,
+        );
+        layers.push(Layer::assignments(&self.assignments)?);
+        Ok(layers)
+    }
+}
+
+fn folders(flag: &str, key: &str, paths: &[PathBuf]) -> Result<Option<Layer>> {
+    (!paths.is_empty()).then(|| Layer::flag(flag, key, paths)).transpose()
+}

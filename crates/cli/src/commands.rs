@@ -1,0 +1,104 @@
+//! Each command: its call into a recipe, and what it prints on standard output.
+
+use std::{
+    fmt::Display,
+    io::{ErrorKind, Write},
+    path::{Path, PathBuf},
+};
+
+use consort_dist::Solo;
+use consort_recipes::{
+    Error, Result, Trained,
+    separation::{self, Config, Model},
+};
+use consort_train::{Metrics, Summary, Terminal};
+use serde_json::json;
+
+use crate::arguments::{Command, InferenceJob};
+
+pub(crate) fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Train { job, out, init, json } => {
+            let config = Config::for_training(&job.layers()?)?.into_config();
+            let train =
+                || separation::train(&config, &out, init.as_deref(), &Solo, &mut Terminal::new());
+            let summary = config.runtime.run(train)?;
+            if json { print(json!(summary)) } else { print(describe(&summary, &out)) }
+        }
+        Command::Validate { job, valid, json } => {
+            let (model, step) = load(&job, &valid)?;
+            let show_song =
+                |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
+            let record =
+                model.config().runtime.run(|| separation::validate(&model, step, show_song))?;
+            match json {
+                true => print(
+                    serde_json::to_string(&record)
+                        .map_err(|error| Error::Failed(error.to_string()))?,
+                ),
+                false => print(format!("songs {}\n{}", record.items, list(&record.metrics, "\n"))),
+            }
+        }
+        Command::Separate { job, inputs, out } => {
+            let (model, _) = load(&job, &[])?;
+            // The stems matter more than the list of them.
+            let show_file = |path: &Path| drop(print(path.display()));
+            model
+                .config()
+                .runtime
+                .run(|| separation::separate_files(&model, &inputs, &out, show_file))
+        }
+        Command::Config { job, json } => {
+            let resolved = Config::for_training(&job.layers()?)?;
+            if json {
+                print(json!(resolved.settings()))
+            } else {
+                print(resolved.to_string().trim_end())
+            }
+        }
+    }
+}
+
+/// The model, and the steps that it was trained for.
+fn load(job: &InferenceJob, valid: &[PathBuf]) -> Result<(Model, u64)> {
+    let trained = Trained::open(&job.weights)?;
+    let path = trained.path().display();
+    if trained.config().is_none() && job.configs.is_empty() {
+        return Err(Error::Input(format!(
+            "{path} does not say what model it is for; add --config FILE"
+        )));
+    }
+    let config =
+        Config::for_inference(&job.layers(trained.config().cloned(), valid)?)?.into_config();
+    tracing::info!("weights: {path}");
+    Ok((config.runtime.run(|| Model::load(&config, &trained))?, trained.step()))
+}
+
+fn describe(summary: &Summary, run: &Path) -> String {
+    let mut lines = vec![match (summary.new_steps, summary.steps, run.display()) {
+        (0, steps, run) => {
+            format!("{run} is already finished, at step {steps}; raise train.steps to go on")
+        }
+        (_, steps, run) => format!("{run} is finished, at step {steps}"),
+    }];
+    if let (Some(best), Some(path)) = (&summary.best, &summary.best_checkpoint) {
+        lines.push(format!("best: {} ({} {:.3})", path.display(), best.metric, best.score));
+    }
+    lines.push(format!("last: {}", summary.last_checkpoint.display()));
+    lines.join("\n")
+}
+
+fn list(metrics: &Metrics, separator: &str) -> String {
+    let items: Vec<_> = metrics.iter().map(|(name, value)| format!("{name} {value:.3}")).collect();
+    items.join(separator)
+}
+
+/// A reader that has seen enough, as `head` does, is no failure.
+fn print(text: impl Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::Failed(format!("cannot write to standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}

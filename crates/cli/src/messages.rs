@@ -1,0 +1,46 @@
+//! Shows what the libraries report through `tracing`, as plain lines on standard error.
+
+use std::{fmt, io::IsTerminal};
+
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::{
+    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
+    registry::LookupSpan,
+};
+
+pub(crate) fn install() {
+    tracing_subscriber::fmt()
+        .with_max_level(Level::INFO)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .event_format(PlainLine { is_terminal: std::io::stderr().is_terminal() })
+        .init();
+}
+
+struct PlainLine {
+    is_terminal: bool,
+}
+
+impl<S, N> FormatEvent<S, N> for PlainLine
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let label = match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ => "",
+        };
+        // Erases a progress bar, which draws itself again below.
+        let erase = if self.is_terminal && !label.is_empty() { "\r\x1b[2K" } else { "" };
+        write!(writer, "{erase}{label}")?;
+        context.format_fields(writer.by_ref(), event)?;
+        writeln!(writer)
+    }
+}

@@ -1,0 +1,29 @@
+//! Audio networks, their losses, and the weight files of the projects that they come from.
+//!
+//! ```
+//! use candle_core::{DType, Device, Tensor};
+//! use consort_models::{Mdx23c, Mdx23cConfig, Separator, SeparatorShape};
+//!
+//! let mut config = Mdx23cConfig::default();
+//! (config.n_fft, config.hop_length, config.dim_f) = (256, 64, 128);
+//! (config.num_scales, config.num_channels, config.growth) = (1, 8, 8);
+//! let shape = SeparatorShape { channels: 2, stems: 4, chunk_samples: 960 };
+//! let model = Mdx23c::new(&config, shape, 0, &Device::Cpu)?;
+//!
+//! let mixture = Tensor::zeros((1, 2, 960), DType::F32, &Device::Cpu)?;
+//! assert_eq!(model.separate(&mixture)?.dims(), [1, 4, 2, 960]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod error;
+mod layers;
+mod loss;
+mod mdx23c;
+mod separator;
+mod weights;
+
+pub use error::{Error, Result};
+pub use loss::WaveformLoss;
+pub use mdx23c::{Mdx23c, Mdx23cConfig};
+pub use separator::{Separator, SeparatorShape};
+pub use weights::read_weights;

@@ -1,0 +1,202 @@
+//! Merging layers into a job's typed config, and remembering where each value came from.
+
+use std::{collections::BTreeMap, fmt};
+
+use figment::{
+    Figment, Metadata, Profile, Provider,
+    providers::Serialized,
+    value::{Dict, Map},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{Entry, Kind, Layer, coerce, environment, flatten, nearest};
+use crate::{Error, Result};
+
+const DEFAULT: &str = "default";
+
+/// What [`resolve`] needs to know of a job's config.
+pub(crate) trait Schema {
+    type Config: Default + Serialize + DeserializeOwned;
+
+    /// A config with every key set and no list empty, which shows the type of each value.
+    fn example(&self) -> Self::Config;
+
+    /// The key of [`Schema::example`] that stands for `key`, where a part of it is a free name.
+    fn pattern(&self, key: &str) -> String;
+
+    /// Upstream's keys, which [`Schema::translate`] takes.
+    fn upstream_keys(&self) -> Vec<String>;
+
+    /// Joins the layers into one list, lowest first, with upstream's keys turned into Consort's.
+    fn translate(&self, layers: Vec<Layer>) -> Result<Vec<Entry>>;
+
+    /// The first value that the job cannot take, as its key and the rest of a sentence about it.
+    fn check(&self, config: &Self::Config) -> Result<(), (String, String)>;
+}
+
+/// A job's config, and where each of its values came from. It displays as annotated TOML.
+#[derive(Debug)]
+pub struct Resolved<C> {
+    config: C,
+    settings: BTreeMap<String, Setting>,
+}
+
+/// One value of a [`Resolved`] config.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The value; null if it is unset.
+    pub value: Value,
+    /// The file, variable or flag that set it, or `default`.
+    pub layer: String,
+}
+
+impl<C> Resolved<C> {
+    /// The config alone.
+    pub fn into_config(self) -> C {
+        self.config
+    }
+
+    /// Every value, by its dotted key.
+    pub fn settings(&self) -> &BTreeMap<String, Setting> {
+        &self.settings
+    }
+}
+
+pub(crate) fn resolve<S: Schema>(schema: &S, layers: &[Layer]) -> Result<Resolved<S::Config>> {
+    let types: BTreeMap<String, Value> = leaves(&schema.example())?;
+    let keys: Vec<String> = types.keys().cloned().chain(schema.upstream_keys()).collect();
+    let with_keys = |layer: &Layer| match layer.kind {
+        Kind::Environment => Layer {
+            kind: Kind::Given,
+            entries: layer
+                .entries
+                .iter()
+                .filter_map(|entry| environment::match_key(entry, &keys))
+                .collect(),
+        },
+        _ => layer.clone(),
+    };
+
+    let mut winners = BTreeMap::new();
+    let mut faults = Vec::new();
+    for entry in schema.translate(layers.iter().map(with_keys).collect())? {
+        let prefix =
+            format!("{}.", schema.pattern(&format!("{}.", entry.key)).trim_end_matches('.'));
+        let is_section = keys.iter().any(|key| key.starts_with(&prefix));
+        match types.get(&schema.pattern(&entry.key)) {
+            Some(like) => {
+                let value = coerce(&entry.value, like);
+                winners.insert(entry.key.clone(), Entry { value, ..entry });
+            }
+            None if is_section && entry.value.is_null() => {}
+            None => {
+                faults.push(unknown_key(&entry, &schema.pattern(&entry.key), &keys, is_section))
+            }
+        }
+    }
+
+    // Each value is tried alone, so that a fault is laid at the right key and layer.
+    let defaults = Figment::from(Serialized::defaults(S::Config::default()));
+    for entry @ Entry { key, value, origin } in winners.values() {
+        if let Err(error) = defaults.clone().merge(entry).extract::<S::Config>() {
+            faults
+                .push(format!("{key} cannot be {value} (from {origin}): {}", expectation(&error)));
+        }
+    }
+    if !faults.is_empty() {
+        return Err(Error::Config(summarise(faults)));
+    }
+
+    let merged = winners.values().fold(defaults, Figment::merge);
+    let config = merged.extract().map_err(|error| Error::Config(error.to_string()))?;
+    let origin = |key: &str| winners.get(key).map_or(DEFAULT, |entry| &entry.origin).to_owned();
+    if let Err((key, problem)) = schema.check(&config) {
+        return Err(Error::Config(format!("{key} (from {}) {problem}", origin(&key))));
+    }
+    let setting =
+        |(key, value): (String, Value)| (key.clone(), Setting { value, layer: origin(&key) });
+    Ok(Resolved { settings: leaves(&config)?.into_iter().map(setting).collect(), config })
+}
+
+impl Provider for &Entry {
+    fn metadata(&self) -> Metadata {
+        Metadata::named(self.origin.clone())
+    }
+
+    fn data(&self) -> figment::Result<Map<Profile, Dict>> {
+        Serialized::default(&self.key, &self.value).data()
+    }
+}
+
+fn leaves(config: &impl Serialize) -> Result<BTreeMap<String, Value>> {
+    let table = serde_json::to_value(config).map_err(|error| Error::Config(error.to_string()))?;
+    Ok(flatten(&table).into_iter().collect())
+}
+
+fn unknown_key(entry: &Entry, pattern: &str, keys: &[String], is_section: bool) -> String {
+    let Entry { key, origin, .. } = entry;
+    match nearest(pattern, keys) {
+        Some(near) if !is_section => {
+            format!("unknown key {key} (from {origin}); did you mean {near}?")
+        }
+        _ => format!("{key} (from {origin}) is a section, and takes keys instead of a value"),
+    }
+}
+
+/// What a value should have been, without Rust's names for types.
+fn expectation(error: &figment::Error) -> String {
+    use figment::error::Kind::{InvalidLength, InvalidType, InvalidValue, UnknownVariant};
+    let expected = match &error.kind {
+        UnknownVariant(_, names) => format!("one of: {}", names.join(", ")),
+        InvalidType(_, expected) | InvalidValue(_, expected) | InvalidLength(_, expected) => {
+            match expected.as_str() {
+                "u32" | "u64" | "usize" => "a whole number, 0 or more",
+                "f32" | "f64" => "a number, such as 0.001 or 1e-3",
+                "a boolean" => "true or false",
+                "a sequence" => "a list",
+                other => other,
+            }
+            .to_owned()
+        }
+        other => return other.to_string(),
+    };
+    format!("expected {expected}")
+}
+
+fn summarise(mut faults: Vec<String>) -> String {
+    const SHOWN: usize = 8;
+    if faults.len() > SHOWN {
+        let more = faults.split_off(SHOWN).len();
+        faults.push(format!("and {more} more"));
+    }
+    faults.join("\n  ")
+}
+
+impl<C> fmt::Display for Resolved<C> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut sections = BTreeMap::<&str, Vec<(String, &str)>>::new();
+        for (key, Setting { value, layer }) in &self.settings {
+            let (section, name) = key.rsplit_once('.').unwrap_or(("", key));
+            // JSON's numbers, strings and lists are also TOML's.
+            let line = match value {
+                Value::Null => format!("# {name} is unset"),
+                value => format!("{name} = {value}"),
+            };
+            sections.entry(section).or_default().push((line, layer));
+        }
+        for (index, (section, lines)) in sections.into_iter().enumerate() {
+            let is_bare = |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            let quoted = |part: &str| {
+                if is_bare(part) { part.to_owned() } else { Value::from(part).to_string() }
+            };
+            let section: Vec<String> = section.split('.').map(quoted).collect();
+            writeln!(formatter, "{}[{}]", if index == 0 { "" } else { "\n" }, section.join("."))?;
+            for (line, layer) in lines {
+                writeln!(formatter, "{line:<36}  # {}", layer.replace(char::is_control, " "))?;
+            }
+        }
+        Ok(())
+    }
+}

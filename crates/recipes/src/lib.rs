@@ -1,0 +1,27 @@
+//! Whole jobs: data, augmentation and a model joined into a task, with its inference and config.
+//!
+//! ```
+//! use consort_recipes::{config::Layer, separation};
+//!
+//! let layers = [
+//!     separation::preset("small")?,
+//!     Layer::assignments(&["stems.names=[vocals, other]", "train.steps=500"])?,
+//! ];
+//! let config = separation::Config::for_training(&layers)?.into_config();
+//! assert_eq!(config.trainer.train.steps, 500);
+//!
+//! let model = separation::Model::new(&config)?;
+//! let stems = model.separate(ndarray::Array2::zeros((2, 1000)).view())?;
+//! assert_eq!(stems.dim(), (2, 2, 1000));
+//! # Ok::<(), consort_recipes::Error>(())
+//! ```
+
+pub mod config;
+mod error;
+mod runtime;
+pub mod separation;
+mod trained;
+
+pub use error::{Error, Result};
+pub use runtime::Runtime;
+pub use trained::Trained;

@@ -1,0 +1,134 @@
+//! The settings of a separation job.
+
+mod check;
+mod msst;
+mod sections;
+
+use consort_train::Settings;
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::sections::ALL_STEMS;
+pub use self::sections::{
+    AudioConfig, Augmentations, BatchConfig, DataConfig, Effects, InferenceConfig, LossConfig,
+    LossName, Mixing, ModelConfig, StemsConfig,
+};
+use crate::{
+    Error, Result, Runtime,
+    config::{Entry, Kind, Layer, Resolved, Schema, resolve},
+};
+
+/// Every setting of a separation job. Each field is a section of a config file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Config {
+    /// What the model hears.
+    pub audio: AudioConfig,
+    /// What it separates.
+    pub stems: StemsConfig,
+    /// The network.
+    pub model: ModelConfig,
+    /// The songs, and how examples are drawn from them.
+    pub data: DataConfig,
+    /// How examples are varied.
+    pub augmentations: Augmentations,
+    /// What training minimises.
+    pub loss: LossConfig,
+    /// The examples of a step.
+    pub batch: BatchConfig,
+    /// The sections `train`, `optimizer`, `schedule`, `validation` and `checkpoint`.
+    #[serde(flatten)]
+    pub trainer: Settings,
+    /// How whole songs are separated.
+    pub inference: InferenceConfig,
+    /// Threads and kernels.
+    pub runtime: Runtime,
+}
+
+impl Config {
+    /// Merges `layers`, lowest first, over the defaults, and checks the result.
+    pub fn for_training(layers: &[Layer]) -> Result<Resolved<Self>> {
+        resolve(&Purpose::Training, layers)
+    }
+
+    /// As [`Config::for_training`], but passes over upstream settings that only training reads.
+    pub fn for_inference(layers: &[Layer]) -> Result<Resolved<Self>> {
+        resolve(&Purpose::Inference, layers)
+    }
+
+    /// The stems that the model estimates, in the order of its output.
+    pub fn targets(&self) -> &[String] {
+        self.stems.target.as_ref().map_or(&self.stems.names, std::slice::from_ref)
+    }
+
+    /// Refuses a config that a program has put together or changed wrongly.
+    pub(super) fn check(&self) -> Result<()> {
+        check::check(self).map_err(|(key, problem)| Error::Config(format!("{key} {problem}")))
+    }
+}
+
+/// A built-in config: `small`, which learns in minutes on a CPU, or `mdx23c`, the published model.
+pub fn preset(name: &str) -> Result<Layer> {
+    let presets = [
+        ("mdx23c", include_str!("../../../presets/mdx23c.toml")),
+        ("small", include_str!("../../../presets/small.toml")),
+    ];
+    let Some((_, text)) = presets.iter().find(|(known, _)| *known == name) else {
+        let known = presets.map(|(name, _)| name).join(", ");
+        return Err(Error::Config(format!("there is no preset `{name}`; use one of: {known}")));
+    };
+    Layer::toml(Kind::Preset, &format!("preset {name}"), text)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Training,
+    Inference,
+}
+
+impl Schema for Purpose {
+    type Config = Config;
+
+    fn example(&self) -> Config {
+        let mut config = Config::default();
+        config.stems = StemsConfig { names: vec![String::new()], target: Some(String::new()) };
+        (config.data.train, config.data.valid) = (vec!["".into()], vec!["".into()]);
+        let [channel_shuffle, random_inverse, random_polarity] = [Some(0.0); 3];
+        let effects = Effects { channel_shuffle, random_inverse, random_polarity };
+        config.augmentations.effects.insert(ALL_STEMS.to_owned(), effects);
+        config.batch.micro = Some(0);
+        config.trainer.optimizer.weight_decay = Some(0.0);
+        config.inference.chunk_size = Some(0);
+        config.runtime = Runtime { threads: Some(0), kernels: Some(String::new()) };
+        config
+    }
+
+    fn pattern(&self, key: &str) -> String {
+        match key.strip_prefix("augmentations.").and_then(|rest| rest.split_once('.')) {
+            Some((_, effect)) => format!("augmentations.{ALL_STEMS}.{effect}"),
+            None => key.to_owned(),
+        }
+    }
+
+    fn upstream_keys(&self) -> Vec<String> {
+        msst::keys()
+    }
+
+    fn translate(&self, layers: Vec<Layer>) -> Result<Vec<Entry>> {
+        let entries = msst::translate(layers, *self)?;
+        // Before any key is judged, since another architecture's keys would all be unknown.
+        let chosen = entries.iter().rfind(|entry| entry.key == "model.type");
+        match chosen.filter(|entry| !ModelConfig::TYPES.iter().any(|known| entry.value == *known)) {
+            Some(Entry { value, origin, .. }) => {
+                let known = ModelConfig::TYPES.join(", ");
+                let problem = format!("there is no model type {value} (from {origin})");
+                Err(Error::Config(format!("{problem}; Consort has: {known}")))
+            }
+            None => Ok(entries),
+        }
+    }
+
+    fn check(&self, config: &Config) -> Result<(), (String, String)> {
+        check::check(config)
+    }
+}

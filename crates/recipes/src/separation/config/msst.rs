@@ -1,0 +1,301 @@
+//! MSST's config keys, turned into Consort's. Any layer may use them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::Purpose;
+use crate::{
+    Error, Result,
+    config::{Entry, Kind, Layer, coerce},
+};
+
+const RENAMED: [(&str, &str); 18] = [
+    ("audio.num_channels", "audio.channels"),
+    ("audio.n_fft", "model.n_fft"),
+    ("audio.hop_length", "model.hop_length"),
+    ("audio.dim_f", "model.dim_f"),
+    ("audio.min_mean_abs", "data.min_mean_abs"),
+    ("training.instruments", "stems.names"),
+    ("training.target_instrument", "stems.target"),
+    ("training.model_type", "model.type"),
+    ("training.other_fix", "data.other_fix"),
+    (BATCH_SIZE, "batch.micro"),
+    ("training.lr", "optimizer.lr"),
+    ("training.optimizer", "optimizer.name"),
+    ("training.grad_clip", "optimizer.grad_clip"),
+    ("training.scheduler", "schedule.name"),
+    ("training.patience", "schedule.patience"),
+    ("training.reduce_factor", "schedule.factor"),
+    ("training.q", "loss.quantile"),
+    ("training.coarse_loss_clip", "loss.coarse"),
+];
+
+// Keys that count in batches and epochs, from which steps and the global batch are worked out.
+const BATCH_SIZE: &str = "training.batch_size";
+const ACCUMULATION: &str = "training.gradient_accumulation_steps";
+const EPOCHS: &str = "training.num_epochs";
+const EPOCH_BATCHES: &str = "training.num_steps";
+const COUNTS: [&str; 4] = [BATCH_SIZE, ACCUMULATION, EPOCHS, EPOCH_BATCHES];
+
+/// Keys that MSST does not read either. A final `*` stands for any ending.
+const NEVER_READ: [&str; 10] = [
+    "audio.dim_t",
+    "inference.dim_t",
+    "training.shift",
+    "training.augmentation",
+    "training.augmentation_*",
+    "training.use_mp3_compress",
+    "augmentations.mixup_loudness_min",
+    "augmentations.mixup_loudness_max",
+    "name",
+    "cls",
+];
+
+/// Keys that change nothing here: they steer MSST's own machinery, or what its flags turn on.
+const WITHOUT_EFFECT: [&str; 15] = [
+    "training.use_amp",
+    "training.read_metadata_procs",
+    "training.precompute_*",
+    "training.num_precompute_chunks",
+    "training.max_class_presence_ratio",
+    "training.single_target_from_mixture",
+    "training.num_warmup_steps",
+    "training.k_sdr",
+    "training.bypass_filter",
+    "training.samplerate",
+    "training.segment",
+    "training.channels",
+    "inference.extension",
+    "loss_multistft.*",
+    "lora.*",
+];
+
+/// Switches whose absence would give wrong results, so they are refused when on.
+const REFUSED: [&str; 2] = ["training.normalize", "inference.normalize"];
+
+/// What Consort lacks but can train without. Longer keys that start alike are their parameters.
+const LACKING: [&str; 3] = [
+    "training.ema_momentum",
+    "augmentations.mp3_compression_on_mixture",
+    "augmentations.chunk_size_augm",
+];
+const LACKING_PARAMETERS: [&str; 3] = [
+    "augmentations.mp3_compression_on_mixture_*",
+    "augmentations.chunk_size_min",
+    "augmentations.chunk_size_max",
+];
+const LACKING_EFFECTS: [&str; 14] = [
+    "pitch_shift",
+    "seven_band_parametric_eq",
+    "tanh_distortion",
+    "mp3_compression",
+    "gaussian_noise",
+    "time_stretch",
+    "pedalboard_reverb",
+    "pedalboard_chorus",
+    "pedalboard_phazer",
+    "pedalboard_distortion",
+    "pedalboard_pitch_shift",
+    "pedalboard_resample",
+    "pedalboard_bitcrash",
+    "pedalboard_mp3_compressor",
+];
+
+pub(super) fn keys() -> Vec<String> {
+    let renamed = RENAMED.map(|(upstream, _)| upstream);
+    let lists: [&[&str]; 7] =
+        [&renamed, &COUNTS, &NEVER_READ, &WITHOUT_EFFECT, &REFUSED, &LACKING, &LACKING_PARAMETERS];
+    let effects = LACKING_EFFECTS.map(|effect| format!("augmentations.all.{effect}"));
+    lists
+        .concat()
+        .into_iter()
+        .filter(|key| !key.ends_with('*'))
+        .map(String::from)
+        .chain(effects)
+        .collect()
+}
+
+pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entry>> {
+    let mut given =
+        layers.iter().filter(|layer| layer.kind != Kind::Preset).flat_map(|layer| &layer.entries);
+    let has_global_batch = given.any(|entry| entry.key == "batch.global");
+    let (mut entries, mut counts, mut unread) = (Vec::new(), Counts::default(), Unread::default());
+    for layer in layers {
+        // What a layer states outright comes after what is worked out from it, and so wins.
+        let derived = counts.update(&layer.entries)?.into_iter();
+        entries.extend(derived.filter(|entry| entry.key != "batch.global" || !has_global_batch));
+        let mut stated = BTreeMap::new();
+        for entry in layer.entries {
+            let key = entry.key.clone();
+            let Some(entry) = unread.sift(entry).and_then(rename) else { continue };
+            if let Some(other) = stated.insert(entry.key.clone(), key.clone()) {
+                let origin = entry.origin;
+                return Err(Error::Config(format!(
+                    "{other} and {key} are one setting; keep one (from {origin})"
+                )));
+            }
+            entries.push(entry);
+        }
+    }
+    if purpose == Purpose::Inference {
+        entries.retain(|entry| !["optimizer.name", "schedule.name"].contains(&entry.key.as_str()));
+    }
+    let is_augmenting = (entries.iter().rfind(|entry| entry.key == "augmentations.enable"))
+        .is_none_or(|entry| is_on(&entry.value));
+    unread.report(purpose, is_augmenting)?;
+    Ok(entries)
+}
+
+/// `None` for a key that only [`Counts`] reads.
+fn rename(entry: Entry) -> Option<Entry> {
+    let Entry { key, value, origin } = entry;
+    let Some((_, own)) = RENAMED.iter().find(|(upstream, _)| *upstream == key) else {
+        // HTDemucs configs name their architecture this way.
+        let key = if key == "model" && value.is_string() { "model.type".to_owned() } else { key };
+        return (!COUNTS.contains(&key.as_str())).then_some(Entry { key, value, origin });
+    };
+    let value = match (*own, value.as_str()) {
+        ("schedule.name", Some("ReduceLROnPlateau")) => "plateau".into(),
+        ("optimizer.grad_clip", _) if value.is_null() || value == false => 0.into(),
+        _ => value,
+    };
+    Some(Entry { key: (*own).to_owned(), value, origin: format!("{origin}: {key}") })
+}
+
+/// The values of [`COUNTS`] so far. A later layer may change just one of them.
+#[derive(Default)]
+struct Counts(BTreeMap<&'static str, u64>);
+
+impl Counts {
+    /// Takes in a layer, and returns the settings that its counts bear on.
+    fn update(&mut self, entries: &[Entry]) -> Result<Vec<Entry>> {
+        let mut origins = BTreeMap::new();
+        for Entry { key, value, origin } in entries {
+            let Some(key) = COUNTS.into_iter().find(|count| count == key) else { continue };
+            let Some(count @ 1..) = coerce(value, &0.into()).as_u64() else {
+                let expected = "expected a whole number, 1 or more";
+                return Err(Error::Config(format!(
+                    "{key} cannot be {value} (from {origin}): {expected}"
+                )));
+            };
+            self.0.insert(key, count);
+            origins.insert(key, origin);
+        }
+        let count = |key| self.0.get(key).copied();
+        let accumulation = count(ACCUMULATION).unwrap_or(1);
+        // MSST also updates after an epoch's last batch, however few have gathered.
+        let epoch_steps = count(EPOCH_BATCHES).map(|batches| batches.div_ceil(accumulation));
+        let product = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_mul(b?));
+        let derived: [(&str, Option<u64>, &[&str]); 4] = [
+            (
+                "batch.global",
+                product(count(BATCH_SIZE), Some(accumulation)),
+                &[BATCH_SIZE, ACCUMULATION],
+            ),
+            (
+                "train.steps",
+                product(count(EPOCHS).or(Some(1)), epoch_steps),
+                &[EPOCH_BATCHES, EPOCHS, ACCUMULATION],
+            ),
+            ("validation.every", epoch_steps, &[EPOCH_BATCHES, ACCUMULATION]),
+            ("checkpoint.every", epoch_steps, &[EPOCH_BATCHES, ACCUMULATION]),
+        ];
+        let mut entries = Vec::new();
+        for (key, value, sources) in derived {
+            let Some((source, origin)) = sources.iter().find_map(|key| origins.get_key_value(key))
+            else {
+                continue;
+            };
+            let Some(value) = value else {
+                let (origin, needed) = (origin, sources[0]);
+                let advice = format!("set that too, or set {key} instead");
+                return Err(Error::Config(format!(
+                    "{source} (from {origin}) needs {needed}; {advice}"
+                )));
+            };
+            entries.push(Entry {
+                key: key.to_owned(),
+                value: value.into(),
+                origin: format!("{origin}: {source}"),
+            });
+        }
+        Ok(entries)
+    }
+}
+
+/// The keys that were taken out of the layers, to be told to the user in a line for each kind.
+#[derive(Default)]
+struct Unread {
+    never_read: BTreeSet<String>,
+    without_effect: BTreeSet<String>,
+    /// The latest value of each switch for something that Consort lacks.
+    switches: BTreeMap<String, Entry>,
+}
+
+impl Unread {
+    /// Returns the entry unless it is one that Consort does not read.
+    fn sift(&mut self, entry: Entry) -> Option<Entry> {
+        let key = entry.key.as_str();
+        let is_in = |patterns: &[&str]| {
+            patterns.iter().any(|pattern| {
+                pattern.strip_suffix('*').map_or(*pattern == key, |start| key.starts_with(start))
+            })
+        };
+        let effect =
+            key.strip_prefix("augmentations.").and_then(|rest| Some(rest.split_once('.')?.1));
+        let ending = effect
+            .and_then(|effect| LACKING_EFFECTS.iter().find_map(|name| effect.strip_prefix(name)));
+        if is_in(&NEVER_READ) {
+            self.never_read.insert(entry.key);
+        } else if is_in(&WITHOUT_EFFECT) {
+            self.without_effect.extend((entry.value != false).then_some(entry.key));
+        } else if is_in(&REFUSED) || is_in(&LACKING) || ending == Some("") {
+            self.switches.insert(entry.key.clone(), entry);
+        } else if !is_in(&LACKING_PARAMETERS)
+            && !ending.is_some_and(|ending| ending.starts_with('_'))
+        {
+            return Some(entry);
+        }
+        None
+    }
+
+    fn report(self, purpose: Purpose, is_augmenting: bool) -> Result<()> {
+        let matters = |key: &str| match key.split('.').next() {
+            Some("inference") => true,
+            Some("augmentations") => purpose == Purpose::Training && is_augmenting,
+            _ => purpose == Purpose::Training,
+        };
+        let mut lacking = BTreeSet::new();
+        for (key, Entry { value, origin, .. }) in self.switches {
+            match (is_on(&value) && matters(&key), REFUSED.contains(&key.as_str())) {
+                (true, true) => {
+                    let advice = format!("--set {key}=false goes on without it");
+                    return Err(Error::Config(format!(
+                        "{key} (from {origin}) is not supported; {advice}"
+                    )));
+                }
+                (true, false) => lacking.extend(key.rsplit('.').next().map(String::from)),
+                (false, _) => {}
+            }
+        }
+        let list =
+            |keys: BTreeSet<String>| (!keys.is_empty()).then(|| Vec::from_iter(keys).join(", "));
+        if let Some(keys) = list(self.never_read) {
+            tracing::info!("ignored, as MSST ignores them too: {keys}");
+        }
+        if let Some(keys) = list(self.without_effect).filter(|_| purpose == Purpose::Training) {
+            tracing::info!("without effect in Consort: {keys}");
+        }
+        if let Some(names) = list(lacking) {
+            tracing::warn!("not supported, so training goes without: {names}");
+        }
+        Ok(())
+    }
+}
+
+/// Whether a truth value is true, or a probability above zero.
+fn is_on(value: &Value) -> bool {
+    coerce(value, &true.into()) == true
+        || coerce(value, &0.5.into()).as_f64().is_some_and(|p| p > 0.0)
+}

@@ -1,0 +1,233 @@
+//! The sections of a separation config, with their defaults.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use consort_data::AudioFormat;
+use consort_models::{Mdx23cConfig, WaveformLoss};
+use serde::{Deserialize, Serialize};
+
+/// The name in `augmentations` whose effects apply to every stem.
+pub(crate) const ALL_STEMS: &str = "all";
+
+/// The `audio` section. Files of other formats are converted to this one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct AudioConfig {
+    /// In hertz.
+    pub sample_rate: u32,
+    /// 1 for mono, 2 for stereo.
+    pub channels: usize,
+    /// The samples in each training example.
+    pub chunk_size: usize,
+}
+
+impl Default for AudioConfig {
+    fn default() -> Self {
+        Self { sample_rate: 44_100, channels: 2, chunk_size: 261_120 }
+    }
+}
+
+impl AudioConfig {
+    pub(crate) fn format(&self) -> AudioFormat {
+        AudioFormat { sample_rate: self.sample_rate, channels: self.channels }
+    }
+}
+
+/// The `stems` section.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct StemsConfig {
+    /// The stems that sum to a mixture. If empty, training takes those of the first song.
+    pub names: Vec<String>,
+    /// The one stem to estimate; unset, all of them.
+    pub target: Option<String>,
+}
+
+/// The `model` section: its `type`, and that architecture's settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ModelConfig {
+    /// `mdx23c`.
+    Mdx23c(Mdx23cConfig),
+}
+
+impl ModelConfig {
+    pub(super) const TYPES: [&str; 1] = ["mdx23c"];
+}
+
+impl Default for ModelConfig {
+    fn default() -> Self {
+        Self::Mdx23c(Mdx23cConfig::default())
+    }
+}
+
+/// The `data` section.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DataConfig {
+    /// Folders of `<song>/<stem>.<ext>` to train on.
+    pub train: Vec<PathBuf>,
+    /// Folders of songs to score on.
+    pub valid: Vec<PathBuf>,
+    /// Where an example's stems come from.
+    pub mixing: Mixing,
+    /// A chunk whose mean absolute value is lower is drawn again.
+    pub min_mean_abs: f32,
+    /// Whether validation takes the stem `other` to be the mixture less `vocals`.
+    pub other_fix: bool,
+}
+
+/// Where an example's stems come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Mixing {
+    /// Each from its own song and place: MSST's dataset type 1.
+    #[default]
+    Random,
+    /// All from one place of one song: MSST's dataset type 4.
+    Aligned,
+}
+
+/// The `augmentations` section, under MSST's keys.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Augmentations {
+    /// False turns off all the rest.
+    pub enable: bool,
+    /// Whether each stem gets a random gain.
+    pub loudness: bool,
+    /// The lowest gain, also of the chunks in a mixup.
+    pub loudness_min: f32,
+    /// The highest gain.
+    pub loudness_max: f32,
+    /// Whether a stem may be the mean of several chunks. It needs random mixing.
+    pub mixup: bool,
+    /// The probability of each further chunk.
+    pub mixup_probs: Vec<f64>,
+    /// Effects for `all` stems, and by a stem's name those in which it differs.
+    #[serde(flatten)]
+    pub effects: BTreeMap<String, Effects>,
+}
+
+impl Default for Augmentations {
+    fn default() -> Self {
+        Self {
+            enable: true,
+            loudness: false,
+            loudness_min: 0.5,
+            loudness_max: 1.5,
+            mixup: false,
+            mixup_probs: vec![0.2, 0.02],
+            effects: BTreeMap::new(),
+        }
+    }
+}
+
+/// The probability of each effect on a chunk of a stem. Zero or less turns one off.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Effects {
+    /// Swapping left and right.
+    pub channel_shuffle: Option<f64>,
+    /// Playing it backwards.
+    pub random_inverse: Option<f64>,
+    /// Negating it.
+    pub random_polarity: Option<f64>,
+}
+
+/// The `loss` section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LossConfig {
+    /// Which loss.
+    pub name: LossName,
+    /// The masked loss drops errors from this quantile up.
+    pub quantile: f64,
+    /// Whether it ranks whole examples, instead of single samples.
+    pub coarse: bool,
+}
+
+impl Default for LossConfig {
+    fn default() -> Self {
+        Self { name: LossName::Masked, quantile: 0.95, coarse: true }
+    }
+}
+
+impl LossConfig {
+    /// The loss that these settings describe.
+    pub fn function(&self) -> WaveformLoss {
+        match self.name {
+            LossName::Masked => {
+                WaveformLoss::Masked { quantile: self.quantile, is_coarse: self.coarse }
+            }
+            LossName::Mse => WaveformLoss::Mse,
+            LossName::L1 => WaveformLoss::L1,
+        }
+    }
+}
+
+/// The losses, which also answer to MSST's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LossName {
+    /// The mean squared error without each micro-batch's largest errors.
+    #[serde(alias = "masked_loss")]
+    Masked,
+    /// The mean squared error.
+    #[serde(alias = "mse_loss")]
+    Mse,
+    /// The mean absolute error.
+    #[serde(alias = "l1_loss")]
+    L1,
+}
+
+/// The `batch` section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct BatchConfig {
+    /// The examples of one optimizer step, over all devices.
+    pub global: usize,
+    /// The examples of one forward pass; unset, all of them.
+    pub micro: Option<usize>,
+}
+
+impl Default for BatchConfig {
+    fn default() -> Self {
+        Self { global: 4, micro: None }
+    }
+}
+
+impl BatchConfig {
+    pub(crate) fn micro_size(&self) -> usize {
+        self.micro.map_or(self.global, |micro| micro.min(self.global))
+    }
+}
+
+/// The `inference` section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct InferenceConfig {
+    /// The chunks of one forward pass. It does not change the result.
+    pub batch_size: usize,
+    /// How many chunks cover each sample.
+    pub num_overlap: usize,
+    /// The samples in each chunk; unset, as in training.
+    pub chunk_size: Option<usize>,
+}
+
+impl Default for InferenceConfig {
+    fn default() -> Self {
+        Self { batch_size: 1, num_overlap: 2, chunk_size: None }
+    }
+}

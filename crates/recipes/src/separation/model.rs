@@ -1,0 +1,96 @@
+//! A separator together with the config that says how to run it on songs.
+
+use candle_core::{Device, Tensor};
+use consort_data::{AudioFormat, resample};
+use consort_models::{Mdx23c, Separator, SeparatorShape};
+use ndarray::{Array, Array2, Array3, Array4, ArrayView2, Dimension, s};
+
+use super::{Config, ModelConfig, chunks::Chunking};
+use crate::{Error, Result, Trained};
+
+/// A network that separates whole songs.
+pub struct Model {
+    config: Config,
+    network: Box<dyn Separator>,
+}
+
+impl Model {
+    /// The model of a config, with initial weights drawn from `train.seed`.
+    pub fn new(config: &Config) -> Result<Self> {
+        config.check()?;
+        if config.stems.names.is_empty() {
+            let advice = "name the stems, as in --set stems.names=vocals,other";
+            return Err(Error::Config(format!("stems.names is empty; {advice}")));
+        }
+        let shape = SeparatorShape {
+            channels: config.audio.channels,
+            stems: config.targets().len(),
+            chunk_samples: config.audio.chunk_size,
+        };
+        let ModelConfig::Mdx23c(settings) = &config.model;
+        let network = Mdx23c::new(settings, shape, config.trainer.train.seed, &Device::Cpu)?;
+        Ok(Self { config: config.clone(), network: Box::new(network) })
+    }
+
+    /// The model of a config, with trained weights.
+    pub fn load(config: &Config, trained: &Trained) -> Result<Self> {
+        let model = Self::new(config)?;
+        trained.load_into(model.network.parameters())?;
+        Ok(model)
+    }
+
+    /// Its config.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The network, which takes one chunk at a time.
+    pub fn network(&self) -> &dyn Separator {
+        &*self.network
+    }
+
+    /// Takes a song `[channels, samples]` in the model's format to `[stems, channels, samples]`.
+    pub fn separate(&self, song: ArrayView2<f32>) -> Result<Array3<f32>> {
+        let Config { audio, inference, .. } = &self.config;
+        if song.nrows() != audio.channels {
+            let (found, expected) = (song.nrows(), audio.channels);
+            return Err(Error::Input(format!("the model takes {expected} channels, not {found}")));
+        }
+        let chunking = Chunking {
+            samples: inference.chunk_size.unwrap_or(audio.chunk_size),
+            overlap: inference.num_overlap,
+            batch_size: inference.batch_size,
+        };
+        chunking.apply(song, self.config.targets().len(), |batch| {
+            let stems = self.network.separate(&to_tensor(batch)?)?;
+            let array = Array4::from_shape_vec(stems.dims4()?, stems.flatten_all()?.to_vec1()?);
+            array.map_err(|error| Error::Failed(error.to_string()))
+        })
+    }
+
+    /// The format to read a file in, so that its stems come out at its own rate.
+    pub(super) fn format_at(&self, sample_rate: u32) -> AudioFormat {
+        AudioFormat { sample_rate, ..self.config.audio.format() }
+    }
+
+    /// Separates a song at another rate, into stems of its own rate and length.
+    pub(super) fn separate_at(
+        &self,
+        song: ArrayView2<f32>,
+        sample_rate: u32,
+    ) -> Result<Vec<Array2<f32>>> {
+        let own_rate = self.config.audio.sample_rate;
+        let stems = self.separate(resample(song, sample_rate, own_rate)?.view())?;
+        let restore =
+            |stem| Ok(resample(stem, own_rate, sample_rate)?.slice_move(s![.., ..song.ncols()]));
+        stems.outer_iter().map(restore).collect()
+    }
+}
+
+pub(super) fn to_tensor<D: Dimension>(array: Array<f32, D>) -> candle_core::Result<Tensor> {
+    let shape = array.shape().to_vec();
+    match array.as_slice() {
+        Some(elements) => Tensor::from_slice(elements, shape, &Device::Cpu),
+        None => Tensor::from_vec(array.iter().copied().collect(), shape, &Device::Cpu),
+    }
+}

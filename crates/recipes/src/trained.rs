@@ -1,0 +1,81 @@
+//! Finding weights, and the config that goes with them, from a path that a user gave.
+
+use std::path::{Path, PathBuf};
+
+use consort_ops::{Parameters, Weights};
+use consort_train::{Checkpoint, CheckpointStore};
+
+use crate::{Error, Result, config::Layer};
+
+/// Weights from a run folder (its best checkpoint), a checkpoint folder, or an upstream file.
+#[derive(Debug)]
+pub struct Trained {
+    path: PathBuf,
+    weights: Weights,
+    step: u64,
+    config: Option<Layer>,
+}
+
+impl Trained {
+    /// Reads the weights that `path` stands for.
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder_of_model = path.parent().filter(|_| path.ends_with("model.safetensors"));
+        if let Some(folder) = [Some(path), folder_of_model]
+            .into_iter()
+            .flatten()
+            .find(|folder| Checkpoint::is_at(folder))
+        {
+            return Self::of_checkpoint(&Checkpoint::open(folder)?);
+        }
+        if !path.is_dir() {
+            let weights = consort_models::read_weights(path)?;
+            return Ok(Self { path: path.to_owned(), weights, step: 0, config: None });
+        }
+        match CheckpointStore::of_run(path).best()? {
+            Some(checkpoint) => Self::of_checkpoint(&checkpoint),
+            None => Err(Error::Input(format!(
+                "{} holds no checkpoint; give a run folder that has saved one, one of its \
+                 checkpoints/step-N folders, or a weight file",
+                path.display()
+            ))),
+        }
+    }
+
+    fn of_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
+        Ok(Self {
+            path: checkpoint.path().to_owned(),
+            weights: checkpoint.weights()?,
+            step: checkpoint.progress().step,
+            config: Some(Layer::of_checkpoint(checkpoint)?),
+        })
+    }
+
+    /// The checkpoint folder or the file that they were read from.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The steps that they were trained for; 0 for an upstream file.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// The config that they were trained with. An upstream file has none.
+    pub fn config(&self) -> Option<&Layer> {
+        self.config.as_ref()
+    }
+
+    /// Sets all of `parameters`, or names what does not fit and sets none.
+    pub fn load_into(&self, parameters: &Parameters) -> Result<()> {
+        let path = self.path.display();
+        for (name, tensor) in &self.weights {
+            if tensor.dtype().is_float() && !consort_ops::sum_of_squares(tensor)?.is_finite() {
+                let advice = "the run that wrote it had diverged, so use an earlier checkpoint";
+                return Err(Error::Input(format!("{path}: {name} is not finite; {advice}")));
+            }
+        }
+        parameters.load(&self.weights).map_err(|mismatch| {
+            Error::Input(format!("{path}: {mismatch}\nUse the config that they were trained with."))
+        })
+    }
+}

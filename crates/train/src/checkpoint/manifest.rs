@@ -1,0 +1,93 @@
+//! The file that states a checkpoint's format version and the checksum of each other file.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, BufRead, BufReader},
+    path::Path,
+};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::damaged;
+use crate::{Error, Result};
+
+pub(super) const FILE: &str = "manifest.json";
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    format_version: u32,
+    /// The 64-bit XXH3 of each file, in hexadecimal. A later version need not have it.
+    #[serde(default)]
+    xxh3: BTreeMap<String, String>,
+}
+
+impl Manifest {
+    /// Writes the manifest of `files`, and flushes them and it to the disk.
+    pub(super) fn seal(folder: &Path, files: &[&str]) -> io::Result<()> {
+        let mut xxh3 = BTreeMap::new();
+        for &file in files {
+            xxh3.insert(file.to_owned(), checksum_of_file(&folder.join(file))?);
+        }
+        let manifest = Self { format_version: FORMAT_VERSION, xxh3 };
+        fs::write(folder.join(FILE), serde_json::to_vec_pretty(&manifest)?)?;
+        let sync = |file: &&str| File::options().append(true).open(folder.join(file))?.sync_all();
+        files.iter().chain([&FILE]).try_for_each(sync)
+    }
+
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        let bytes = fs::read(folder.join(FILE)).map_err(|error| unreadable(folder, FILE, error))?;
+        let manifest: Self =
+            serde_json::from_slice(&bytes).map_err(|error| damaged(folder, FILE, error))?;
+        if manifest.format_version > FORMAT_VERSION {
+            let problem = format!(
+                "it has format version {}, and this Consort reads up to {FORMAT_VERSION}; upgrade it",
+                manifest.format_version
+            );
+            return Err(Error::UnusableCheckpoint { path: folder.to_owned(), problem });
+        }
+        Ok(manifest)
+    }
+
+    pub(super) fn read_file(&self, folder: &Path, file: &str) -> Result<Vec<u8>> {
+        let bytes = fs::read(folder.join(file)).map_err(|error| unreadable(folder, file, error))?;
+        self.compare(folder, file, checksum(bytes.as_slice())).map(|()| bytes)
+    }
+
+    pub(super) fn verify(&self, folder: &Path) -> Result<()> {
+        let verify = |file| self.compare(folder, file, checksum_of_file(&folder.join(file)));
+        [super::CONFIG, super::MODEL, super::OPTIMIZER].into_iter().try_for_each(verify)
+    }
+
+    fn compare(&self, folder: &Path, file: &str, found: io::Result<String>) -> Result<()> {
+        let found = found.map_err(|error| unreadable(folder, file, error))?;
+        match self.xxh3.get(file) == Some(&found) {
+            true => Ok(()),
+            false => Err(damaged(folder, file, "it does not match its checksum")),
+        }
+    }
+}
+
+/// Only a missing file is damage. Another failure may pass, so it must not cost the checkpoint.
+fn unreadable(folder: &Path, file: &str, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::NotFound => damaged(folder, file, "it is missing"),
+        _ => Error::io("read", &folder.join(file))(error),
+    }
+}
+
+fn checksum_of_file(path: &Path) -> io::Result<String> {
+    checksum(BufReader::with_capacity(1 << 20, File::open(path)?))
+}
+
+fn checksum(mut reader: impl BufRead) -> io::Result<String> {
+    let mut hasher = Xxh3::new();
+    while let piece @ [_, ..] = reader.fill_buf()? {
+        hasher.update(piece);
+        let len = piece.len();
+        reader.consume(len);
+    }
+    Ok(format!("{:016x}", hasher.digest()))
+}

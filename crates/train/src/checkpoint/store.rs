@@ -1,0 +1,147 @@
+//! The checkpoints of one run: adding them atomically, finding them, and removing old ones.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use consort_ops::{Parameters, sum_of_squares};
+
+use super::{Checkpoint, Progress};
+use crate::{Error, Optimizer, Result};
+
+/// The folder `checkpoints` of a run, which holds one folder `step-N` for each checkpoint.
+#[derive(Clone, Debug)]
+pub struct CheckpointStore {
+    folder: PathBuf,
+}
+
+impl CheckpointStore {
+    /// The store of a run folder. Neither needs to exist yet.
+    pub fn of_run(run: &Path) -> Self {
+        Self { folder: run.join("checkpoints") }
+    }
+
+    /// Where the checkpoint of a step is, or would be.
+    pub fn path(&self, step: u64) -> PathBuf {
+        self.folder.join(format!("step-{step}"))
+    }
+
+    /// The newest checkpoint that is whole; `None` if there are none at all.
+    ///
+    /// Damaged ones are passed over with a warning. If all are damaged, that is an error.
+    pub fn last(&self) -> Result<Option<Checkpoint>> {
+        self.newest_that(Checkpoint::verify)
+    }
+
+    /// The newest checkpoint that opens, without the time that checking its large files takes.
+    pub fn newest(&self) -> Result<Option<Checkpoint>> {
+        self.newest_that(|_| Ok(()))
+    }
+
+    /// The checkpoint with the best score, or the newest if no validation had a finite one.
+    pub fn best(&self) -> Result<Option<Checkpoint>> {
+        let Some(newest) = self.newest()? else { return Ok(None) };
+        match &newest.progress.best {
+            Some(best) => Checkpoint::open(self.path(best.step)).map(Some),
+            None => Ok(Some(newest)),
+        }
+    }
+
+    fn newest_that(&self, check: impl Fn(&Checkpoint) -> Result<()>) -> Result<Option<Checkpoint>> {
+        let mut steps = self.steps()?;
+        while let Some(step) = steps.pop_last() {
+            match Checkpoint::open(self.path(step)).and_then(|found| check(&found).map(|()| found))
+            {
+                Err(error @ Error::DamagedCheckpoint { .. }) if !steps.is_empty() => {
+                    tracing::warn!("{error}; trying the one before it");
+                }
+                result => return result.map(Some),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Adds a checkpoint, which appears whole or not at all. Weights that are not finite are refused.
+    pub fn save(
+        &self,
+        progress: &Progress,
+        parameters: &Parameters,
+        optimizer: &dyn Optimizer,
+        config: &str,
+    ) -> Result<PathBuf> {
+        for parameter in parameters.iter() {
+            if !sum_of_squares(&parameter.var)?.is_finite() {
+                let name = parameter.name.clone();
+                return Err(Error::NonFiniteWeight { name, step: progress.step });
+            }
+        }
+        let (path, unfinished) = (self.path(progress.step), self.folder.join(".unfinished"));
+        let optimizer_state = optimizer.state()?;
+        let write = || {
+            remove_if_there(&unfinished)?;
+            fs::create_dir_all(&unfinished)?;
+            super::write(&unfinished, progress, parameters.weights(), optimizer_state, config)?;
+            sync_folder(&unfinished)?;
+            fs::rename(&unfinished, &path)?;
+            sync_folder(&self.folder)
+        };
+        // What was written is of no use, and may be what fills the disk.
+        let discard = |_: &io::Error| drop(remove_if_there(&unfinished));
+        write().inspect_err(discard).map_err(Error::io("write", &path))?;
+        Ok(path)
+    }
+
+    /// Removes all but the newest `keep` checkpoints and those that they name as the best.
+    pub fn prune(&self, keep: usize) -> Result<()> {
+        let mut doomed = self.steps()?;
+        for step in doomed.clone().into_iter().rev().take(keep) {
+            doomed.remove(&step);
+            if let Some(best) = Checkpoint::open(self.path(step)).ok().and_then(|c| c.progress.best)
+            {
+                doomed.remove(&best.step);
+            }
+        }
+        // Renamed first, so that a half-removed folder is never taken for a checkpoint.
+        let leaving = self.folder.join(".leaving");
+        for path in doomed.into_iter().map(|step| self.path(step)) {
+            remove_if_there(&leaving)
+                .and_then(|()| fs::rename(&path, &leaving))
+                .and_then(|()| fs::remove_dir_all(&leaving))
+                .map_err(Error::io("remove", &path))?;
+        }
+        Ok(())
+    }
+
+    /// Renames the checkpoints after `step`, which were passed over, to make room for new ones.
+    pub(crate) fn set_aside_after(&self, step: u64) -> Result<()> {
+        for path in self.steps()?.range(step + 1..).map(|&step| self.path(step)) {
+            let mut names = (1..).map(|number| path.with_extension(format!("damaged-{number}")));
+            let aside = names.find(|name| !name.exists()).unwrap_or_default();
+            fs::rename(&path, aside).map_err(Error::io("rename", &path))?;
+        }
+        Ok(())
+    }
+
+    fn steps(&self) -> Result<BTreeSet<u64>> {
+        if !self.folder.is_dir() {
+            return Ok(BTreeSet::new());
+        }
+        let entries = fs::read_dir(&self.folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let step_of = |entry: &fs::DirEntry| {
+            let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+            (entry.path() == self.path(step)).then_some(step)
+        };
+        Ok(entries.map_err(Error::io("list", &self.folder))?.iter().filter_map(step_of).collect())
+    }
+}
+
+fn remove_if_there(folder: &Path) -> io::Result<()> {
+    if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) }
+}
+
+/// Makes a folder's list of names durable. Only Unix can open a folder for that.
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    if cfg!(unix) { fs::File::open(folder)?.sync_all() } else { Ok(()) }
+}

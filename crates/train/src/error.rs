@@ -1,0 +1,100 @@
+//! What can stop a run.
+
+use std::path::{Path, PathBuf};
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a run could not start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is out of range.
+    #[error("{key} {problem}")]
+    Setting {
+        /// The setting, as `section.name`.
+        key: &'static str,
+        /// Its value and the rule that it breaks.
+        problem: String,
+    },
+    /// The run folder cannot be used.
+    #[error("cannot train in {}: {problem}", path.display())]
+    RunFolder {
+        /// The folder.
+        path: PathBuf,
+        /// Why, and the way out.
+        problem: String,
+    },
+    /// A checkpoint's files are missing or not as they were written.
+    #[error("checkpoint {} is damaged: {problem}", path.display())]
+    DamagedCheckpoint {
+        /// The checkpoint's folder.
+        path: PathBuf,
+        /// The file, and what is wrong with it.
+        problem: String,
+    },
+    /// A checkpoint is whole, but not for this program or this task.
+    #[error("checkpoint {} cannot be used: {problem}", path.display())]
+    UnusableCheckpoint {
+        /// The checkpoint's folder.
+        path: PathBuf,
+        /// Why, and the way out.
+        problem: String,
+    },
+    /// Too many steps in a row were not finite.
+    #[error(
+        "the loss or its gradient was not finite in {count} steps in a row, up to step {step}; \
+         none of them reached the weights. Lower optimizer.lr or set optimizer.grad_clip, \
+         and check the data"
+    )]
+    Diverged {
+        /// The last of those steps.
+        step: u64,
+        /// How many there were.
+        count: u64,
+    },
+    /// A weight is not finite, so the checkpoint was not written.
+    #[error("{name} is not finite after step {step}, so nothing was saved; lower optimizer.lr")]
+    NonFiniteWeight {
+        /// The first such parameter.
+        name: String,
+        /// The step that was to be saved.
+        step: u64,
+    },
+    /// A file of the run could not be written or read.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io {
+        /// What was being done to it.
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system reported.
+        cause: std::io::Error,
+    },
+    /// The task failed, or broke the contract of [`Task`](crate::Task).
+    #[error("{0}")]
+    Task(Box<dyn std::error::Error + Send + Sync>),
+    /// The ranks could not communicate.
+    #[error(transparent)]
+    Collective(#[from] consort_dist::Error),
+    /// A failure within Candle.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+}
+
+impl Error {
+    /// Whether the user's settings or files are at fault, as opposed to the run having failed.
+    pub fn is_bad_input(&self) -> bool {
+        matches!(
+            self,
+            Self::Setting { .. }
+                | Self::RunFolder { .. }
+                | Self::DamagedCheckpoint { .. }
+                | Self::UnusableCheckpoint { .. }
+        )
+    }
+
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+}

@@ -1,0 +1,70 @@
+//! One training loop for any Candle model, with the usual faults designed out.
+//!
+//! Describe the work as a [`Task`] and hand it to a [`Trainer`]. Micro-batches are weighted
+//! exactly, gradients are consumed by the optimizer, a step that is not finite never reaches the
+//! weights, and running the same program again resumes bit for bit.
+//!
+//! ```
+//! use candle_core::{Device, Var};
+//! use consort_ops::{Parameters, Tape};
+//! use consort_train::{Batches, Loss, Settings, Share, StepBatches, Task, TaskResult, Trainer};
+//!
+//! /// Moves one number towards 3.
+//! struct Guess(Parameters, Var);
+//!
+//! impl Task for Guess {
+//!     type Batch = f64;
+//!
+//!     fn parameters(&self) -> &Parameters {
+//!         &self.0
+//!     }
+//!
+//!     fn batches(&self, share: Share) -> TaskResult<Batches<'_, f64>> {
+//!         Ok(Box::new(share.steps.map(|step| Ok(StepBatches::new(vec![3.0], step)))))
+//!     }
+//!
+//!     fn loss(&self, tape: &Tape, target: &f64) -> TaskResult<Loss> {
+//!         let error = (self.1.as_tensor() - *target)?.sqr()?;
+//!         Ok(Loss::mean_of(tape.trace(&error)?, 1))
+//!     }
+//! }
+//!
+//! let mut task = Guess(Parameters::new(), Var::new(0f32, &Device::Cpu)?);
+//! task.0.add_trainable("guess", &task.1)?;
+//! let mut settings = Settings::default();
+//! (settings.train.steps, settings.optimizer.lr) = (200, 0.1);
+//!
+//! let folder = tempfile::tempdir()?;
+//! Trainer::new(&task, &settings, folder.path())?.run()?;
+//! assert!((task.1.to_scalar::<f32>()? - 3.0).abs() < 0.01);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod accumulator;
+mod checkpoint;
+mod error;
+mod exchange;
+mod observer;
+mod optimizer;
+mod run_files;
+mod schedule;
+mod settings;
+mod task;
+mod terminal;
+mod trainer;
+mod validation;
+
+pub use accumulator::{Accumulator, Reduced, StepGradients};
+pub use checkpoint::{Best, Checkpoint, CheckpointStore, Progress};
+pub use error::{Error, Result};
+pub use observer::{Event, Observer, StepRecord, Summary};
+pub use optimizer::{Adam, Optimizer};
+pub use schedule::{Constant, Plateau, Schedule};
+pub use settings::{
+    CheckpointSettings, OptimizerName, OptimizerSettings, Precision, RunSettings, ScheduleName,
+    ScheduleSettings, Settings, ValidationSettings,
+};
+pub use task::{Batches, Criterion, Loss, Metrics, Share, StepBatches, Task, TaskResult};
+pub use terminal::Terminal;
+pub use trainer::Trainer;
+pub use validation::{ValidationRecord, validate};

@@ -1,0 +1,141 @@
+//! The observer that shows a run on standard error.
+
+use std::{
+    io::{IsTerminal, Write},
+    time::{Duration, Instant},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::{Event, Observer, StepRecord, ValidationRecord};
+
+/// The time between progress lines when there is no terminal.
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+/// How much of the shown loss and speed comes from the latest step.
+const SMOOTHING: f64 = 0.1;
+
+/// Shows loss, speed and time left: as a progress bar on a terminal, and as plain lines elsewhere.
+#[derive(Default)]
+pub struct Terminal {
+    bar: Option<ProgressBar>,
+    steps: u64,
+    /// When training began, and the steps that were done by then.
+    start: Option<(Instant, u64)>,
+    last_line: Option<Instant>,
+    loss: Option<f64>,
+    step_seconds: Option<f64>,
+}
+
+impl Terminal {
+    /// An observer that has shown nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn line(&self, text: &str) {
+        // A closed standard error is no reason to end a run.
+        let write = || drop(writeln!(std::io::stderr(), "{text}"));
+        self.bar.as_ref().map_or_else(write, |bar| bar.suspend(write));
+    }
+
+    fn start(&mut self, steps_done: u64, steps: u64) {
+        (self.steps, self.start) = (steps, None);
+        if steps_done > 0 {
+            self.line(&format!("resuming after step {steps_done} of {steps}"));
+        }
+        let bar = ProgressBar::new(steps).with_position(steps_done);
+        if std::io::stderr().is_terminal() && !bar.is_hidden() {
+            let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}");
+            self.bar = Some(bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())));
+        }
+    }
+
+    fn step(&mut self, record: &StepRecord) {
+        let StepRecord { step, lr, .. } = *record;
+        if record.skipped {
+            let (loss, norm) = (record.loss, record.grad_norm);
+            self.line(&format!("warning: step {step} skipped: loss {loss}, gradient norm {norm}"));
+        } else {
+            smooth(&mut self.loss, record.loss);
+        }
+        let speed = record.examples as f64 / smooth(&mut self.step_seconds, record.seconds);
+        // By the clock, so that validation and saving count too.
+        let began = || (Instant::now() - Duration::from_secs_f64(record.seconds), step - 1);
+        let (since, steps_before) = *self.start.get_or_insert_with(began);
+        let pace = since.elapsed().as_secs_f64() / (step - steps_before) as f64;
+        let left = clock(pace * (self.steps - step) as f64);
+        let loss = significant(self.loss.unwrap_or(f64::NAN));
+        let status = format!("loss {loss}  lr {lr:.2e}  {speed:.1} examples/s  {left} left");
+
+        if let Some(bar) = &self.bar {
+            bar.set_message(status);
+            bar.set_position(step);
+        } else if step == self.steps
+            || self.last_line.is_none_or(|at| at.elapsed() >= LINE_INTERVAL)
+        {
+            self.line(&format!("step {step}/{}  {status}", self.steps));
+            self.last_line = Some(Instant::now());
+        }
+    }
+
+    fn validated(&self, record: &ValidationRecord, is_best: bool) {
+        let scores = record.metrics.iter().map(|(name, value)| format!("  {name} {value:.3}"));
+        let (scores, mark) = (scores.collect::<String>(), if is_best { "  (best)" } else { "" });
+        self.line(&format!("validation at step {}:{scores}{mark}", record.step));
+        if record.metrics.values().any(|value| !value.is_finite()) {
+            self.line("warning: a score that is not finite never counts as the best");
+        }
+    }
+}
+
+impl Observer for Terminal {
+    fn observe(&mut self, event: &Event) {
+        match event {
+            Event::Started { steps_done, steps } => self.start(*steps_done, *steps),
+            Event::Step(record) => self.step(record),
+            Event::Validating { item, items } => {
+                let message = format!("validating {} of {items}", item + 1);
+                self.bar.iter().for_each(|bar| bar.set_message(message.clone()));
+            }
+            Event::Validated { record, is_best } => self.validated(record, *is_best),
+            Event::Saved(_) => {}
+            Event::Finished(_) => self.bar.take().iter().for_each(ProgressBar::finish_and_clear),
+        }
+    }
+}
+
+fn smooth(average: &mut Option<f64>, value: f64) -> f64 {
+    *average.insert(average.map_or(value, |average| average + SMOOTHING * (value - average)))
+}
+
+/// Four significant digits, however small the number is.
+fn significant(value: f64) -> String {
+    match value.abs().log10().floor() {
+        exponent @ -4.0..4.0 => format!("{value:.*}", (3.0 - exponent) as usize),
+        _ => format!("{value:.3e}"),
+    }
+}
+
+fn clock(seconds: f64) -> String {
+    let seconds = seconds.round() as u64;
+    match (seconds / 86_400, seconds / 3600 % 24, seconds / 60 % 60) {
+        (0, 0, 0) => format!("{seconds}s"),
+        (0, 0, minutes) => format!("{minutes}m {:02}s", seconds % 60),
+        (0, hours, minutes) => format!("{hours}h {minutes:02}m"),
+        (days, hours, _) => format!("{days}d {hours:02}h"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_and_times_stay_short() {
+        assert_eq!(
+            [0.001_234_56, 12.345_6, 3e-7].map(significant),
+            ["0.001235", "12.35", "3.000e-7"]
+        );
+        assert_eq!([9.4, 61.0, 7260.0, 180_000.0].map(clock), ["9s", "1m 01s", "2h 01m", "2d 02h"]);
+    }
+}

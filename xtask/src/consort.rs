@@ -1,0 +1,68 @@
+//! Building and running the `consort` binary.
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+    process::{Command, ExitCode, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+pub(crate) fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+pub(crate) fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| OsString::from("cargo")));
+    // What `cargo run` set for xtask would make build scripts that watch those variables rerun.
+    let is_of_xtask =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_of_xtask)) {
+        cargo.env_remove(name);
+    }
+    cargo.current_dir(workspace());
+    cargo
+}
+
+/// The standard output of a command that must succeed. Its standard error is shown.
+pub(crate) fn output_of(command: &mut Command) -> Result<String> {
+    let program = Path::new(command.get_program()).display().to_string();
+    let output = command
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("cannot run {program}"))?;
+    ensure!(output.status.success(), "{program} failed ({})", output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// A release build of `consort`.
+pub(crate) struct Binary(PathBuf);
+
+impl Binary {
+    pub(crate) fn build() -> Result<Self> {
+        let build =
+            "build --release --package consort-cli --message-format json-render-diagnostics";
+        let messages = output_of(cargo().args(build.split(' ')))?;
+        let executable =
+            |line| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into());
+        messages.lines().rev().find_map(executable).map(Self).context("cargo built no binary")
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn command(&self, name: &str) -> Command {
+        let mut command = Command::new(&self.0);
+        command.arg(name);
+        command
+    }
+
+    /// Runs one of its commands in the terminal, and passes on its exit status.
+    pub(crate) fn run(&self, name: &str, arguments: &[impl AsRef<OsStr>]) -> Result<ExitCode> {
+        let status = self.command(name).args(arguments).status().context("cannot run consort")?;
+        Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+    }
+}

@@ -1,0 +1,120 @@
+//! Rules of the architecture that the compiler does not know.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::consort::{cargo, output_of, workspace};
+
+/// For each library and the binary, the Consort and Candle crates that it may depend on.
+const ALLOWED: [(&str, &str); 8] = [
+    ("consort-data", ""),
+    ("consort-augment", ""),
+    ("consort-dist", "candle-core"),
+    ("consort-ops", "candle-core"),
+    ("consort-models", "consort-ops candle-core candle-nn"),
+    ("consort-train", "consort-dist consort-ops candle-core candle-nn"),
+    (
+        "consort-recipes",
+        "consort-data consort-augment consort-dist consort-ops consort-models consort-train \
+         candle-core candle-nn",
+    ),
+    ("consort-cli", "consort-recipes consort-train consort-dist"),
+];
+/// Packages that stand where a user does, and may use any crate.
+const USERS: [&str; 2] = ["consort-examples", "xtask"];
+const MAX_LINES: usize = 500;
+
+pub(crate) fn run() -> Result<()> {
+    let metadata = output_of(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let packages = metadata["packages"].as_array().context("cargo listed no packages")?;
+    let mut faults: Vec<String> = packages.iter().flat_map(dependency_faults).collect();
+
+    let mut sources = Vec::new();
+    for folder in ["crates", "examples", "xtask"] {
+        find_sources(&workspace().join(folder), &mut sources)?;
+    }
+    for path in &sources {
+        let name = path.strip_prefix(workspace())?.display();
+        faults.extend(
+            source_fault(&fs::read_to_string(path)?).map(|fault| format!("{name} {fault}")),
+        );
+    }
+    if fs::read_to_string(workspace().join(".cargo/config.toml"))?.contains("target-cpu") {
+        faults.push(".cargo/config.toml sets target-cpu; kernels are chosen at run time".into());
+    }
+    ensure!(faults.is_empty(), "the workspace breaks ARCHITECTURE.md:\n  {}", faults.join("\n  "));
+    println!("tidy: {} packages and {} files are in order", packages.len(), sources.len());
+    Ok(())
+}
+
+fn dependency_faults(package: &Value) -> Vec<String> {
+    let name = package["name"].as_str().unwrap_or_default();
+    let Some((_, allowed)) = ALLOWED.iter().find(|(known, _)| *known == name) else {
+        let fault =
+            || format!("{name} has no place in the design; give it one in xtask/src/tidy.rs");
+        return Vec::from_iter((!USERS.contains(&name)).then(fault));
+    };
+    let fault = |dependency: &Value| {
+        let other = dependency["name"].as_str()?;
+        let is_candle = other.starts_with("candle") || other == "cudarc";
+        let is_ruled = is_candle || other.starts_with("consort") || other == "xtask";
+        // The tests of a crate that is built on Candle may compare with any part of it.
+        let is_oracle = is_candle && dependency["kind"] == "dev" && allowed.contains("candle-core");
+        let is_allowed = is_oracle || allowed.split(' ').any(|allowed| allowed == other);
+        (is_ruled && !is_allowed).then(|| format!("{name} must not depend on {other}"))
+    };
+    package["dependencies"].as_array().into_iter().flatten().filter_map(fault).collect()
+}
+
+fn source_fault(text: &str) -> Option<String> {
+    if !text.starts_with("//!") {
+        return Some("does not open with a `//!` line that says what it is for".into());
+    }
+    (text.lines().count() > MAX_LINES).then(|| format!("has over {MAX_LINES} lines; split it"))
+}
+
+fn find_sources(folder: &Path, sources: &mut Vec<PathBuf>) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() && !path.ends_with("target") {
+            find_sources(&path, sources)?;
+        } else if path.extension().is_some_and(|extension| extension == "rs") {
+            sources.push(path);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_dependency_is_refused_just_when_the_design_forbids_it() {
+        let cases = [
+            ("consort-data", "candle-core", None, false),
+            ("consort-augment", "candle-core", Some("dev"), false),
+            ("consort-augment", "consort-data", None, false),
+            ("consort-train", "consort-models", Some("dev"), false),
+            ("consort-ops", "candle-nn", None, false),
+            ("consort-cli", "consort-models", None, false),
+            ("consort-newcomer", "serde", None, false),
+            ("consort-ops", "candle-nn", Some("dev"), true),
+            ("consort-train", "consort-dist", None, true),
+            ("consort-data", "ndarray", None, true),
+            ("consort-examples", "consort-models", None, true),
+        ];
+        for (name, other, kind, is_allowed) in cases {
+            let package = json!({"name": name, "dependencies": [{"name": other, "kind": kind}]});
+            assert_eq!(dependency_faults(&package).is_empty(), is_allowed, "{name} on {other}");
+        }
+    }
+}
