@@ -1,5 +1,6 @@
 //! Instruction sets, detected at run time.
 
+use pulp::Simd;
 #[cfg(target_arch = "x86_64")]
 use pulp::x86::{V3, V4};
 
@@ -31,27 +32,44 @@ impl Isa {
     }
 }
 
+/// `a * b + c`. Where there is no such instruction, pulp would call a library function for it.
+#[inline(always)]
+pub(super) fn multiply_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, c: S::f32s) -> S::f32s {
+    match S::F32_LANES > 4 || cfg!(target_arch = "aarch64") {
+        true => simd.mul_add_f32s(a, b, c),
+        false => simd.add_f32s(simd.mul_f32s(a, b), c),
+    }
+}
+
+/// Makes a closure `FnOnce` only. Any other is called through a shim that the compiler does not
+/// inline, which would leave its body without the vector instructions, and 20 times as slow.
+#[inline(always)]
+#[cfg(target_arch = "x86_64")]
+pub(super) fn once<T, F: FnOnce() -> T>(closure: F) -> F {
+    closure
+}
+
 /// Compiles `$body` once for each instruction set and runs the one for `$isa`, with `$simd` bound
 /// to its `pulp::Simd`. What `$body` calls must be `#[inline(always)]` to be compiled with it.
 macro_rules! vectorized {
     ($isa:expr, |$simd:pat_param| $body:expr) => {
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::Isa::Avx512(simd) => simd.vectorize(
+            $crate::cpu::Isa::Avx512(simd) => simd.vectorize($crate::cpu::isa::once(
                 #[inline(always)]
                 || {
                     let $simd = simd;
                     $body
                 },
-            ),
+            )),
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::Isa::Avx2(simd) => simd.vectorize(
+            $crate::cpu::Isa::Avx2(simd) => simd.vectorize($crate::cpu::isa::once(
                 #[inline(always)]
                 || {
                     let $simd = simd;
                     $body
                 },
-            ),
+            )),
             $crate::cpu::Isa::Portable => {
                 let $simd = pulp::Scalar128b;
                 $body

@@ -4,7 +4,7 @@ use pulp::Simd;
 
 use super::{
     Isa,
-    isa::{MAX_LANES, vectorized},
+    isa::{MAX_LANES, multiply_add, vectorized},
     matrix::{Matrix, MatrixMut},
 };
 
@@ -140,7 +140,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 let factor = simd.splat_f32s(*left.add(row * left_strides[0]));
                 for vector in 0..VECTORS {
                     sums[row][vector] =
-                        simd.mul_add_e_f32s(factor, line[vector], sums[row][vector]);
+                        multiply_add(simd, factor, line[vector], sums[row][vector]);
                 }
             }
             left = left.wrapping_add(left_strides[1]);

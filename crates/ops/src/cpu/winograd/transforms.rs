@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use crate::cpu::isa::MAX_LANES;
+use crate::cpu::isa::{MAX_LANES, multiply_add};
 
 /// A linear map of `FROM` values to `TO`, which a tile undergoes along both its axes.
 pub(super) trait Map<const FROM: usize, const TO: usize> {
@@ -71,7 +71,7 @@ pub(super) fn map_tile<S: Simd, M: Map<FROM, TO>, const FROM: usize, const TO: u
 /// `base + factor * value`.
 #[inline(always)]
 fn plus<S: Simd>(simd: S, base: S::f32s, factor: f32, value: S::f32s) -> S::f32s {
-    simd.mul_add_e_f32s(simd.splat_f32s(factor), value, base)
+    multiply_add(simd, simd.splat_f32s(factor), value, base)
 }
 
 #[inline(always)]
