@@ -40,7 +40,7 @@ fn mul(left: &Tensor, right: &Tensor) -> Result<Tensor> {
 /// `tensor` times `factor`, without a gradient.
 pub fn scaled(tensor: &Tensor, factor: f64) -> Result<Tensor> {
     match fast_path(&[tensor]) {
-        Some(isa) => cpu::elementwise::zip(isa, tensor, tensor, |a, _| a * factor as f32),
+        Some(isa) => cpu::elementwise::zip(isa, tensor, tensor, move |a, _| a * factor as f32),
         None => tensor.detach().affine(factor, 0.0),
     }
 }

@@ -35,7 +35,7 @@
 //! (settings.train.steps, settings.optimizer.lr) = (200, 0.1);
 //!
 //! let folder = tempfile::tempdir()?;
-//! Trainer::new(&task, &settings, folder.path())?.run()?;
+//! Trainer::new(&task, &settings, folder.path()).run()?;
 //! assert!((task.1.to_scalar::<f32>()? - 3.0).abs() < 0.01);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```

@@ -34,14 +34,13 @@ pub struct Trainer<'a, T> {
 
 impl<'a, T: Task> Trainer<'a, T> {
     /// A trainer on one rank, with the optimizer and the schedule that `settings` name.
-    pub fn new(task: &'a T, settings: &Settings, folder: &Path) -> Result<Self> {
-        settings.check()?;
+    pub fn new(task: &'a T, settings: &Settings, folder: &Path) -> Self {
         let plateau = Plateau::new(settings.schedule.patience, settings.schedule.factor);
-        Ok(Self {
+        Self {
             task,
             settings: settings.clone(),
             folder: folder.to_owned(),
-            config: toml::to_string(settings).map_err(|error| Error::Task(error.into()))?,
+            config: toml::to_string(settings).expect("TOML holds any numbers and names"),
             collective: &Solo,
             optimizer: Box::new(Adam::new(&settings.optimizer)),
             schedule: match settings.schedule.name {
@@ -52,7 +51,7 @@ impl<'a, T: Task> Trainer<'a, T> {
             store: CheckpointStore::of_run(folder),
             files: None,
             progress: Progress::default(),
-        })
+        }
     }
 
     /// Makes this one rank of a world, whose ranks all see the run folder.
@@ -83,6 +82,7 @@ impl<'a, T: Task> Trainer<'a, T> {
 
     /// Trains until the run has `train.steps` steps.
     pub fn run(mut self) -> Result<Summary> {
+        self.settings.check()?;
         let Settings { train, validation, checkpoint, .. } = self.settings.clone();
         let is_resumed = self.open()?;
         let steps_done = self.progress.step;

@@ -43,9 +43,9 @@ pub(crate) fn run(arguments: &[OsString]) -> Result<ExitCode> {
     let given_out = out_of(arguments);
     let out = given_out.clone().unwrap_or_else(|| DEFAULT_OUT.into());
     let [train, valid, separated] =
-        ["songs/train", "songs/valid", "separated"].map(|name| out.join(name));
+        ["demo-songs/train", "demo-songs/valid", "separated"].map(|name| out.join(name));
 
-    eprintln!("synthesising songs in {}", out.join("songs").display());
+    eprintln!("synthesising songs in {}", out.join("demo-songs").display());
     let stems = songs::INSTRUMENTS.map(String::from);
     songs::write(&train, 0..24, &stems, SAMPLE_RATE, 4)?;
     let unheard = songs::write(&valid, 100..103, &stems, SAMPLE_RATE, 4)?;

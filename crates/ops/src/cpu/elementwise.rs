@@ -17,12 +17,11 @@ pub(crate) fn zip(
     isa: Isa,
     left: &Tensor,
     right: &Tensor,
-    combine: impl Fn(f32, f32) -> f32 + Sync + Copy,
+    combine: impl Fn(f32, f32) -> f32 + Sync,
 ) -> Result<Tensor> {
     let combined = read([left, right], |[left, right]| {
         fill_blocks(left.len(), TASK_LEN, |start, block| {
             vectorized!(isa, |_| {
-                let combine = combine;
                 for ((result, &a), &b) in block.iter_mut().zip(&left[start..]).zip(&right[start..])
                 {
                     *result = combine(a, b);

@@ -139,8 +139,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
             for row in 0..ROWS {
                 let factor = simd.splat_f32s(*left.add(row * left_strides[0]));
                 for vector in 0..VECTORS {
-                    sums[row][vector] =
-                        multiply_add(simd, factor, line[vector], sums[row][vector]);
+                    sums[row][vector] = multiply_add(simd, factor, line[vector], sums[row][vector]);
                 }
             }
             left = left.wrapping_add(left_strides[1]);

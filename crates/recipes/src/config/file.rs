@@ -59,7 +59,7 @@ fn read_text(path: &Path) -> Result<String, String> {
 }
 
 pub(super) fn parse_toml(text: &str) -> Result<Value, String> {
-    toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())
+    toml::from_str(text).map_err(abridge)
 }
 
 fn parse_yaml(text: &str) -> Result<Value, String> {
@@ -68,7 +68,13 @@ fn parse_yaml(text: &str) -> Result<Value, String> {
         strict_booleans: true,
         budget: serde_saphyr::budget! { max_depth: MAX_DEPTH },
     };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| error.to_string())
+    serde_saphyr::from_str_with_options(text, options).map_err(abridge)
+}
+
+/// A parser's message, without the whole of a very long line that it quotes.
+fn abridge(error: impl ToString) -> String {
+    let start = |line: &str| line.chars().take(200).collect::<String>();
+    Vec::from_iter(error.to_string().lines().map(start)).join("\n")
 }
 
 /// A value from a flag or a variable: a number, a truth value or a list as in YAML, or else text.

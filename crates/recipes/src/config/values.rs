@@ -60,7 +60,10 @@ pub(crate) fn nearest<'a>(unknown: &str, names: &'a [String]) -> Option<&'a Stri
     let last_part = |name: &'_ str| name.rsplit('.').next().map(str::to_owned);
     names.iter().min_by_key(|name| {
         let distance = strsim::damerau_levenshtein(&unknown, &name.to_lowercase());
-        let is_misplaced = last_part(name) == last_part(&unknown);
-        (if is_misplaced { distance.min(3) } else { distance }, distance)
+        match (distance <= 2, last_part(name) == last_part(&unknown)) {
+            (false, false) => (2, distance),
+            (false, true) => (1, 0),
+            (true, _) => (0, distance),
+        }
     })
 }

@@ -57,7 +57,7 @@ pub fn train(
         model,
     };
     task.describe();
-    let trainer = Trainer::new(&task, &config.trainer, out)?;
+    let trainer = Trainer::new(&task, &config.trainer, out);
     Ok(trainer.config(text).collective(collective).observer(observer).run()?)
 }
 

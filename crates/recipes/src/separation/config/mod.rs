@@ -90,8 +90,8 @@ impl Schema for Purpose {
     type Config = Config;
 
     fn example(&self) -> Config {
-        let mut config = Config::default();
-        config.stems = StemsConfig { names: vec![String::new()], target: Some(String::new()) };
+        let stems = StemsConfig { names: vec![String::new()], target: Some(String::new()) };
+        let mut config = Config { stems, ..Config::default() };
         (config.data.train, config.data.valid) = (vec!["".into()], vec!["".into()]);
         let [channel_shuffle, random_inverse, random_polarity] = [Some(0.0); 3];
         let effects = Effects { channel_shuffle, random_inverse, random_polarity };

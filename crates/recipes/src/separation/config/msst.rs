@@ -102,6 +102,7 @@ const LACKING_EFFECTS: [&str; 14] = [
     "pedalboard_mp3_compressor",
 ];
 
+/// The keys that a misspelt one may be meant as.
 pub(super) fn keys() -> Vec<String> {
     let renamed = RENAMED.map(|(upstream, _)| upstream);
     let lists: [&[&str]; 7] =
@@ -110,7 +111,7 @@ pub(super) fn keys() -> Vec<String> {
     lists
         .concat()
         .into_iter()
-        .filter(|key| !key.ends_with('*'))
+        .filter(|key| key.contains('.') && !key.ends_with('*'))
         .map(String::from)
         .chain(effects)
         .collect()

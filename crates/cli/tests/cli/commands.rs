@@ -1,0 +1,116 @@
+//! Each command when all is well.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::project::{Project, TRAIN};
+
+fn log(project: &Project) -> Vec<Value> {
+    let text = fs::read_to_string(project.path("run/metrics.jsonl")).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn training_fills_a_run_folder_and_the_same_line_resumes() {
+    let project = Project::new();
+    let stderr = project.succeed(TRAIN).stderr;
+    for expected in [
+        "MSST ignores them too: audio.dim_t",
+        "step 6/6  loss ",
+        "examples/s",
+        "validation at step 3",
+    ] {
+        assert!(stderr.contains(expected) && !stderr.contains('\x1b'), "{stderr}");
+    }
+    assert!(project.path("run/checkpoints/step-6/model.safetensors").is_file());
+    let first = &log(&project)[0];
+    assert!(
+        ["loss", "lr", "grad_norm", "seconds", "data_wait"].iter().all(|key| first[key].is_f64()),
+        "{first}"
+    );
+
+    assert!(project.succeed(TRAIN).stdout.contains("already finished"));
+    let extended = project.succeed("train run/config.toml --out run --set train.steps=8 --json");
+    assert!(extended.stderr.contains("train.steps was 6 and is now 8"), "{}", extended.stderr);
+    assert_eq!(serde_json::from_str::<Value>(&extended.stdout).unwrap()["new_steps"], 2);
+    let steps = log(&project)
+        .into_iter()
+        .filter(|line| line["event"] == "step")
+        .map(|line| line["step"].clone());
+    assert_eq!(Value::from_iter(steps), json!([1, 2, 3, 4, 5, 6, 7, 8]));
+}
+
+#[test]
+fn validate_repeats_the_runs_own_record_from_any_form_of_the_weights() {
+    let project = Project::new();
+    project.succeed(TRAIN);
+    let record = |line: &str| {
+        serde_json::from_str::<Value>(&project.succeed(&format!("{line} --json")).stdout).unwrap()
+    };
+    let last = log(&project).pop().unwrap();
+    assert_eq!((&last["event"], &last["items"]), (&json!("validation"), &json!(1)));
+    assert_eq!(record("validate run/checkpoints/step-6 --valid valid"), last);
+    assert!(log(&project).contains(&record("validate run --set inference.batch_size=3")));
+
+    fs::copy(
+        project.path("run/checkpoints/step-6/model.safetensors"),
+        project.path("bare.safetensors"),
+    )
+    .unwrap();
+    let bare = record("validate bare.safetensors --config tiny.yaml --model mdx23c --valid valid");
+    assert_eq!(bare["metrics"], last["metrics"]);
+
+    let tuning = TRAIN
+        .replace("--out run", "--out tuned --init run/checkpoints/step-6 --set optimizer.lr=0");
+    assert_eq!(record(&tuning)["best"]["score"], last["metrics"]["sdr"]);
+}
+
+#[test]
+fn separate_writes_float_stems_at_the_inputs_rate_and_length() {
+    let project = Project::new();
+    project.succeed(TRAIN);
+    project.write_tone("a.song.wav", 0.2, 11_025, 1);
+    let listed = project.succeed("separate run a.song.wav valid --out stems").stdout;
+    assert_eq!(listed.lines().count(), 6, "{listed}");
+    for (file, sample_rate) in [("a.song/low.wav", 11_025), ("three/high/high.wav", 8000)] {
+        let mut reader = hound::WavReader::open(project.path("stems").join(file)).unwrap();
+        assert_eq!(
+            (reader.spec().sample_rate, reader.spec().channels, reader.duration()),
+            (sample_rate, 2, 3001)
+        );
+        assert!(reader.samples::<f32>().any(|sample| sample.unwrap() != 0.0));
+    }
+}
+
+#[test]
+fn stems_are_found_in_the_data_when_no_config_names_them() {
+    let project = Project::new();
+    let stderr = project.succeed(&format!("{TRAIN} --set stems.names=[]")).stderr;
+    assert!(stderr.contains("estimating high, low"), "{stderr}");
+}
+
+#[test]
+fn config_shows_each_value_with_its_layer() {
+    let printed = Project::new().succeed("config tiny.yaml --set train.seed=7").stdout;
+    let lines = Vec::from_iter(
+        printed.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")),
+    );
+    for line in ["seed = 7 # --set", "lr = 0.01 # tiny.yaml: training.lr", "channels = 2 # default"]
+    {
+        assert!(lines.contains(&line.to_owned()), "{printed}");
+    }
+}
+
+#[test]
+fn a_run_that_diverges_fails_with_status_1_and_saves_no_nan() {
+    let project = Project::new();
+    let outcome =
+        project.run(&format!("{TRAIN} --set optimizer.lr=1e30 --set train.max_skipped=4"));
+    assert_eq!(outcome.status, Some(1), "{}", outcome.stderr);
+    assert!(outcome.stderr.contains("not finite in 4 steps in a row"), "{}", outcome.stderr);
+    assert!(!outcome.stderr.contains("(best)"), "{}", outcome.stderr);
+    project.write_tone("song.wav", 0.2, 8000, 2);
+    assert_eq!(project.run("separate run song.wav --out stems").status, Some(1));
+    assert!(!project.path("stems/song/low.wav").exists());
+}

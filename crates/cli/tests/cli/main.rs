@@ -1,0 +1,5 @@
+//! The `consort` binary, used as from a shell.
+
+mod bad_input;
+mod commands;
+mod project;

@@ -1,0 +1,92 @@
+//! A folder with a config and songs, and running `consort` in it.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use hound::{SampleFormat, WavSpec, WavWriter};
+use tempfile::TempDir;
+
+pub(crate) const TRAIN: &str =
+    "train tiny.yaml --model mdx23c --data train --valid valid --out run";
+
+const CONFIG: &str = "
+audio: {sample_rate: 8000, chunk_size: 992, n_fft: 128, hop_length: 32, dim_f: 64, dim_t: 32}
+model: {num_subbands: 2, num_scales: 1, num_blocks_per_scale: 1, num_channels: 8, growth: 8}
+training: {instruments: [low, high], batch_size: 2, num_epochs: 2, num_steps: 3, lr: 1e-2}
+";
+
+pub(crate) struct Project(TempDir);
+
+pub(crate) struct Outcome {
+    pub(crate) status: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Project {
+    pub(crate) fn new() -> Self {
+        let project = Self(tempfile::tempdir().unwrap());
+        fs::write(project.path("tiny.yaml"), CONFIG).unwrap();
+        for song in ["train/one", "train/two", "valid/three"] {
+            project.write_tone(&format!("{song}/low.wav"), 0.2, 8000, 2);
+            project.write_tone(&format!("{song}/high.wav"), 2.0, 8000, 2);
+        }
+        project
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Writes 3,001 frames.
+    pub(crate) fn write_tone(
+        &self,
+        name: &str,
+        radians_per_frame: f32,
+        sample_rate: u32,
+        channels: u16,
+    ) {
+        let spec = WavSpec {
+            channels,
+            sample_rate,
+            bits_per_sample: 16,
+            sample_format: SampleFormat::Int,
+        };
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        let mut writer = WavWriter::create(self.path(name), spec).unwrap();
+        for sample in 0..3001 * channels {
+            writer
+                .write_sample(
+                    (8000.0 * (f32::from(sample / channels) * radians_per_frame).sin()) as i16,
+                )
+                .unwrap();
+        }
+        writer.finalize().unwrap();
+    }
+
+    pub(crate) fn run(&self, line: &str) -> Outcome {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_consort"));
+        command.args(line.split_whitespace()).current_dir(self.0.path()).env_clear();
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Outcome {
+            status: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn succeed(&self, line: &str) -> Outcome {
+        let outcome = self.run(line);
+        assert_eq!(outcome.status, Some(0), "{line}: {}", outcome.stderr);
+        outcome
+    }
+
+    #[track_caller]
+    pub(crate) fn is_refused(&self, line: &str, expected: &[&str]) {
+        let Outcome { status, stdout, stderr } = self.run(line);
+        assert_eq!((status, stdout.as_str()), (Some(2), ""), "{line}: {stderr}");
+        let error = stderr.split_once("error: ").map_or("", |(_, error)| error);
+        assert!(expected.iter().all(|text| error.contains(text)), "{line}: {stderr}");
+    }
+}

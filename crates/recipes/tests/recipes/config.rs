@@ -1,0 +1,234 @@
+//! Layers, MSST's keys, files as people save them, and what is refused.
+
+use std::fs;
+
+use consort_recipes::{
+    Result,
+    config::{Layer, Resolved},
+    separation::{Config, preset},
+};
+use serde_json::json;
+
+/// An MSST config with each kind of key that upstream's have.
+const MSST: &str = "\
+audio:
+  chunk_size: 15872
+  n_fft: 2048
+  hop_length: 512
+  dim_f: 512
+  dim_t: 32
+  num_channels: 1
+model:
+  num_channels: 16
+  num_scales: 3
+  num_subbands: 2
+  scale: [2, 2]
+training:
+  instruments: [vocals, other]
+  target_instrument: null
+  batch_size: 3
+  gradient_accumulation_steps: 4
+  num_epochs: 10
+  num_steps: 1001
+  lr: 1.0e-03
+  optimizer: adamw
+  grad_clip: 0
+  coarse_loss_clip: false
+  ema_momentum: 0.999
+  use_amp: true
+augmentations:
+  mixup: true
+  mixup_probs: [0.3, 0.1]
+  mixup_loudness_min: 0.5
+  all:
+    random_polarity: 0.5
+  vocals:
+    random_polarity: 0
+    pitch_shift: 0.1
+    pitch_shift_min_semitones: -5
+";
+
+fn file(name: &str, bytes: impl AsRef<[u8]>) -> Result<Layer> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(name), bytes).unwrap();
+    Layer::file(&folder.path().join(name))
+}
+
+fn environment(variables: &[(&str, &str)]) -> Layer {
+    Layer::environment(variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())))
+}
+
+fn msst_with(assignments: &[&str]) -> Result<Resolved<Config>> {
+    Config::for_training(&[file("msst.yaml", MSST)?, Layer::assignments(assignments)?])
+}
+
+#[test]
+fn msst_keys_become_consorts() {
+    let resolved = msst_with(&[]).unwrap();
+    let expected = json!({
+        "audio.channels": 1, "model.n_fft": 2048, "model.num_channels": 16,
+        "stems.names": ["vocals", "other"], "batch.micro": 3, "batch.global": 12,
+        "train.steps": 2510, "validation.every": 251, "checkpoint.every": 251,
+        "optimizer.name": "adamw", "optimizer.lr": 0.001, "loss.coarse": false,
+        "augmentations.mixup_probs": [0.3, 0.1], "augmentations.vocals.random_polarity": 0.0,
+    });
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(resolved.settings()[key].value, *value, "{key}");
+    }
+    assert!(resolved.settings()["optimizer.lr"].layer.ends_with("msst.yaml: training.lr"));
+}
+
+#[test]
+fn counts_follow_later_layers_unless_the_result_is_set_outright() {
+    let counts = |assignments: &[&str]| {
+        let Config { batch, trainer, .. } = msst_with(assignments).unwrap().into_config();
+        (batch.global, batch.micro, trainer.train.steps)
+    };
+    assert_eq!(counts(&["training.num_epochs=2"]), (12, Some(3), 502));
+    assert_eq!(counts(&["training.gradient_accumulation_steps=1"]), (3, Some(3), 10_010));
+    assert_eq!(
+        counts(&["batch.global=8", "training.batch_size=2", "train.steps=5"]),
+        (8, Some(2), 5)
+    );
+    assert_eq!(counts(&["batch.micro=1"]), (12, Some(1), 2510));
+}
+
+#[test]
+fn each_layer_beats_those_below_it() {
+    let layers = [
+        preset("small").unwrap(),
+        file("own.toml", "[train]\nsteps = 1\nseed = 1\nmax_skipped = 1").unwrap(),
+        environment(&[
+            ("CONSORT_TRAIN_SEED", "2"),
+            ("CONSORT_TRAIN__MAX_SKIPPED", "2"),
+            ("CONSORT_BIN", "x"),
+        ]),
+        Layer::assignments(&["train.max_skipped=9", "train.max_skipped=3"]).unwrap(),
+    ];
+    let resolved = Config::for_training(&layers).unwrap();
+    for (key, value, layer) in [
+        ("audio.channels", 2, "default"),
+        ("model.growth", 16, "preset small"),
+        ("train.steps", 1, "own.toml"),
+        ("train.seed", 2, "$CONSORT_TRAIN_SEED"),
+        ("train.max_skipped", 3, "--set"),
+    ] {
+        let setting = &resolved.settings()[key];
+        assert!(setting.value == value && setting.layer.ends_with(layer), "{key}: {setting:?}");
+    }
+}
+
+#[test]
+fn the_printed_config_reads_back_as_itself() {
+    let names = r#"stems.names=["lead \"vox\"", bäss, no]"#;
+    let printed = |assignments: &[&str]| msst_with(assignments).unwrap().to_string();
+    let assignments = [names, "augmentations.bäss.random_inverse=1", "optimizer.eps=1e-20"];
+    let again =
+        Config::for_training(&[file("printed.toml", printed(&assignments)).unwrap()]).unwrap();
+    let config = again.into_config();
+    assert_eq!(config, msst_with(&assignments).unwrap().into_config());
+    assert_eq!(config.stems.names, ["lead \"vox\"", "bäss", "no"]);
+    assert!(Config::for_training(&[preset("mdx23c").unwrap()]).is_ok());
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved_or_typed() {
+    let utf16: Vec<u8> =
+        format!("\u{feff}{MSST}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let variants = [
+        format!("\u{feff}{}", MSST.replace('\n', "\r\n")).into_bytes(),
+        utf16,
+        [b"# caf\xe9\n", MSST.as_bytes()].concat(),
+        format!("---\n{MSST}inference:\n...\n").into_bytes(),
+        MSST.replace("1.0e-03", "1e-3")
+            .replace("1001", "1_001")
+            .replace("15872", "15872.0")
+            .into_bytes(),
+        MSST.replace("1.0e-03", "'0.001'")
+            .replace("true", "Yes")
+            .replace("false", "False")
+            .into_bytes(),
+        MSST.replace("[0.3, 0.1]", "!!python/tuple\n    - 0.3\n    - 0.1")
+            .replace("null", "~")
+            .into_bytes(),
+        MSST.replace("dim_f: 512", "dim_f: *hop")
+            .replace("hop_length:", "hop_length: &hop")
+            .into_bytes(),
+        MSST.replace("grad_clip: 0", "grad_clip:")
+            .replace("[vocals, other]", "vocals, other")
+            .into_bytes(),
+    ];
+    let clean = msst_with(&[]).unwrap().into_config();
+    for (index, bytes) in variants.iter().enumerate() {
+        let config = file("variant.YML", bytes).and_then(|layer| Config::for_training(&[layer]));
+        assert_eq!(
+            config.unwrap_or_else(|error| panic!("{index}: {error}")).into_config(),
+            clean,
+            "{index}"
+        );
+    }
+}
+
+#[test]
+fn a_fault_is_named_with_its_layer_and_the_way_out() {
+    let of_file =
+        |name, text: &str| file(name, text).and_then(|layer| Config::for_training(&[layer]));
+    let cases = [
+        (
+            msst_with(&["train.stpes=5"]),
+            "unknown key train.stpes (from --set); did you mean train.steps?",
+        ),
+        (msst_with(&["lr=0.1"]), "did you mean optimizer.lr?"),
+        (msst_with(&["augmentations.bass.random_polarty=1"]), "random_polarity?"),
+        (msst_with(&["train=5"]), "train (from --set) is a section"),
+        (msst_with(&["train.steps"]), "write it as key=value"),
+        (
+            msst_with(&["train.steps=-1"]),
+            "train.steps cannot be -1 (from --set): expected a whole number",
+        ),
+        (msst_with(&["train.steps=0"]), "train.steps (from --set) is 0, but must be at least 1"),
+        (msst_with(&["optimizer.lr=0,001"]), "expected a number"),
+        (msst_with(&["training.optimizer=prodigy"]), "expected one of: adam, adamw"),
+        (
+            msst_with(&["training.lr=1", "optimizer.lr=2"]),
+            "training.lr and optimizer.lr are one setting",
+        ),
+        (
+            msst_with(&["inference.normalize=true"]),
+            "inference.normalize (from --set) is not supported",
+        ),
+        (msst_with(&["model.type=scnet", "model.dims=4"]), "Consort has: mdx23c"),
+        (msst_with(&["audio.chunk_size=16000"]), "use 15872 or 19968"),
+        (msst_with(&["stems.target=drums"]), "must be one of: vocals, other"),
+        (msst_with(&["stems.names=[a, ../b]"]), "cannot be a stem's file name"),
+        (
+            Config::for_training(&[environment(&[("CONSORT_TRAIN_STEP", "1")])]),
+            "(from $CONSORT_TRAIN_STEP)",
+        ),
+        (
+            of_file("a.yaml", &MSST.replace("num_epochs", "num_epoch")),
+            "did you mean training.num_epochs?",
+        ),
+        (of_file("a.yaml", "training: {num_epochs: 3}"), "needs training.num_steps"),
+        (of_file("a.yaml", "train:\n  steps: 1\n  steps: 2\n"), "duplicate"),
+        (of_file("a.toml", "[train]\nsteps = \n"), "line 2"),
+        (of_file("a.txt", "some notes"), "holds no settings"),
+        (of_file("a.yaml", &"#".repeat(2 << 20)), "limit of 1 MiB"),
+        (of_file("a.yaml", &format!("a: {}{}", "[".repeat(100), "]".repeat(100))), "a.yaml"),
+        (of_file("a.toml", &format!("a = {}", "[".repeat(100_000))), "a.toml"),
+    ];
+    for (result, expected) in cases {
+        let error = result.unwrap_err();
+        let message = error.to_string();
+        assert!(error.is_bad_input() && message.contains(expected), "{expected}: {message:.500}");
+        assert!(message.len() < 1000, "{message:.500}");
+    }
+}
+
+#[test]
+fn inference_passes_over_what_only_training_would_refuse() {
+    let text = MSST.replace("optimizer: adamw", "optimizer: prodigy\n  normalize: true");
+    let layers = [file("msst.yaml", text).unwrap()];
+    assert!(Config::for_training(&layers).is_err());
+    assert_eq!(Config::for_inference(&layers).unwrap().into_config().audio.channels, 1);
+}

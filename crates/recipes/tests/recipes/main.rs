@@ -1,0 +1,4 @@
+//! Tests of configs and of the separation recipe, through the library.
+
+mod config;
+mod separation;

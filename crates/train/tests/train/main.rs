@@ -1,0 +1,8 @@
+//! Tests of the loop and its pieces, on a small regression task.
+
+mod checkpoints;
+mod faults;
+mod ranks;
+mod regression;
+mod schedules;
+mod steps;

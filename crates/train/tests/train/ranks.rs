@@ -1,0 +1,105 @@
+//! The loop on several ranks, through a [`Collective`] between threads.
+
+use std::{
+    path::Path,
+    sync::mpsc::{Receiver, Sender, channel},
+    thread,
+};
+
+use candle_core::{DType, Device, Tensor};
+use consort_dist::{Collective, Result};
+use consort_train::Trainer;
+use tempfile::tempdir;
+
+use crate::regression::{Regression, assert_close, logged, numbers, settings};
+
+/// A channel to and from each rank. One that ends closes its own, so that no other waits for it.
+struct Threads {
+    rank: usize,
+    outgoing: Vec<Sender<Vec<u8>>>,
+    incoming: Vec<Receiver<Vec<u8>>>,
+}
+
+fn world(size: usize) -> Vec<Threads> {
+    let rank = |rank| Threads { rank, outgoing: Vec::new(), incoming: Vec::new() };
+    let mut ranks: Vec<_> = (0..size).map(rank).collect();
+    for (from, to) in (0..size * size).map(|pair| (pair / size, pair % size)) {
+        let (sender, receiver) = channel();
+        ranks[from].outgoing.push(sender);
+        ranks[to].incoming.push(receiver);
+    }
+    ranks
+}
+
+impl Collective for Threads {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.incoming.len()
+    }
+
+    fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()> {
+        for tensor in tensors {
+            let values = tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap();
+            let all =
+                self.all_gather(&Vec::from_iter(values.into_iter().flat_map(f32::to_ne_bytes)))?;
+            let part = |bytes: &Vec<u8>| {
+                Tensor::from_raw_buffer(bytes, DType::F32, tensor.dims(), &Device::Cpu)
+            };
+            *tensor = all
+                .iter()
+                .map(|bytes| part(bytes).unwrap())
+                .reduce(|a, b| (a + b).unwrap())
+                .unwrap();
+        }
+        Ok(())
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.outgoing.iter().for_each(|rank| rank.send(bytes.to_vec()).unwrap());
+        Ok(self.incoming.iter().map(|rank| rank.recv().unwrap()).collect())
+    }
+}
+
+/// Each rank's weight after training, with a NaN in rank 0's share of step 4.
+fn train(world_size: usize, steps: u64, run: &Path) -> Vec<Vec<f32>> {
+    let train_rank = |collective: Threads| {
+        let task = Regression::new().with(|task| {
+            (task.split, task.steps_with_nan) = (vec![3, 1, 2, 2, 4], vec![4]);
+            (task.validation_items, task.scripted_scores) = (59, vec![1.0; 10]);
+        });
+        let mut settings = settings(steps, 2);
+        (settings.schedule.patience, settings.schedule.factor) = (1, 0.5);
+        Trainer::new(&task, &settings, run).collective(&collective).run().unwrap();
+        task.weight()
+    };
+    thread::scope(|scope| {
+        let ranks: Vec<_> = world(world_size)
+            .into_iter()
+            .map(|rank| scope.spawn(move || train_rank(rank)))
+            .collect();
+        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn any_number_of_ranks_gives_the_run_of_one() {
+    let alone = tempdir().unwrap();
+    let expected = train(1, 10, alone.path()).remove(0);
+    assert_eq!(numbers(alone.path(), "step", "/lr")[5..7], [0.05, 0.025]);
+    // Six ranks are more than there are micro-batches.
+    for (first, second) in [(2, 3), (6, 2)] {
+        let run = tempdir().unwrap();
+        train(first, 6, run.path());
+        let weights = train(second, 10, run.path());
+        assert!(weights.iter().all(|weight| *weight == weights[0]));
+        assert_close(&weights[0], &expected);
+        for field in ["/step", "/lr", "/skipped", "/examples"] {
+            assert_eq!(logged(run.path(), "step", field), logged(alone.path(), "step", field));
+        }
+        assert_eq!(numbers(run.path(), "validation", "/items"), [59.0; 5]);
+        assert_eq!(numbers(run.path(), "validation", "/metrics/item"), [29.0; 5]);
+    }
+}

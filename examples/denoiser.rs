@@ -1,0 +1,96 @@
+//! A custom trainer: a small network of ordinary Candle layers learns to take noise off tones.
+//!
+//! `cargo run -p consort-examples --bin denoiser -- RUN_FOLDER`. Running it again resumes.
+
+use std::{f32::consts::TAU, path::PathBuf};
+
+use anyhow::Context;
+use candle_core::{Device, Module, Tensor};
+use candle_nn::{Linear, loss::mse};
+use consort_data::{Key, RandomSampler, Sampler};
+use consort_ops::{Initializer, Parameters, Tape};
+use consort_train::{
+    Batches, Loss, Metrics, Settings, Share, StepBatches, Task, TaskResult, Terminal, Trainer,
+};
+
+const SAMPLES: usize = 64;
+const HIDDEN: usize = 128;
+
+struct Denoiser {
+    seed: u64,
+    parameters: Parameters,
+    layers: [Linear; 2],
+}
+
+impl Denoiser {
+    fn new(seed: u64) -> candle_core::Result<Self> {
+        let mut parameters = Parameters::new();
+        let mut init = Initializer::new(&mut parameters, seed, &Device::Cpu);
+        let first = init.layer_weight("first.weight", &[HIDDEN, SAMPLES])?;
+        let second = init.layer_weight("second.weight", &[SAMPLES, HIDDEN])?;
+        let layers = [first, second].map(|weight| Linear::new(weight.into_inner(), None));
+        Ok(Self { seed, parameters, layers })
+    }
+
+    fn error(&self, [noisy, clean]: &[Tensor; 2]) -> candle_core::Result<Tensor> {
+        mse(&self.layers[1].forward(&self.layers[0].forward(noisy)?.tanh()?)?, clean)
+    }
+}
+
+/// Noisy and clean tones. All their randomness comes from the keys, so a resumed run sees the same.
+fn tones(keys: &[Key]) -> candle_core::Result<[Tensor; 2]> {
+    let (mut noisy, mut clean) = (Vec::new(), Vec::new());
+    for key in keys {
+        let mut random = fastrand::Rng::with_seed(key.stage("tone").value());
+        let (cycles, phase) = (1.0 + 4.0 * random.f32(), random.f32());
+        for time in 0..SAMPLES {
+            let sample = (TAU * (cycles * time as f32 / SAMPLES as f32 + phase)).sin();
+            clean.push(sample);
+            noisy.push(sample + 2.0 * random.f32() - 1.0);
+        }
+    }
+    let tensor = |samples| Tensor::from_vec(samples, (keys.len(), SAMPLES), &Device::Cpu);
+    Ok([tensor(noisy)?, tensor(clean)?])
+}
+
+impl Task for Denoiser {
+    type Batch = [Tensor; 2];
+
+    fn parameters(&self) -> &Parameters {
+        &self.parameters
+    }
+
+    fn batches(&self, share: Share) -> TaskResult<Batches<'_, Self::Batch>> {
+        let sampler = RandomSampler::new(self.seed, 32, 16)?;
+        Ok(Box::new(share.steps.map(move |step| {
+            let plan = sampler.plan(step);
+            let own = plan.share(share.rank, share.world_size).iter().map(|keys| tones(keys));
+            Ok(StepBatches::new(own.collect::<Result<_, _>>()?, plan.fingerprint()))
+        })))
+    }
+
+    fn loss(&self, tape: &Tape, batch: &Self::Batch) -> TaskResult<Loss> {
+        Ok(Loss::mean_of(tape.trace(&self.error(batch)?)?, batch[0].dim(0)?))
+    }
+
+    fn validation_items(&self) -> usize {
+        100
+    }
+
+    fn score(&self, item: usize) -> TaskResult<Metrics> {
+        // Training counts its steps from 1, so it never draws these.
+        let error = self.error(&tones(&[Key::new(0, 0, item)])?)?.to_scalar::<f32>()?;
+        Ok(Metrics::from([("loss".to_owned(), error.into())]))
+    }
+}
+
+fn main() -> anyhow::Result<()> {
+    let folder: PathBuf = std::env::args_os().nth(1).context("usage: denoiser RUN_FOLDER")?.into();
+    let mut settings = Settings::default();
+    (settings.train.steps, settings.optimizer.lr) = (600, 3e-3);
+    (settings.validation.every, settings.validation.at_start) = (200, true);
+
+    let task = Denoiser::new(settings.train.seed)?;
+    Trainer::new(&task, &settings, &folder).observer(&mut Terminal::new()).run()?;
+    Ok(())
+}
