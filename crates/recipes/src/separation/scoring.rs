@@ -61,10 +61,20 @@ impl Scorer {
         Ok(Some(Self { songs, references: config.targets().iter().map(reference).collect() }))
     }
 
+    /// Decodes every song once, so that a fault inside a file cannot end a run at its first
+    /// validation, before anything is saved.
+    pub(super) fn read_through(&self, model: &Model) -> Result<()> {
+        (0..self.songs.len()).try_for_each(|song| self.read(model, song).map(drop))
+    }
+
+    fn read(&self, model: &Model, song: usize) -> Result<Song> {
+        Ok(self.songs.read(song, model.format_at(self.songs.format(song).sample_rate))?)
+    }
+
     /// The SDR of each stem of one song, and their mean, at the song's own sample rate.
     pub(super) fn score(&self, model: &Model, song: usize) -> Result<Metrics> {
         let sample_rate = self.songs.format(song).sample_rate;
-        let Song { mixture, stems, .. } = self.songs.read(song, model.format_at(sample_rate))?;
+        let Song { mixture, stems, .. } = self.read(model, song)?;
         let estimates = model.separate_at(mixture.view(), sample_rate)?;
         let scores =
             self.references.iter().zip(&estimates).map(|(reference, estimate)| match *reference {

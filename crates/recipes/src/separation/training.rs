@@ -57,6 +57,9 @@ pub fn train(
         model,
     };
     task.describe();
+    if earlier.is_none_or(|checkpoint| checkpoint.progress().step < config.trainer.train.steps) {
+        task.scorer.iter().try_for_each(|scorer| scorer.read_through(&task.model))?;
+    }
     let trainer = Trainer::new(&task, &config.trainer, out);
     Ok(trainer.config(text).collective(collective).observer(observer).run()?)
 }
