@@ -36,10 +36,14 @@ fn an_unreadable_file() {
 #[test]
 fn a_nan_inside_a_validation_file() {
     let spoil = |project: &Project| {
-        let (sample_format, path) = (hound::SampleFormat::Float, project.path("valid/three/low.wav"));
-        let spec = hound::WavSpec { channels: 1, sample_rate: 8000, bits_per_sample: 32, sample_format };
+        let (sample_format, path) =
+            (hound::SampleFormat::Float, project.path("valid/three/low.wav"));
+        let spec =
+            hound::WavSpec { channels: 1, sample_rate: 8000, bits_per_sample: 32, sample_format };
         let mut writer = hound::WavWriter::create(path, spec).unwrap();
-        (0..9000).for_each(|frame| writer.write_sample(if frame == 2000 { f32::NAN } else { 0.1 }).unwrap());
+        (0..9000).for_each(|frame| {
+            writer.write_sample(if frame == 2000 { f32::NAN } else { 0.1 }).unwrap()
+        });
     };
     check(spoil, "", &["valid/three/low.wav"]);
 }

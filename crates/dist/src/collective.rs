@@ -1,0 +1,72 @@
+//! The operations through which ranks agree, and the world of one.
+
+use candle_core::Tensor;
+
+use crate::{Error, Result};
+
+/// One rank's handle on its world. Every rank must make the same calls in the same order.
+pub trait Collective: Sync {
+    /// This process's place, from 0.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn world_size(&self) -> usize;
+
+    /// Replaces each tensor with its sum over all ranks. Every rank gets the same bits.
+    fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()>;
+
+    /// Every rank's bytes, in the order of the ranks. Their lengths may differ.
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// The bytes of rank `root`, on every rank.
+    fn broadcast(&self, root: usize, bytes: &[u8]) -> Result<Vec<u8>> {
+        let own = if self.rank() == root { bytes } else { &[] };
+        let gathered = self.all_gather(own)?.into_iter().nth(root);
+        gathered.ok_or(Error::NoSuchRank { rank: root, world_size: self.world_size() })
+    }
+
+    /// Returns once every rank has called it.
+    fn barrier(&self) -> Result<()> {
+        self.all_gather(&[]).map(drop)
+    }
+
+    /// Says what this rank is doing now, as in `saving`, and at which step.
+    ///
+    /// It counts as progress, and is shown if the job stalls. Ranks that meet in a collective
+    /// operation must be at the same step.
+    fn announce(&self, _step: u64, _activity: &str) {}
+}
+
+/// A world of one rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Solo;
+
+impl Collective for Solo {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn world_size(&self) -> usize {
+        1
+    }
+
+    fn all_reduce(&self, _tensors: &mut [Tensor]) -> Result<()> {
+        Ok(())
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![bytes.to_vec()])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_broadcast_comes_from_a_rank_that_exists() {
+        assert_eq!(Solo.broadcast(0, b"config").unwrap(), b"config");
+        let error = Solo.broadcast(1, b"config").unwrap_err();
+        assert_eq!(error.to_string(), "there is no rank 1 in a world of 1");
+    }
+}

@@ -1,0 +1,71 @@
+//! How a job can fail.
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A job or a collective operation that did not complete.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is out of range.
+    #[error("{key} {problem}")]
+    Setting {
+        /// The setting, as `dist.name`.
+        key: &'static str,
+        /// Its value and the rule that it breaks.
+        problem: String,
+    },
+    /// A rank that is not in the world was named.
+    #[error("there is no rank {rank} in a world of {world_size}")]
+    NoSuchRank {
+        /// The rank that was named.
+        rank: usize,
+        /// The number of ranks.
+        world_size: usize,
+    },
+    /// The means of communication failed, or cannot carry what it was given.
+    #[error("rank {rank} cannot communicate with the others: {cause}")]
+    Transport {
+        /// The rank that noticed.
+        rank: usize,
+        /// What the back end reported.
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
+    /// The ranks could not be started.
+    #[error("cannot start the ranks: {0}")]
+    Launch(std::io::Error),
+    /// The job returned a failure, or a rank died, froze, stalled or fell out of step. The message
+    /// names the rank, unless all failed alike.
+    #[error("{}", .0.message)]
+    Job(Failure),
+}
+
+impl Error {
+    /// Whether the user's settings or files are at fault, as opposed to the job having failed.
+    pub fn is_bad_input(&self) -> bool {
+        matches!(self, Self::Setting { .. } | Self::Job(Failure { is_bad_input: true, .. }))
+    }
+}
+
+/// An error as it travels between processes. Any error turns into one with `?`.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The error's text.
+    pub message: String,
+    /// What [`Error::is_bad_input`] will say; false unless it is set.
+    pub is_bad_input: bool,
+}
+
+impl Failure {
+    /// A failure with this text.
+    pub fn new(message: impl ToString) -> Self {
+        Self { message: message.to_string(), is_bad_input: false }
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::new(error)
+    }
+}

@@ -1,0 +1,273 @@
+//! The supervisor's judgement, apart from processes and clocks: when a collective operation is
+//! complete, and when a rank is dead, frozen, stalled or out of step.
+
+use std::collections::HashSet;
+
+use super::wire::{Call, Operation, Report, Status, frames};
+use crate::{Failure, Settings};
+
+/// How long the other ranks have to fail too, or to write what they were writing, after one fails.
+const GRACE_SECS: f64 = 2.0;
+/// A rank that uses less of a core than this between heartbeats is doing little but beat.
+const BUSY_CPU_SECS: f64 = 0.005;
+/// Past this many different warnings, earlier ones are forgotten and may be shown again.
+const REMEMBERED_WARNINGS: usize = 10_000;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Action {
+    /// Send these bytes to every rank.
+    Reply(Vec<u8>),
+    Warn(String),
+    Fail(Failure),
+    Finish,
+}
+
+pub(super) struct Watch {
+    settings: Settings,
+    ranks: Vec<Rank>,
+    warnings: HashSet<String>,
+    /// The rank that failed first, and the seconds since.
+    first_failure: Option<(usize, f64)>,
+}
+
+#[derive(Default)]
+struct Rank {
+    state: State,
+    status: Status,
+    silent_secs: f64,
+    /// Since it last announced anything or met the others.
+    unmoved_secs: f64,
+    /// Since it last did that or used the processor.
+    idle_secs: f64,
+    is_warned_of: bool,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Working,
+    Waiting(Call, Vec<u8>),
+    Failed(Failure),
+    /// Past the end of the job, and still to exit.
+    Finished,
+    Exited,
+}
+
+impl Rank {
+    fn move_on(&mut self) {
+        (self.unmoved_secs, self.idle_secs, self.is_warned_of) = (0.0, 0.0, false);
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.state, State::Working | State::Finished)
+    }
+}
+
+impl Watch {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let ranks = (0..settings.devices).map(|_| Rank::default()).collect();
+        Self { settings: settings.clone(), ranks, warnings: HashSet::new(), first_failure: None }
+    }
+
+    pub(super) fn hear(&mut self, index: usize, report: Report, payload: Vec<u8>) -> Vec<Action> {
+        let rank = &mut self.ranks[index];
+        rank.silent_secs = 0.0;
+        match report {
+            Report::Heartbeat(status) => {
+                if status.announcements != rank.status.announcements {
+                    rank.move_on();
+                } else if status.cpu_secs - rank.status.cpu_secs > BUSY_CPU_SECS {
+                    rank.idle_secs = 0.0;
+                }
+                rank.status = status;
+                Vec::new()
+            }
+            Report::Warning(text) => {
+                if self.warnings.len() >= REMEMBERED_WARNINGS {
+                    self.warnings.clear();
+                }
+                let is_new = self.warnings.insert(text.clone());
+                Vec::from_iter(is_new.then(|| Action::Warn(format!("rank {index}: {text}"))))
+            }
+            Report::Call(call) => {
+                rank.state = State::Waiting(call, payload);
+                Vec::from_iter(self.settle_failure().or_else(|| self.settle_call()))
+            }
+            Report::Failed(failure) => self.fail(index, failure),
+        }
+    }
+
+    /// A rank's process has ended, as `ending` describes.
+    pub(super) fn lose(&mut self, index: usize, ending: &str) -> Vec<Action> {
+        match self.ranks[index].state {
+            State::Failed(_) => Vec::new(),
+            State::Finished | State::Exited => {
+                self.ranks[index].state = State::Exited;
+                let is_over = self.ranks.iter().all(|rank| matches!(rank.state, State::Exited));
+                Vec::from_iter(is_over.then_some(Action::Finish))
+            }
+            _ => {
+                let Status { step, activity, .. } = &self.ranks[index].status;
+                let hint =
+                    if ending.contains("SIGKILL") { "; was the host out of memory?" } else { "" };
+                self.fail(
+                    index,
+                    Failure::new(format!("died ({ending}) while {activity} at step {step}{hint}")),
+                )
+            }
+        }
+    }
+
+    pub(super) fn tick(&mut self, secs: f64) -> Vec<Action> {
+        if let Some((_, since)) = &mut self.first_failure {
+            *since += secs;
+            return Vec::from_iter(self.settle_failure());
+        }
+        for rank in self.ranks.iter_mut().filter(|rank| !matches!(rank.state, State::Exited)) {
+            rank.silent_secs += secs;
+            if rank.is_running() {
+                (rank.unmoved_secs, rank.idle_secs) =
+                    (rank.unmoved_secs + secs, rank.idle_secs + secs);
+            }
+        }
+
+        let Settings { timeout, stall_warning, stall_timeout, .. } = self.settings;
+        let fail = |message: String| vec![Action::Fail(Failure::new(message))];
+        if let Some(index) = self.ranks.iter().position(|rank| rank.silent_secs > timeout) {
+            let all = self.activities();
+            return fail(format!(
+                "rank {index} is frozen: silent for {timeout} s (dist.timeout){all}"
+            ));
+        }
+        // A frozen rank is idle too, and holds up the others; that has its own limit.
+        if self.ranks.iter().any(|rank| rank.silent_secs > 1.0) {
+            return Vec::new();
+        }
+        if let Some(index) = self.ranks.iter().position(|rank| rank.idle_secs > stall_timeout) {
+            let (limit, all) =
+                (format!("{stall_timeout} s (dist.stall_timeout)"), self.activities());
+            return fail(format!("rank {index} made no progress for {limit}{all}"));
+        }
+        // One that computes all the while may be healthy, so it is never ended.
+        let is_stalled =
+            |rank: &Rank| rank.idle_secs > stall_warning || rank.unmoved_secs > stall_timeout;
+        let Some(index) = self.ranks.iter().position(|rank| is_stalled(rank) && !rank.is_warned_of)
+        else {
+            return Vec::new();
+        };
+        self.ranks.iter_mut().for_each(|rank| rank.is_warned_of |= is_stalled(rank));
+        let (secs, all) = (self.ranks[index].unmoved_secs, self.activities());
+        vec![Action::Warn(format!("rank {index} has made no progress for {secs:.0} s{all}"))]
+    }
+
+    fn fail(&mut self, index: usize, failure: Failure) -> Vec<Action> {
+        self.ranks[index].state = State::Failed(failure);
+        self.first_failure.get_or_insert((index, 0.0));
+        Vec::from_iter(self.settle_failure())
+    }
+
+    fn settle_failure(&self) -> Option<Action> {
+        let (index, since) = self.first_failure?;
+        let State::Failed(failure) = &self.ranks[index].state else { return None };
+        if since < GRACE_SECS && self.ranks.iter().any(Rank::is_running) {
+            return None;
+        }
+        let mut failure = failure.clone();
+        if !self
+            .ranks
+            .iter()
+            .all(|rank| matches!(&rank.state, State::Failed(own) if *own == failure))
+        {
+            failure.message = format!("rank {index}: {}", failure.message);
+        }
+        Some(Action::Fail(failure))
+    }
+
+    fn settle_call(&mut self) -> Option<Action> {
+        let waiting = self.ranks.iter().enumerate().filter_map(|(index, rank)| match &rank.state {
+            State::Waiting(call, payload) => Some((index, call, payload.as_slice())),
+            _ => None,
+        });
+        let waiting: Vec<_> = waiting.collect();
+        let &(first, call, _) = waiting.first()?;
+        if let Some((other, different, _)) = waiting.iter().find(|(_, other, _)| *other != call) {
+            let sides = format!("rank {first} is in {call}, but rank {other} is in {different}");
+            return Some(Action::Fail(Failure::new(format!("the ranks are out of step: {sides}"))));
+        }
+        if waiting.len() < self.ranks.len() {
+            return None;
+        }
+        let (reply, is_last) =
+            (frames(waiting.iter().map(|call| call.2)), call.operation == Operation::Finish);
+        for rank in &mut self.ranks {
+            rank.state = if is_last { State::Finished } else { State::Working };
+            rank.move_on();
+        }
+        Some(Action::Reply(reply))
+    }
+
+    /// A line for each rank.
+    fn activities(&self) -> String {
+        let line = |(index, rank): (usize, &Rank)| match &rank.state {
+            State::Waiting(call, _) => format!("\n  rank {index}: waiting in {call}"),
+            State::Finished | State::Exited => format!("\n  rank {index}: past the end of the job"),
+            _ => format!("\n  rank {index}: {} at step {}", rank.status.activity, rank.status.step),
+        };
+        self.ranks.iter().enumerate().map(line).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What happens in two hours in which rank 0 waits, and rank 1 has the given status each second.
+    fn two_hours(status: impl Fn(u64) -> Status) -> Vec<(u64, String)> {
+        let mut watch = Watch::new(&Settings { devices: 2, ..Settings::default() });
+        watch.hear(0, Report::Call(Call { step: 7, operation: Operation::Barrier }), Vec::new());
+        let mut events = Vec::new();
+        for second in 1..7200 {
+            watch.hear(0, Report::Heartbeat(Status::default()), Vec::new());
+            let status = Status { step: 7, activity: "saving".into(), ..status(second) };
+            watch.hear(1, Report::Heartbeat(status), Vec::new());
+            match watch.tick(1.0).pop() {
+                Some(Action::Warn(text)) => events.push((second, text)),
+                Some(Action::Fail(failure)) => {
+                    return [events, vec![(second, failure.message)]].concat();
+                }
+                other => assert_eq!(other, None),
+            }
+        }
+        events
+    }
+
+    #[test]
+    fn an_idle_rank_brings_one_warning_and_then_the_end() {
+        let all = "\n  rank 0: waiting in a barrier at step 7\n  rank 1: saving at step 7";
+        let expected = [
+            (61, format!("rank 1 has made no progress for 61 s{all}")),
+            (1801, format!("rank 1 made no progress for 1800 s (dist.stall_timeout){all}")),
+        ];
+        assert_eq!(two_hours(|_| Status::default()), expected);
+    }
+
+    #[test]
+    fn a_slow_but_healthy_rank_trips_nothing() {
+        let working = |second| Status {
+            announcements: second / 1000,
+            cpu_secs: second as f64,
+            ..Status::default()
+        };
+        assert_eq!(two_hours(working), []);
+        assert_eq!(
+            two_hours(|second| Status { announcements: second / 50, ..Status::default() }),
+            []
+        );
+    }
+
+    #[test]
+    fn a_rank_that_computes_without_end_is_named_but_not_ended() {
+        let events = two_hours(|second| Status { cpu_secs: second as f64, ..Status::default() });
+        assert_eq!(Vec::from_iter(events.iter().map(|event| event.0)), [1801]);
+    }
+}
