@@ -1,6 +1,6 @@
 //! A custom trainer: a small network of ordinary Candle layers learns to take noise off tones.
 //!
-//! `cargo run -p consort-examples --bin denoiser -- RUN_FOLDER`. Running it again resumes.
+//! `cargo run -p consort-examples --bin denoiser -- RUN_FOLDER [DEVICES]`. Running it again resumes.
 
 use std::{f32::consts::TAU, path::PathBuf};
 
@@ -85,12 +85,20 @@ impl Task for Denoiser {
 }
 
 fn main() -> anyhow::Result<()> {
-    let folder: PathBuf = std::env::args_os().nth(1).context("usage: denoiser RUN_FOLDER")?.into();
+    let folder: PathBuf =
+        std::env::args_os().nth(1).context("usage: denoiser RUN_FOLDER [DEVICES]")?.into();
+    // Shows the libraries' warnings. `consort_dist::relay_message` can show each rank's once.
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let mut settings = Settings::default();
     (settings.train.steps, settings.optimizer.lr) = (600, 3e-3);
     (settings.validation.every, settings.validation.at_start) = (200, true);
 
-    let task = Denoiser::new(settings.train.seed)?;
-    Trainer::new(&task, &settings, &folder).observer(&mut Terminal::new()).run()?;
+    let mut dist = consort_dist::Settings::default();
+    dist.devices = std::env::args().nth(2).map_or(Ok(1), |count| count.parse())?;
+    consort_dist::launch(&dist, |world| {
+        let (task, mut terminal) = (Denoiser::new(settings.train.seed)?, Terminal::new());
+        Trainer::new(&task, &settings, &folder).collective(world).observer(&mut terminal).run()?;
+        Ok(())
+    })?;
     Ok(())
 }

@@ -33,7 +33,7 @@ pub(crate) enum Command {
     Validate {
         #[command(flatten)]
         job: InferenceJob,
-        /// A folder of songs, may be repeated; by default, those that the run was validated on
+        /// A folder of songs, may be repeated; by default, those in the checkpoint's config
         #[arg(long, value_name = "DIR")]
         valid: Vec<PathBuf>,
         /// Print one JSON record
@@ -52,7 +52,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
-    /// Print every setting that `train` would use, and the layer that it comes from
+    /// Print the config that `train` would start from, with the layer of each value
     #[command(
         after_help = "Example:\n  consort config config_vocals_mdx23c.yaml --set train.steps=500"
     )]
@@ -70,6 +70,9 @@ pub(crate) struct TrainingJob {
     /// TOML or YAML files, Consort's own or MSST's; later ones win
     #[arg(value_name = "CONFIG")]
     configs: Vec<PathBuf>,
+    /// As CONFIG, for likeness with the other commands
+    #[arg(long = "config", value_name = "FILE", hide = true, conflicts_with = "configs")]
+    named_configs: Vec<PathBuf>,
     /// A built-in config to start from: small or mdx23c
     #[arg(long, value_name = "NAME")]
     preset: Option<String>,
@@ -79,6 +82,9 @@ pub(crate) struct TrainingJob {
     /// A folder of songs to score on; may be repeated
     #[arg(long, value_name = "DIR")]
     valid: Vec<PathBuf>,
+    /// The processes to train on, which share the cores [default: 1]
+    #[arg(long, value_name = "N")]
+    devices: Option<usize>,
     #[command(flatten)]
     overrides: Overrides,
 }
@@ -89,8 +95,15 @@ impl TrainingJob {
         let flags = [
             folders("--data", "data.train", &self.data)?,
             folders("--valid", "data.valid", &self.valid)?,
+            self.devices
+                .map(|count| Layer::flag("--devices", "dist.devices", count))
+                .transpose()?,
         ];
-        self.overrides.stack(preset, &self.configs, flags.into_iter().flatten())
+        self.overrides.stack(
+            preset,
+            &[&self.configs[..], &self.named_configs].concat(),
+            flags.into_iter().flatten(),
+        )
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_dist::Solo;
+use consort_dist::{Collective, Failure, launch};
 use consort_recipes::{
     Error, Result, Trained,
     separation::{self, Config, Model},
@@ -14,49 +14,65 @@ use consort_recipes::{
 use consort_train::{Metrics, Summary, Terminal};
 use serde_json::json;
 
-use crate::arguments::{Command, InferenceJob};
+use crate::arguments::{Command, InferenceJob, TrainingJob};
 
-pub(crate) fn run(command: Command) -> Result<()> {
+pub(crate) fn run(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Train { job, out, init, json } => {
-            let config = Config::for_training(&job.layers()?)?.into_config();
-            let train =
-                || separation::train(&config, &out, init.as_deref(), &Solo, &mut Terminal::new());
-            let summary = config.runtime.run(train)?;
-            if json { print(json!(summary)) } else { print(describe(&summary, &out)) }
-        }
-        Command::Validate { job, valid, json } => {
-            let (model, step) = load(&job, &valid)?;
-            let show_song =
-                |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
-            let record =
-                model.config().runtime.run(|| separation::validate(&model, step, show_song))?;
-            match json {
-                true => print(
-                    serde_json::to_string(&record)
-                        .map_err(|error| Error::Failed(error.to_string()))?,
-                ),
-                false => print(format!("songs {}\n{}", record.items, list(&record.metrics, "\n"))),
-            }
-        }
-        Command::Separate { job, inputs, out } => {
-            let (model, _) = load(&job, &[])?;
-            // The stems matter more than the list of them.
-            let show_file = |path: &Path| drop(print(path.display()));
-            model
-                .config()
-                .runtime
-                .run(|| separation::separate_files(&model, &inputs, &out, show_file))
-        }
-        Command::Config { job, json } => {
-            let resolved = Config::for_training(&job.layers()?)?;
-            if json {
-                print(json!(resolved.settings()))
-            } else {
-                print(resolved.to_string().trim_end())
-            }
-        }
+        Command::Train { job, out, init, json } => train(&job, &out, init.as_deref(), json),
+        Command::Validate { job, valid, json } => validate(&job, &valid, json).map_err(failure),
+        Command::Separate { job, inputs, out } => separate(&job, &inputs, &out).map_err(failure),
+        Command::Config { job, json } => config(&job, json).map_err(failure),
     }
+}
+
+fn failure(error: Error) -> Failure {
+    let mut failure = Failure::new(&error);
+    failure.is_bad_input = error.is_bad_input();
+    failure
+}
+
+fn train(job: &TrainingJob, out: &Path, init: Option<&Path>, json: bool) -> Result<(), Failure> {
+    let resolved = job.layers().and_then(|layers| Config::for_training(&layers));
+    let config = resolved.map_err(failure)?.into_config();
+    let on_each_rank = |world: &dyn Collective| {
+        let train = || separation::train(&config, out, init, world, &mut Terminal::new());
+        let summary = config.runtime.run(world.world_size(), train)?;
+        match (world.rank(), json) {
+            (0, true) => print(json!(summary)),
+            (0, false) => print(describe(&summary, out)),
+            _ => Ok(()),
+        }
+    };
+    launch(&config.dist, |world| on_each_rank(world).map_err(failure)).map_err(
+        |error| match error {
+            consort_dist::Error::Job(failure) => failure,
+            other => Failure::new(other),
+        },
+    )
+}
+
+fn validate(job: &InferenceJob, valid: &[PathBuf], json: bool) -> Result<()> {
+    let (model, step) = load(job, valid)?;
+    let show_song = |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
+    let record = model.config().runtime.run(1, || separation::validate(&model, step, show_song))?;
+    match json {
+        true => {
+            print(serde_json::to_string(&record).map_err(|error| Error::Failed(error.to_string()))?)
+        }
+        false => print(format!("songs {}\n{}", record.items, list(&record.metrics, "\n"))),
+    }
+}
+
+fn separate(job: &InferenceJob, inputs: &[PathBuf], out: &Path) -> Result<()> {
+    let (model, _) = load(job, &[])?;
+    // The stems matter more than the list of them.
+    let show_file = |path: &Path| drop(print(path.display()));
+    model.config().runtime.run(1, || separation::separate_files(&model, inputs, out, show_file))
+}
+
+fn config(job: &TrainingJob, json: bool) -> Result<()> {
+    let resolved = Config::for_training(&job.layers()?)?;
+    if json { print(json!(resolved.settings())) } else { print(resolved.to_string().trim_end()) }
 }
 
 /// The model, and the steps that it was trained for.
@@ -71,7 +87,7 @@ fn load(job: &InferenceJob, valid: &[PathBuf]) -> Result<(Model, u64)> {
     let config =
         Config::for_inference(&job.layers(trained.config().cloned(), valid)?)?.into_config();
     tracing::info!("weights: {path}");
-    Ok((config.runtime.run(|| Model::load(&config, &trained))?, trained.step()))
+    Ok((config.runtime.run(1, || Model::load(&config, &trained))?, trained.step()))
 }
 
 fn describe(summary: &Summary, run: &Path) -> String {

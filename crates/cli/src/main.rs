@@ -17,9 +17,9 @@ fn main() -> ExitCode {
     messages::install();
     match commands::run(command) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tracing::error!("{error}");
-            ExitCode::from(if error.is_bad_input() { 2 } else { 1 })
+        Err(failure) => {
+            tracing::error!("{}", failure.message);
+            ExitCode::from(if failure.is_bad_input { 2 } else { 1 })
         }
     }
 }

@@ -32,15 +32,18 @@ where
         mut writer: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let label = match *event.metadata().level() {
+        let (level, mut message) = (*event.metadata().level(), String::new());
+        context.format_fields(Writer::new(&mut message), event)?;
+        if consort_dist::relay_message(level, &message) {
+            return Ok(());
+        }
+        let label = match level {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
             _ => "",
         };
         // Erases a progress bar, which draws itself again below.
         let erase = if self.is_terminal && !label.is_empty() { "\r\x1b[2K" } else { "" };
-        write!(writer, "{erase}{label}")?;
-        context.format_fields(writer.by_ref(), event)?;
-        writeln!(writer)
+        writeln!(writer, "{erase}{label}{message}")
     }
 }

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Runtime {
-    /// The thread budget of kernels and loader. Unset, the cores that the process may use.
+    /// The thread budget of kernels and loader. Unset, the process's share of the usable cores.
     pub threads: Option<usize>,
     /// `avx512`, `avx2`, `portable` or `plain`. Unset, the fastest that the processor has.
     pub kernels: Option<String>,
@@ -19,12 +19,12 @@ pub struct Runtime {
 impl Runtime {
     pub(crate) const MAX_THREADS: usize = 1024;
 
-    /// Runs `job` on a pool of these threads, with these kernels.
-    pub fn run<T: Send>(&self, job: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    /// Runs `job` on a pool of these threads, with these kernels. `ranks` processes share the host.
+    pub fn run<T: Send>(&self, ranks: usize, job: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let kernels = self.kernels()?;
         // This count respects the affinity mask and a cgroup's quota.
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = self.threads.unwrap_or_else(cores);
+        let threads = self.threads.unwrap_or_else(|| (cores() / ranks.max(1)).max(1));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(8 << 20).build();
         let pool = pool.map_err(|error| {
             Error::Failed(format!("cannot start {threads} threads: {error}; lower runtime.threads"))

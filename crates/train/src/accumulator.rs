@@ -38,6 +38,8 @@ pub struct Reduced {
     pub grad_norm: f64,
     /// The examples of all ranks.
     pub examples: usize,
+    /// The ranks whose own loss is not finite.
+    pub non_finite_ranks: Vec<usize>,
     /// The gradients; `None` if they or the loss are not finite, so that they cannot be applied.
     pub gradients: Option<StepGradients>,
 }
@@ -95,7 +97,15 @@ impl Accumulator {
 
         let gradients = StepGradients { parameters: reached, sums, factor: clip / weight };
         let examples = ranks.iter().map(|rank| rank.examples).sum();
-        Ok(Reduced { loss, grad_norm, examples, gradients: is_finite.then_some(gradients) })
+        let non_finite_ranks =
+            (0..ranks.len()).filter(|&rank| !ranks[rank].loss.get().is_finite()).collect();
+        Ok(Reduced {
+            loss,
+            grad_norm,
+            examples,
+            non_finite_ranks,
+            gradients: is_finite.then_some(gradients),
+        })
     }
 }
 

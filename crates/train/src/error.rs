@@ -61,6 +61,14 @@ pub enum Error {
         /// The step that was to be saved.
         step: u64,
     },
+    /// The ranks no longer train one model.
+    #[error("the ranks disagree at step {step}: {difference}")]
+    Disagreement {
+        /// The step at which it was noticed.
+        step: u64,
+        /// The first thing that differs, on both sides.
+        difference: String,
+    },
     /// A file of the run could not be written or read.
     #[error("cannot {action} {}: {cause}", path.display())]
     Io {

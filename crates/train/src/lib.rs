@@ -41,6 +41,8 @@
 //! ```
 
 mod accumulator;
+mod agreement;
+mod buffers;
 mod checkpoint;
 mod error;
 mod exchange;

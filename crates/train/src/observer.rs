@@ -78,6 +78,9 @@ pub struct StepRecord {
     /// Whether it was not finite, and so left the weights alone.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
+    /// The ranks whose own loss was not finite.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub non_finite_ranks: Vec<usize>,
 }
 
 /// How a run ended.

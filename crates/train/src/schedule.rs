@@ -14,6 +14,9 @@ pub trait Schedule {
     /// Hears a validation's score, turned so that higher is better. It may be NaN.
     fn observe(&mut self, _merit: f64) {}
 
+    /// Hears that the scores to come cannot be compared with the earlier ones.
+    fn forget_scores(&mut self) {}
+
     /// What it has learnt from the scores.
     fn state(&self) -> Value {
         Value::Null
@@ -76,6 +79,10 @@ impl Schedule for Plateau {
         } else {
             (state.factor, state.without_progress) = (state.factor * self.reduction, 0);
         }
+    }
+
+    fn forget_scores(&mut self) {
+        (self.state.best, self.state.without_progress) = (None, 0);
     }
 
     fn state(&self) -> Value {

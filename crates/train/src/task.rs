@@ -35,6 +35,16 @@ pub trait Task {
         0
     }
 
+    /// How long an item takes to score, in any unit, so that the ranks get equal shares.
+    fn validation_cost(&self, _item: usize) -> u64 {
+        1
+    }
+
+    /// Identifies the validation set. If a resumed run has another, its best is chosen anew.
+    fn validation_fingerprint(&self) -> u64 {
+        0
+    }
+
     /// The scores of one validation item. The loop averages each over the items that have it.
     fn score(&self, item: usize) -> TaskResult<Metrics> {
         Err(format!("the task has validation items, but no `score` for item {item}").into())

@@ -45,7 +45,7 @@ impl Terminal {
         }
         let bar = ProgressBar::new(steps).with_position(steps_done);
         if std::io::stderr().is_terminal() && !bar.is_hidden() {
-            let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}");
+            let style = ProgressStyle::with_template("{bar:12} {pos}/{len}  {wide_msg}");
             self.bar = Some(bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())));
         }
     }
@@ -54,7 +54,11 @@ impl Terminal {
         let StepRecord { step, lr, .. } = *record;
         if record.skipped {
             let (loss, norm) = (record.loss, record.grad_norm);
-            self.line(&format!("warning: step {step} skipped: loss {loss}, gradient norm {norm}"));
+            let ranks = record.non_finite_ranks.iter().map(|rank| format!(", from rank {rank}"));
+            let ranks: String = ranks.collect();
+            self.line(&format!(
+                "warning: step {step} skipped: loss {loss}, gradient norm {norm}{ranks}"
+            ));
         } else {
             smooth(&mut self.loss, record.loss);
         }
@@ -68,8 +72,8 @@ impl Terminal {
         let status = format!("loss {loss}  lr {lr:.2e}  {speed:.1} examples/s  {left} left");
 
         if let Some(bar) = &self.bar {
-            bar.set_message(status);
             bar.set_position(step);
+            bar.set_message(status);
         } else if step == self.steps
             || self.last_line.is_none_or(|at| at.elapsed() >= LINE_INTERVAL)
         {

@@ -1,6 +1,6 @@
 //! Scoring a validation set: each item once, on any number of ranks.
 
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use consort_dist::Collective;
 use serde::Serialize;
@@ -23,16 +23,16 @@ pub struct ValidationRecord {
     pub metrics: Metrics,
 }
 
-/// Deals the items to the ranks and averages their scores. The sums run in the order of the items,
-/// so the result is the same on any number of ranks.
+/// Deals items of these `costs` to the ranks and averages their scores. The sums run in the order of
+/// the items, so the result is the same on any number of ranks.
 pub fn validate(
     step: u64,
-    items: usize,
+    costs: &[u64],
     collective: &dyn Collective,
     mut score: impl FnMut(usize) -> TaskResult<Metrics>,
 ) -> Result<ValidationRecord> {
     let mut own: Vec<(usize, BTreeMap<String, Float>)> = Vec::new();
-    for item in (collective.rank()..items).step_by(collective.world_size()) {
+    for item in share_of(collective.rank(), collective.world_size(), costs) {
         let scores = score(item).map_err(Error::Task)?.into_iter();
         own.push((item, scores.map(|(name, value)| (name, Float::new(value))).collect()));
     }
@@ -46,4 +46,31 @@ pub fn validate(
     let mean = |values: Vec<f64>| values.iter().sum::<f64>() / values.len() as f64;
     let metrics = by_name.into_iter().map(|(name, values)| (name, mean(values))).collect();
     Ok(ValidationRecord { step, items, metrics })
+}
+
+/// One rank's items, in order, when each from the dearest down goes to the rank that has least.
+fn share_of(rank: usize, world_size: usize, costs: &[u64]) -> Vec<usize> {
+    let mut items: Vec<usize> = (0..costs.len()).collect();
+    items.sort_by_key(|&item| Reverse(costs[item]));
+    let mut loads = vec![0u128; world_size];
+    items.retain(|&item| {
+        let taker = (0..world_size).min_by_key(|&rank| loads[rank]).unwrap_or_default();
+        loads[taker] += u128::from(costs[item].max(1));
+        taker == rank
+    });
+    items.sort_unstable();
+    items
+}
+
+#[cfg(test)]
+mod tests {
+    use super::share_of;
+
+    #[test]
+    fn ranks_get_equal_work_and_each_item_goes_to_one() {
+        let shares =
+            |ranks, costs| Vec::from_iter((0..ranks).map(|rank| share_of(rank, ranks, costs)));
+        assert_eq!(shares(2, &[1, 2, 9, 3, 3]), [vec![2], vec![0, 1, 3, 4]]);
+        assert_eq!(shares(3, &[0, 0]), [vec![0], vec![1], vec![]]);
+    }
 }

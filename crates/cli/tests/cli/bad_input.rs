@@ -35,17 +35,22 @@ fn an_unreadable_file() {
 
 #[test]
 fn a_nan_inside_a_validation_file() {
-    let spoil = |project: &Project| {
-        let (sample_format, path) =
-            (hound::SampleFormat::Float, project.path("valid/three/low.wav"));
-        let spec =
-            hound::WavSpec { channels: 1, sample_rate: 8000, bits_per_sample: 32, sample_format };
-        let mut writer = hound::WavWriter::create(path, spec).unwrap();
-        (0..9000).for_each(|frame| {
-            writer.write_sample(if frame == 2000 { f32::NAN } else { 0.1 }).unwrap()
-        });
-    };
-    check(spoil, "", &["valid/three/low.wav"]);
+    check(|project| project.write_nan("valid/three/low.wav"), "", &["valid/three/low.wav"]);
+}
+
+#[test]
+fn a_stem_that_was_copied_in_part() {
+    for file in ["train/one/low.wav", "valid/three/high.wav"] {
+        let cut = |project: &Project| {
+            fs::File::options()
+                .write(true)
+                .open(project.path(file))
+                .unwrap()
+                .set_len(1000)
+                .unwrap();
+        };
+        check(cut, "", &[file, "cut short"]);
+    }
 }
 
 #[test]
@@ -97,4 +102,6 @@ fn inputs_that_inference_cannot_take() {
         &["would both go to"],
     );
     assert!(!project.path("stems").exists());
+    project.write_tone("one.wav", 0.2, 8000, 2);
+    project.is_refused("separate run one.wav --out train", &["true stems would be overwritten"]);
 }

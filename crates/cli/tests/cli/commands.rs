@@ -6,11 +6,6 @@ use serde_json::{Value, json};
 
 use crate::project::{Project, TRAIN};
 
-fn log(project: &Project) -> Vec<Value> {
-    let text = fs::read_to_string(project.path("run/metrics.jsonl")).unwrap();
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
 #[test]
 fn training_fills_a_run_folder_and_the_same_line_resumes() {
     let project = Project::new();
@@ -24,7 +19,7 @@ fn training_fills_a_run_folder_and_the_same_line_resumes() {
         assert!(stderr.contains(expected) && !stderr.contains('\x1b'), "{stderr}");
     }
     assert!(project.path("run/checkpoints/step-6/model.safetensors").is_file());
-    let first = &log(&project)[0];
+    let first = &project.log("run")[0];
     assert!(
         ["loss", "lr", "grad_norm", "seconds", "data_wait"].iter().all(|key| first[key].is_f64()),
         "{first}"
@@ -34,7 +29,8 @@ fn training_fills_a_run_folder_and_the_same_line_resumes() {
     let extended = project.succeed("train run/config.toml --out run --set train.steps=8 --json");
     assert!(extended.stderr.contains("train.steps was 6 and is now 8"), "{}", extended.stderr);
     assert_eq!(serde_json::from_str::<Value>(&extended.stdout).unwrap()["new_steps"], 2);
-    let steps = log(&project)
+    let steps = project
+        .log("run")
         .into_iter()
         .filter(|line| line["event"] == "step")
         .map(|line| line["step"].clone());
@@ -48,10 +44,10 @@ fn validate_repeats_the_runs_own_record_from_any_form_of_the_weights() {
     let record = |line: &str| {
         serde_json::from_str::<Value>(&project.succeed(&format!("{line} --json")).stdout).unwrap()
     };
-    let last = log(&project).pop().unwrap();
+    let last = project.log("run").pop().unwrap();
     assert_eq!((&last["event"], &last["items"]), (&json!("validation"), &json!(1)));
     assert_eq!(record("validate run/checkpoints/step-6 --valid valid"), last);
-    assert!(log(&project).contains(&record("validate run --set inference.batch_size=3")));
+    assert!(project.log("run").contains(&record("validate run --set inference.batch_size=3")));
 
     fs::copy(
         project.path("run/checkpoints/step-6/model.safetensors"),
@@ -88,6 +84,20 @@ fn stems_are_found_in_the_data_when_no_config_names_them() {
     let project = Project::new();
     let stderr = project.succeed(&format!("{TRAIN} --set stems.names=[]")).stderr;
     assert!(stderr.contains("estimating high, low"), "{stderr}");
+}
+
+#[test]
+fn what_is_left_out_of_the_data_is_named() {
+    let project = Project::new();
+    project.write_tone("train/one/drums.wav", 1.0, 8000, 2);
+    project.write_tone("train/two/low.wav", 0.2, 16_000, 2);
+    fs::write(project.path("train/one/piano.m4a"), "").unwrap();
+    project.write_tone("train/three/low.wav", 0.2, 8000, 2);
+    project.write_tone("train/three/high.wav", 2.0, 8000, 2);
+    let stderr = project.succeed(&format!("{TRAIN} --set stems.names=[]")).stderr;
+    for expected in ["only some songs have them: drums", "piano.m4a", "two/low.wav lasts 0.19 s"] {
+        assert!(stderr.contains(expected), "{stderr}");
+    }
 }
 
 #[test]

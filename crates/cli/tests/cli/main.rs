@@ -2,4 +2,6 @@
 
 mod bad_input;
 mod commands;
+#[cfg(unix)]
+mod devices;
 mod project;

@@ -63,6 +63,21 @@ impl Project {
         writer.finalize().unwrap();
     }
 
+    /// Writes a file whose header is sound, with a NaN at frame 900.
+    pub(crate) fn write_nan(&self, name: &str) {
+        let sample_format = SampleFormat::Float;
+        let spec = WavSpec { channels: 1, sample_rate: 8000, bits_per_sample: 32, sample_format };
+        let mut writer = WavWriter::create(self.path(name), spec).unwrap();
+        let sample = |frame| if frame == 900 { f32::NAN } else { 0.1 };
+        (0..3001).for_each(|frame| writer.write_sample(sample(frame)).unwrap());
+        writer.finalize().unwrap();
+    }
+
+    pub(crate) fn log(&self, run: &str) -> Vec<serde_json::Value> {
+        let text = fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     pub(crate) fn run(&self, line: &str) -> Outcome {
         let mut command = Command::new(env!("CARGO_BIN_EXE_consort"));
         command.args(line.split_whitespace()).current_dir(self.0.path()).env_clear();

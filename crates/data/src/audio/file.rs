@@ -27,6 +27,10 @@ pub struct AudioFile {
 }
 
 impl AudioFile {
+    pub(crate) fn is_cut_short(&self) -> bool {
+        self.extent.is_cut_short
+    }
+
     /// Reads the header and checks its length against the end of the file.
     ///
     /// Packets are counted, without decoding them, in MP3 and Ogg files and wherever the header has

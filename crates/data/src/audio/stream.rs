@@ -27,6 +27,8 @@ pub(super) struct Stream<'a> {
 /// Where a file's audio lies on its container's timeline, without codec delay and padding.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Extent {
+    /// Whether the file ends before it says that it does.
+    pub(super) is_cut_short: bool,
     start: i64,
     end: i64,
     /// If not, a seek could be off by some frames, so reads count packets from the start.
@@ -100,13 +102,16 @@ impl<'a> Stream<'a> {
             (Codec::Flac | Codec::Vorbis, _) => (span.end, declared_end),
         };
         let path = self.path.display();
-        if let Some(promised_end) = promised_end.filter(|&promised_end| end < promised_end) {
+        let promised_end = promised_end.filter(|&promised_end| end < promised_end);
+        let is_cut_short =
+            promised_end.is_some() || (self.packets.is_ogg() && declared_end.is_none());
+        if let Some(promised_end) = promised_end {
             tracing::warn!("{path} is cut short: it has {end} of {promised_end} frames");
-        } else if self.packets.is_ogg() && declared_end.is_none() {
+        } else if is_cut_short {
             tracing::warn!("{path} is cut short: it lacks its last page");
         }
         let has_exact_timestamps = self.packets.has_exact_timestamps;
-        Ok(Extent { start, end: end.max(start), has_exact_timestamps })
+        Ok(Extent { start, end: end.max(start), has_exact_timestamps, is_cut_short })
     }
 
     /// Fills `output` with the frames from `first_frame` on, which must lie within `extent`.

@@ -1,6 +1,7 @@
 //! Listing folders in a fixed order, without hidden files and without going round in circles.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -8,15 +9,30 @@ use crate::{Error, Result};
 
 /// The extensions that count as audio, the preferred one first.
 pub(super) const EXTENSIONS: [&str; 4] = ["wav", "flac", "ogg", "mp3"];
+/// Common audio that cannot be decoded, which must not go missing without a word.
+const UNREAD_EXTENSIONS: [&str; 8] = ["m4a", "aac", "opus", "aif", "aiff", "wma", "wv", "ape"];
 
 /// Every `.wav`, `.flac`, `.ogg` and `.mp3` file at any depth below `folder`, sorted.
 ///
 /// Extensions match in any letter case and hidden names are skipped. Symbolic links are followed,
-/// but each folder is listed once.
+/// but each folder is listed once. Audio of other formats brings a warning.
 pub fn find_audio_files(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     let listings = Listing::read_tree(folder.as_ref())?;
     let mut files: Vec<_> = listings.iter().flat_map(Listing::audio_files).cloned().collect();
     files.sort();
+    let is_unread = |file: &&PathBuf| {
+        let is_named = |extension| {
+            UNREAD_EXTENSIONS.iter().any(|it| OsStr::eq_ignore_ascii_case(extension, it))
+        };
+        file.extension().is_some_and(is_named)
+    };
+    let mut unread = listings.iter().flat_map(|listing| &listing.files).filter(is_unread);
+    if let Some(first) = unread.next() {
+        let (count, first) = (1 + unread.count(), first.display());
+        tracing::warn!(
+            "audio files left out for their format: {count}, such as {first}; convert them to FLAC"
+        );
+    }
     Ok(files)
 }
 

@@ -77,6 +77,27 @@ pub(super) fn open_stems(
     (files.len() == stems.len()).then_some(files)
 }
 
+/// A song is as long as its shortest file, which is worth a word if that loses much of it, and is
+/// a fault if the file was cut short.
+pub(super) fn check_lengths<'a>(files: impl IntoIterator<Item = &'a AudioFile>) -> Result<()> {
+    let secs = |file: &AudioFile| file.frames() as f64 / f64::from(file.format().sample_rate);
+    let mut files: Vec<_> = files.into_iter().collect();
+    files.sort_by(|a, b| secs(a).total_cmp(&secs(b)));
+    let [shortest, .., longest] = files[..] else { return Ok(()) };
+    if secs(shortest) < 0.9 * secs(longest) {
+        let (own, other) = (secs(shortest), secs(longest));
+        let lengths = format!("lasts {own:.2} s, but {} {other:.2} s", file_name(longest.path()));
+        if shortest.is_cut_short() {
+            return Err(Error::file(
+                shortest.path(),
+                format!("is cut short: it {lengths}; copy it again"),
+            ));
+        }
+        tracing::warn!("{} {lengths}; the rest of the song is not used", shortest.path().display());
+    }
+    Ok(())
+}
+
 /// The fault of a data folder without a single song.
 pub(super) fn no_songs(folder: &Listing, stems: &[String]) -> Error {
     let files: Vec<_> = stems.iter().map(|stem| format!("<song>/{stem}.wav")).collect();

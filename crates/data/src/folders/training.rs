@@ -6,7 +6,9 @@ use std::sync::Once;
 use ndarray::{Array2, s};
 
 use super::listing::Listing;
-use super::song::{check_arguments, has_any_stem, no_songs, open_stems, shortest_frames};
+use super::song::{
+    check_arguments, check_lengths, has_any_stem, no_songs, open_stems, shortest_frames,
+};
 use crate::error::{Faults, require_positive};
 use crate::{AudioFile, AudioFormat, Error, Key, Result};
 
@@ -83,6 +85,7 @@ impl StemFolders {
                 for file in &files {
                     faults.note(file.check_channels(options.format.channels));
                 }
+                faults.note(check_lengths(&files));
                 let frames = shortest_frames(&files, options.format.sample_rate);
                 songs.push(SongFiles { folder: song.path, stems: files, frames });
             }

@@ -7,8 +7,8 @@ use ndarray::Array2;
 
 use super::listing::Listing;
 use super::song::{
-    check_arguments, file_name, files_named, has_any_stem, no_songs, open_named, open_stems,
-    shortest_frames,
+    check_arguments, check_lengths, file_name, files_named, has_any_stem, no_songs, open_named,
+    open_stems, shortest_frames,
 };
 use crate::error::Faults;
 use crate::{AudioFile, AudioFormat, Error, Result};
@@ -92,6 +92,14 @@ impl ValidationSongs {
         self.songs[i].format()
     }
 
+    /// Song `i`'s length, in frames of its own format.
+    ///
+    /// # Panics
+    /// If `i` is not below [`len`](Self::len).
+    pub fn frames(&self, i: usize) -> u64 {
+        shortest_frames(self.songs[i].files(), self.format(i).sample_rate)
+    }
+
     /// Decodes song `i` to `format`, cut to the length of its shortest file.
     pub fn read(&self, i: usize, format: AudioFormat) -> Result<Song> {
         let Some(song) = self.songs.get(i) else {
@@ -132,6 +140,7 @@ impl SongFiles {
         for file in song.files() {
             faults.note(file.check_channels(song.format().channels));
         }
+        faults.note(check_lengths(song.files()));
         Some(song)
     }
 

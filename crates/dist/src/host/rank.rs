@@ -101,15 +101,18 @@ impl Rank {
 
     fn beat(&self) {
         loop {
-            let used = clock_gettime(ClockId::ProcessCPUTime);
-            let cpu_secs = used.tv_sec as f64 + used.tv_nsec as f64 * 1e-9;
-            let status = Status { cpu_secs, ..lock(&self.status).clone() };
-            if self.report(&Report::Heartbeat(status), &[]).is_err() {
+            if self.report_status(&mut lock(&self.status)).is_err() {
                 // The supervisor is gone, and the job may be stuck where no error can reach it.
                 let _ = kill_process(getpid(), Signal::KILL);
             }
             thread::sleep(PULSE);
         }
+    }
+
+    fn report_status(&self, status: &mut Status) -> io::Result<()> {
+        let used = clock_gettime(ClockId::ProcessCPUTime);
+        status.cpu_secs = used.tv_sec as f64 + used.tv_nsec as f64 * 1e-9;
+        self.report(&Report::Heartbeat(status.clone()), &[])
     }
 
     fn report(&self, report: &Report, payload: &[u8]) -> io::Result<()> {
@@ -189,5 +192,7 @@ impl Collective for Rank {
         let mut status = lock(&self.status);
         (status.step, status.announcements) = (step, status.announcements + 1);
         activity.clone_into(&mut status.activity);
+        // At once, in case it is the last that is heard. The heartbeat deals with a failure.
+        let _ = self.report_status(&mut status);
     }
 }

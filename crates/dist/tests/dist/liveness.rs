@@ -29,17 +29,23 @@ fn for_ever() -> Result<(), Failure> {
     }
 }
 
+/// The signal may go to another thread first, so this one must not run on.
+fn receive(signal: Signal) -> Result<(), Failure> {
+    kill_process(getpid(), signal)?;
+    for_ever()
+}
+
 #[test]
 fn a_killed_rank() {
-    let ending = with_rank_1(on_ranks(3), |_| Ok(kill_process(getpid(), Signal::KILL)?));
-    ending.is_error(&["rank 1: died", "SIGKILL"]);
+    let ending = with_rank_1(on_ranks(3), |_| receive(Signal::KILL));
+    ending.is_error(&["rank 1: died", "SIGKILL", "while loading at step 4"]);
 }
 
 #[test]
 fn a_frozen_rank() {
     let mut settings = on_ranks(3);
     settings.timeout = 3.0;
-    let ending = with_rank_1(settings, |_| Ok(kill_process(getpid(), Signal::STOP)?));
+    let ending = with_rank_1(settings, |_| receive(Signal::STOP));
     ending.is_error(&[
         "rank 1 is frozen",
         "dist.timeout",

@@ -19,7 +19,7 @@ pub(super) fn read(path: &Path) -> Result<Value> {
             Some("yaml" | "yml" | "json") => parse_yaml(&text)?,
             _ => parse_toml(&text).or_else(|_| parse_yaml(&text)).unwrap_or_default(),
         };
-        match table.is_object() {
+        match table.as_object().is_some_and(|sections| !sections.is_empty()) {
             true => Ok(table),
             false => {
                 Err("it holds no settings; a config is a .toml or .yaml file of sections".into())
@@ -73,8 +73,12 @@ fn parse_yaml(text: &str) -> Result<Value, String> {
 
 /// A parser's message, without the whole of a very long line that it quotes.
 fn abridge(error: impl ToString) -> String {
+    // That advice is for programmers.
+    let message = error
+        .to_string()
+        .replace(", set DuplicateKeyPolicy in Options if acceptable", "; keep one");
     let start = |line: &str| line.chars().take(200).collect::<String>();
-    Vec::from_iter(error.to_string().lines().map(start)).join("\n")
+    Vec::from_iter(message.lines().map(start)).join("\n")
 }
 
 /// A value from a flag or a variable: a number, a truth value or a list as in YAML, or else text.

@@ -85,8 +85,13 @@ impl Layer {
     pub(crate) fn of_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
         let origin = checkpoint.path().display().to_string();
         let mut layer = Self::toml(Kind::Given, &origin, &checkpoint.config()?)?;
-        layer.entries.retain(|entry| !entry.key.starts_with("runtime."));
+        layer.entries.retain(|entry| !Self::is_of_machine(&entry.key));
         Ok(layer)
+    }
+
+    /// Whether a key says where a job runs, and not what it computes.
+    pub(crate) fn is_of_machine(key: &str) -> bool {
+        key.starts_with("runtime.") || key.starts_with("dist.")
     }
 
     fn of_table(kind: Kind, origin: &str, table: &Value) -> Self {

@@ -38,7 +38,7 @@ pub(crate) trait Schema {
 /// A job's config, and where each of its values came from. It displays as annotated TOML.
 #[derive(Debug)]
 pub struct Resolved<C> {
-    config: C,
+    pub(crate) config: C,
     settings: BTreeMap<String, Setting>,
 }
 
@@ -111,7 +111,10 @@ pub(crate) fn resolve<S: Schema>(schema: &S, layers: &[Layer]) -> Result<Resolve
 
     let merged = winners.values().fold(defaults, Figment::merge);
     let config = merged.extract().map_err(|error| Error::Config(error.to_string()))?;
-    let origin = |key: &str| winners.get(key).map_or(DEFAULT, |entry| &entry.origin).to_owned();
+    let origin = |key: &str| {
+        let within = || winners.values().find(|entry| entry.key.starts_with(&format!("{key}.")));
+        winners.get(key).or_else(within).map_or(DEFAULT, |entry| &entry.origin).to_owned()
+    };
     if let Err((key, problem)) = schema.check(&config) {
         return Err(Error::Config(format!("{key} (from {}) {problem}", origin(&key))));
     }

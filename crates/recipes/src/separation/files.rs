@@ -8,7 +8,7 @@ use std::{
 
 use consort_data::{AudioFile, find_audio_files, write_wav};
 
-use super::Model;
+use super::{DataConfig, Model};
 use crate::{Error, Result};
 
 /// Writes `out/<input's name without extension>/<stem>.wav` for each input, as 32-bit floats at
@@ -22,7 +22,15 @@ pub fn separate_files(
     out: &Path,
     mut on_written: impl FnMut(&Path),
 ) -> Result<()> {
-    for (folder, file) in plan(inputs, out)? {
+    let planned = plan(inputs, out)?;
+    let DataConfig { train, valid, .. } = &model.config().data;
+    let is_song = |folder: &&PathBuf| train.iter().chain(valid).any(|data| is_inside(folder, data));
+    if let Some(folder) = planned.keys().find(is_song).map(|folder| folder.display()) {
+        let problem =
+            format!("{folder} is in the model's data, whose true stems would be overwritten");
+        return Err(Error::Input(format!("{problem}; choose another --out")));
+    }
+    for (folder, file) in planned {
         fs::create_dir_all(&folder).map_err(|error| {
             Error::Input(format!(
                 "cannot create {}: {error}; choose another --out",

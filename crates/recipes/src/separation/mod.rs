@@ -5,6 +5,7 @@ mod config;
 mod dataset;
 mod files;
 mod model;
+mod preparation;
 mod scoring;
 mod training;
 

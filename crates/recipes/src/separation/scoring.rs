@@ -1,7 +1,7 @@
 //! Scoring a model on validation songs.
 
-use consort_data::{Song, ValidationSongs};
-use consort_dist::Solo;
+use consort_data::{Key, Song, ValidationSongs};
+use consort_dist::{Collective, Solo};
 use consort_train::{Metrics, ValidationRecord};
 use ndarray::{Array2, Zip};
 
@@ -19,7 +19,8 @@ pub fn validate(
     let Some(scorer) = Scorer::open(model.config())? else {
         return Err(Error::Config("there are no songs to score; give --valid DIR".to_owned()));
     };
-    Ok(consort_train::validate(step, scorer.songs.len(), &Solo, |song| {
+    let costs: Vec<u64> = (0..scorer.songs.len()).map(|song| scorer.songs.frames(song)).collect();
+    Ok(consort_train::validate(step, &costs, &Solo, |song| {
         let scores = scorer.score(model, song)?;
         on_song(scorer.songs.name(song), &scores);
         Ok(scores)
@@ -61,10 +62,20 @@ impl Scorer {
         Ok(Some(Self { songs, references: config.targets().iter().map(reference).collect() }))
     }
 
-    /// Decodes every song once, so that a fault inside a file cannot end a run at its first
-    /// validation, before anything is saved.
-    pub(super) fn read_through(&self, model: &Model) -> Result<()> {
-        (0..self.songs.len()).try_for_each(|song| self.read(model, song).map(drop))
+    /// A hash of the songs' names and lengths, which stays the same when their folder is moved.
+    pub(super) fn fingerprint(&self) -> u64 {
+        let add = |key: Key, song| {
+            key.stage(self.songs.name(song)).index(self.songs.frames(song) as usize)
+        };
+        (0..self.songs.len()).fold(Key::new(0, 0, 0), add).value()
+    }
+
+    /// Decodes a rank's share of the songs, so that a fault inside a file cannot end a run at
+    /// its first validation, before anything is saved.
+    pub(super) fn read_through(&self, model: &Model, world: &dyn Collective) -> Result<()> {
+        (world.rank()..self.songs.len())
+            .step_by(world.world_size())
+            .try_for_each(|song| self.read(model, song).map(drop))
     }
 
     fn read(&self, model: &Model, song: usize) -> Result<Song> {

@@ -1,30 +1,24 @@
-//! Training a separator: the checks before the first step, and its [`Task`].
+//! Training a separator: its [`Task`], and the call that runs it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{path::Path, sync::Arc};
 
 use candle_core::Tensor;
-use consort_data::{LoadedStep, Loader, LoaderOptions, RandomSampler, find_audio_files};
+use consort_data::{LoadedStep, Loader, LoaderOptions, RandomSampler};
 use consort_dist::Collective;
 use consort_ops::{Kernels, Parameters, Tape};
 use consort_train::{
-    Batches, Checkpoint, CheckpointStore, Criterion, Loss, Metrics, Observer, Share, StepBatches,
-    Summary, Task, TaskResult, Trainer,
+    Batches, CheckpointStore, Criterion, Loss, Metrics, Observer, Share, StepBatches, Summary,
+    Task, TaskResult, Trainer,
 };
 
 use super::{
     Config, Model,
     dataset::{Example, Mixtures},
     model::to_tensor,
+    preparation::{compare, complete},
     scoring::{SDR, Scorer},
 };
-use crate::{
-    Error, Result, Trained,
-    config::{Kind, Layer},
-};
+use crate::{Error, Result, Trained};
 
 /// Trains in the run folder `out`, on the current rayon pool.
 ///
@@ -38,105 +32,36 @@ pub fn train(
     collective: &dyn Collective,
     observer: &mut dyn Observer,
 ) -> Result<Summary> {
-    let config = complete(config)?;
-    let text = toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))?;
+    collective.announce(0, "opening the data");
     let earlier = CheckpointStore::of_run(out).newest()?;
-    if let Some(checkpoint) = &earlier {
-        compare(checkpoint, &text)?;
-    }
+    let config = complete(config, earlier.as_ref(), collective.world_size())?;
+    let text = toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))?;
+    earlier.iter().try_for_each(|checkpoint| compare(checkpoint, &text))?;
 
     let model = Model::new(&config)?;
-    if let Some(init) = init.filter(|_| earlier.is_none()) {
-        let trained = Trained::open(init)?;
-        trained.load_into(model.network().parameters())?;
-        tracing::info!("starting from the weights of {}", trained.path().display());
+    match (init, &earlier) {
+        (Some(init), None) => {
+            let trained = Trained::open(init)?;
+            trained.load_into(model.network().parameters())?;
+            tracing::info!("starting from the weights of {}", trained.path().display());
+        }
+        (Some(init), Some(_)) => {
+            tracing::info!("{} is not read, since the run has weights of its own", init.display());
+        }
+        (None, _) => {}
     }
     let task = Separation {
         mixtures: Arc::new(Mixtures::open(&config)?),
         scorer: Scorer::open(&config)?,
         model,
     };
-    task.describe();
+    task.describe(collective.world_size());
     if earlier.is_none_or(|checkpoint| checkpoint.progress().step < config.trainer.train.steps) {
-        task.scorer.iter().try_for_each(|scorer| scorer.read_through(&task.model))?;
+        task.scorer.iter().try_for_each(|scorer| scorer.read_through(&task.model, collective))?;
     }
+    collective.barrier().map_err(consort_train::Error::from)?;
     let trainer = Trainer::new(&task, &config.trainer, out);
     Ok(trainer.config(text).collective(collective).observer(observer).run()?)
-}
-
-/// Fills in what the run is to record for good: the stems' names, and where the data is.
-fn complete(config: &Config) -> Result<Config> {
-    let mut config = config.clone();
-    let Some(folder) = config.data.train.first() else {
-        let advice = "give --data DIR, a folder of <song>/<stem>.wav";
-        return Err(Error::Config(format!("there are no songs to train on; {advice}")));
-    };
-    if config.stems.names.is_empty() {
-        config.stems.names = stems_in(folder)?;
-    }
-    for folder in config.data.train.iter_mut().chain(&mut config.data.valid) {
-        *folder = std::path::absolute(&*folder).unwrap_or_else(|_| folder.clone());
-    }
-    Ok(config)
-}
-
-/// The names that the audio files of a folder's songs have, if songs agree on them for the most part.
-fn stems_in(folder: &Path) -> Result<Vec<String>> {
-    let mut by_song = BTreeMap::<PathBuf, BTreeSet<String>>::new();
-    for file in find_audio_files(folder)? {
-        let (Some(song), Some(name)) = (file.parent(), file.file_stem()) else { continue };
-        let name = Some(name.to_string_lossy().to_lowercase()).filter(|name| name != "mixture");
-        by_song.entry(song.to_owned()).or_default().extend(name);
-    }
-    let mut counts = BTreeMap::<_, usize>::new();
-    by_song.into_values().for_each(|names| *counts.entry(names).or_default() += 1);
-    match counts.into_iter().max_by_key(|(names, count)| (*count, names.len())) {
-        Some((names, _)) if names.len() > 1 => Ok(names.into_iter().collect()),
-        _ => Err(Error::Input(format!(
-            "{} has no songs of two or more stems; lay it out as <song>/<stem>.wav",
-            folder.display()
-        ))),
-    }
-}
-
-/// Tells each setting that differs from the checkpoint's, and refuses those that its weights
-/// depend on.
-fn compare(checkpoint: &Checkpoint, config: &str) -> Result<()> {
-    let values = |layer: Layer| -> BTreeMap<String, String> {
-        layer.entries.into_iter().map(|entry| (entry.key, entry.value.to_string())).collect()
-    };
-    let (old, new) = (
-        values(Layer::of_checkpoint(checkpoint)?),
-        values(Layer::toml(Kind::Given, "config", config)?),
-    );
-    let keys: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
-    let changed = keys
-        .into_iter()
-        .filter(|key| !key.starts_with("runtime.") && old.get(*key) != new.get(*key));
-    let describe = |key: &&String| {
-        let [old, new] =
-            [&old, &new].map(|values| values.get(*key).map_or("unset", String::as_str));
-        format!("{key} was {old} and is now {new}")
-    };
-    let shapes_weights = |key: &&String| {
-        ["model.", "stems.", "audio.sample_rate", "audio.channels"]
-            .iter()
-            .any(|start| key.starts_with(start))
-    };
-    let (fatal, harmless): (Vec<_>, Vec<_>) = changed.partition(shapes_weights);
-    if !fatal.is_empty() {
-        let (path, changes) =
-            (checkpoint.path().display(), Vec::from_iter(fatal.iter().map(describe)));
-        let changes = changes.join("\n  ");
-        return Err(Error::Config(format!(
-            "cannot resume from {path}, which is of another model:\n  {changes}\n\
-             Use the run's own config.toml, or train into another --out."
-        )));
-    }
-    harmless
-        .iter()
-        .for_each(|key| tracing::info!("changed since the last checkpoint: {}", describe(key)));
-    Ok(())
 }
 
 struct Separation {
@@ -161,12 +86,12 @@ impl Batch {
 }
 
 impl Separation {
-    fn describe(&self) {
+    fn describe(&self, devices: usize) {
         let (config, songs) = (self.model.config(), &self.mixtures.songs);
         let millions = self.parameters().trainable_elements() as f64 / 1e6;
         let (threads, kernels) = (rayon::current_num_threads(), Kernels::current());
         tracing::info!(
-            "model: {millions:.2} million parameters, estimating {}; {threads} CPU threads, {kernels} kernels",
+            "model: {millions:.2} million parameters, estimating {}",
             config.targets().join(", ")
         );
         tracing::info!(
@@ -175,13 +100,14 @@ impl Separation {
             songs.duration_secs() / 60.0,
             self.validation_items()
         );
-        tracing::info!(
-            "run: {} steps of {} examples of {:.2} s, {} at a time",
-            config.trainer.train.steps,
-            config.batch.global,
-            config.audio.chunk_size as f64 / f64::from(config.audio.sample_rate),
-            config.batch.micro_size()
-        );
+        let (global, micro) = (config.batch.global, config.batch.micro_size());
+        let accumulation = global.div_ceil(micro).div_ceil(devices);
+        tracing::info!("devices: {devices} (CPU, {kernels} kernels), threads on each: {threads}");
+        tracing::info!("batch: global {global}, micro {micro}, accumulation {accumulation}");
+        let examples = config.trainer.train.steps.saturating_mul(global as u64);
+        let secs = config.audio.chunk_size as f64 / f64::from(config.audio.sample_rate);
+        let hours = examples as f64 * secs / 3600.0;
+        tracing::info!("examples: {examples} of {secs:.2} s, {hours:.2} hours of audio in all");
         if self.scorer.is_none() {
             tracing::warn!("without --valid there is no best checkpoint, and the rate never falls");
         }
@@ -218,6 +144,14 @@ impl Task for Separation {
 
     fn validation_items(&self) -> usize {
         self.scorer.as_ref().map_or(0, |scorer| scorer.songs.len())
+    }
+
+    fn validation_cost(&self, song: usize) -> u64 {
+        self.scorer.as_ref().map_or(0, |scorer| scorer.songs.frames(song))
+    }
+
+    fn validation_fingerprint(&self) -> u64 {
+        self.scorer.as_ref().map_or(0, Scorer::fingerprint)
     }
 
     fn score(&self, song: usize) -> TaskResult<Metrics> {

@@ -122,7 +122,8 @@ fn each_layer_beats_those_below_it() {
 fn the_printed_config_reads_back_as_itself() {
     let names = r#"stems.names=["lead \"vox\"", bäss, no]"#;
     let printed = |assignments: &[&str]| msst_with(assignments).unwrap().to_string();
-    let assignments = [names, "augmentations.bäss.random_inverse=1", "optimizer.eps=1e-20"];
+    let assignments =
+        [names, "augmentations.bäss.random_inverse=1", "optimizer.eps=1e-20", "batch.global=6"];
     let again =
         Config::for_training(&[file("printed.toml", printed(&assignments)).unwrap()]).unwrap();
     let config = again.into_config();
@@ -180,6 +181,11 @@ fn a_fault_is_named_with_its_layer_and_the_way_out() {
         ),
         (msst_with(&["lr=0.1"]), "did you mean optimizer.lr?"),
         (msst_with(&["augmentations.bass.random_polarty=1"]), "random_polarity?"),
+        (
+            msst_with(&["augmentations.vocasl.random_inverse=1"]),
+            "augmentations.vocasl (from --set) names no stem",
+        ),
+        (of_file("a.toml", "# nothing"), "holds no settings"),
         (msst_with(&["train=5"]), "train (from --set) is a section"),
         (msst_with(&["train.steps"]), "write it as key=value"),
         (
@@ -210,7 +216,7 @@ fn a_fault_is_named_with_its_layer_and_the_way_out() {
             "did you mean training.num_epochs?",
         ),
         (of_file("a.yaml", "training: {num_epochs: 3}"), "needs training.num_steps"),
-        (of_file("a.yaml", "train:\n  steps: 1\n  steps: 2\n"), "duplicate"),
+        (of_file("a.yaml", "train:\n  steps: 1\n  steps: 2\n"), "keep one"),
         (of_file("a.toml", "[train]\nsteps = \n"), "line 2"),
         (of_file("a.txt", "some notes"), "holds no settings"),
         (of_file("a.yaml", &"#".repeat(2 << 20)), "limit of 1 MiB"),

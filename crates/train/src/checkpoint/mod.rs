@@ -30,6 +30,10 @@ pub struct Progress {
     pub step: u64,
     /// The best validation so far.
     pub best: Option<Best>,
+    /// Identifies the metric and the validation set that `best` was chosen by.
+    pub scoring: String,
+    /// The steps that were the best on earlier validation sets. Their checkpoints are kept.
+    pub former_bests: Vec<u64>,
     /// How many of the latest steps were skipped as not finite.
     pub skipped_in_a_row: u64,
     /// The schedule's state.
@@ -103,7 +107,7 @@ impl Checkpoint {
         Ok(tensors.map_err(|error| damaged(&self.path, file, error))?.into_iter().collect())
     }
 
-    fn verify(&self) -> Result<()> {
+    pub(crate) fn verify(&self) -> Result<()> {
         self.manifest.verify(&self.path)
     }
 }

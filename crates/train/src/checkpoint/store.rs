@@ -44,7 +44,9 @@ impl CheckpointStore {
     pub fn best(&self) -> Result<Option<Checkpoint>> {
         let Some(newest) = self.newest()? else { return Ok(None) };
         match &newest.progress.best {
-            Some(best) => Checkpoint::open(self.path(best.step)).map(Some),
+            Some(best) => Checkpoint::open(self.path(best.step)).map(Some).map_err(|error| {
+                advise(error, &format!("it was the best; the latest is {}", newest.path.display()))
+            }),
             None => Ok(Some(newest)),
         }
     }
@@ -57,7 +59,10 @@ impl CheckpointStore {
                 Err(error @ Error::DamagedCheckpoint { .. }) if !steps.is_empty() => {
                     tracing::warn!("{error}; trying the one before it");
                 }
-                result => return result.map(Some),
+                result => {
+                    let advice = "restore it, or remove it for the run to start afresh";
+                    return result.map(Some).map_err(|error| advise(error, advice));
+                }
             }
         }
         Ok(None)
@@ -98,9 +103,10 @@ impl CheckpointStore {
         let mut doomed = self.steps()?;
         for step in doomed.clone().into_iter().rev().take(keep) {
             doomed.remove(&step);
-            if let Some(best) = Checkpoint::open(self.path(step)).ok().and_then(|c| c.progress.best)
-            {
-                doomed.remove(&best.step);
+            if let Ok(Checkpoint { progress, .. }) = Checkpoint::open(self.path(step)) {
+                let bests =
+                    progress.best.iter().map(|best| &best.step).chain(&progress.former_bests);
+                doomed = &doomed - &bests.copied().collect();
             }
         }
         // Renamed first, so that a half-removed folder is never taken for a checkpoint.
@@ -135,6 +141,13 @@ impl CheckpointStore {
         };
         Ok(entries.map_err(Error::io("list", &self.folder))?.iter().filter_map(step_of).collect())
     }
+}
+
+fn advise(mut error: Error, advice: &str) -> Error {
+    if let Error::DamagedCheckpoint { problem, .. } = &mut error {
+        *problem = format!("{problem}; {advice}");
+    }
+    error
 }
 
 fn remove_if_there(folder: &Path) -> io::Result<()> {

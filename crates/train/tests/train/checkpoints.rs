@@ -2,7 +2,7 @@
 
 use std::{fs, io::Write, path::Path};
 
-use consort_train::{Error, Event, Settings, Trainer};
+use consort_train::{CheckpointStore, Error, Event, Settings, Trainer};
 use tempfile::tempdir;
 
 use crate::regression::{Regression, checkpoint_names, logged, settings};
@@ -54,6 +54,34 @@ fn a_run_broken_at_any_step_resumes_bit_for_bit() {
         resume(run.path()).unwrap();
         assert_equals_unbroken_run(run.path());
     }
+}
+
+#[test]
+fn data_that_fails_costs_no_finished_step() {
+    let ((task, settings), run) = (plan(), tempdir().unwrap());
+    task.with(|task| task.step_without_data = Some(9)).train(&settings, run.path()).unwrap_err();
+    assert_eq!(resume(run.path()).unwrap().new_steps, 4);
+    assert_equals_unbroken_run(run.path());
+}
+
+#[test]
+fn a_best_from_another_validation_set_is_kept_but_not_compared_with() {
+    let ((task, settings), run) = (plan(), tempdir().unwrap());
+    fail_at(8, run.path());
+    let summary = task.with(|task| task.validation_items = 4).train(&settings, run.path()).unwrap();
+    assert_eq!(summary.best.unwrap().step, 8);
+    assert_eq!(checkpoint_names(run.path()), ["step-12", "step-4", "step-8", "step-9"]);
+    assert_eq!(logged(run.path(), "step", "/lr")[11], 0.05);
+}
+
+#[test]
+fn a_best_whose_weights_are_gone_is_chosen_anew() {
+    let run = tempdir().unwrap();
+    fail_at(8, run.path());
+    fs::remove_dir_all(run.path().join("checkpoints/step-4")).unwrap();
+    let message = CheckpointStore::of_run(run.path()).best().unwrap_err().to_string();
+    assert!(message.contains("step-4") && message.ends_with("step-6"), "{message}");
+    assert!(resume(run.path()).unwrap().best_checkpoint.unwrap().is_dir());
 }
 
 #[test]

@@ -2,13 +2,16 @@
 
 use std::{
     path::Path,
-    sync::mpsc::{Receiver, Sender, channel},
+    sync::{
+        Mutex,
+        mpsc::{Receiver, Sender, channel},
+    },
     thread,
 };
 
 use candle_core::{DType, Device, Tensor};
 use consort_dist::{Collective, Result};
-use consort_train::Trainer;
+use consort_train::{Task, Trainer};
 use tempfile::tempdir;
 
 use crate::regression::{Regression, assert_close, logged, numbers, settings};
@@ -17,7 +20,7 @@ use crate::regression::{Regression, assert_close, logged, numbers, settings};
 struct Threads {
     rank: usize,
     outgoing: Vec<Sender<Vec<u8>>>,
-    incoming: Vec<Receiver<Vec<u8>>>,
+    incoming: Vec<Mutex<Receiver<Vec<u8>>>>,
 }
 
 fn world(size: usize) -> Vec<Threads> {
@@ -26,7 +29,7 @@ fn world(size: usize) -> Vec<Threads> {
     for (from, to) in (0..size * size).map(|pair| (pair / size, pair % size)) {
         let (sender, receiver) = channel();
         ranks[from].outgoing.push(sender);
-        ranks[to].incoming.push(receiver);
+        ranks[to].incoming.push(Mutex::new(receiver));
     }
     ranks
 }
@@ -59,7 +62,7 @@ impl Collective for Threads {
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.outgoing.iter().for_each(|rank| rank.send(bytes.to_vec()).unwrap());
-        Ok(self.incoming.iter().map(|rank| rank.recv().unwrap()).collect())
+        Ok(self.incoming.iter().map(|rank| rank.lock().unwrap().recv().unwrap()).collect())
     }
 }
 
@@ -75,13 +78,39 @@ fn train(world_size: usize, steps: u64, run: &Path) -> Vec<Vec<f32>> {
         Trainer::new(&task, &settings, run).collective(&collective).run().unwrap();
         task.weight()
     };
+    on_each_rank(world_size, train_rank)
+}
+
+fn on_each_rank<T: Send>(world_size: usize, job: impl Fn(Threads) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
-        let ranks: Vec<_> = world(world_size)
-            .into_iter()
-            .map(|rank| scope.spawn(move || train_rank(rank)))
-            .collect();
+        let ranks =
+            Vec::from_iter(world(world_size).into_iter().map(|rank| scope.spawn(|| job(rank))));
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     })
+}
+
+#[test]
+fn ranks_that_differ_all_stop_and_name_the_first_difference() {
+    for (has_other_weight, expected) in
+        [(true, "on rank 2 the hash of weight"), (false, "`lr = 0.5`")]
+    {
+        let run = tempdir().unwrap();
+        let errors = on_each_rank(3, |collective| {
+            let (task, mut settings) = (Regression::new(), settings(2, 2));
+            let weight = &task.parameters().trainable().next().unwrap().var;
+            match (collective.rank, has_other_weight) {
+                (2, true) => weight.set(&weight.neg().unwrap()).unwrap(),
+                (2, false) => settings.optimizer.lr = 0.5,
+                _ => {}
+            }
+            Trainer::new(&task, &settings, run.path())
+                .collective(&collective)
+                .run()
+                .unwrap_err()
+                .to_string()
+        });
+        assert!(errors.iter().all(|error| error.contains(expected)), "{errors:?}");
+    }
 }
 
 #[test]
@@ -89,6 +118,7 @@ fn any_number_of_ranks_gives_the_run_of_one() {
     let alone = tempdir().unwrap();
     let expected = train(1, 10, alone.path()).remove(0);
     assert_eq!(numbers(alone.path(), "step", "/lr")[5..7], [0.05, 0.025]);
+    assert_eq!(logged(alone.path(), "step", "/non_finite_ranks/0")[3], 0);
     // Six ranks are more than there are micro-batches.
     for (first, second) in [(2, 3), (6, 2)] {
         let run = tempdir().unwrap();
@@ -96,7 +126,7 @@ fn any_number_of_ranks_gives_the_run_of_one() {
         let weights = train(second, 10, run.path());
         assert!(weights.iter().all(|weight| *weight == weights[0]));
         assert_close(&weights[0], &expected);
-        for field in ["/step", "/lr", "/skipped", "/examples"] {
+        for field in ["/step", "/lr", "/skipped", "/non_finite_ranks", "/examples"] {
             assert_eq!(logged(run.path(), "step", field), logged(alone.path(), "step", field));
         }
         assert_eq!(numbers(run.path(), "validation", "/items"), [59.0; 5]);

@@ -21,7 +21,9 @@ pub(crate) struct Regression {
     /// The sizes of each step's micro-batches.
     pub(crate) split: Vec<usize>,
     pub(crate) steps_with_nan: Vec<u64>,
+    /// Where the run ends without a chance to save, as if it were killed.
     pub(crate) failing_step: Option<u64>,
+    pub(crate) step_without_data: Option<u64>,
     pub(crate) validation_items: usize,
     /// The score after each step, in place of the measured one.
     pub(crate) scripted_scores: Vec<f64>,
@@ -42,6 +44,7 @@ impl Regression {
             split: vec![8],
             steps_with_nan: Vec::new(),
             failing_step: None,
+            step_without_data: None,
             validation_items: 3,
             scripted_scores: Vec::new(),
             step: 0.into(),
@@ -89,7 +92,7 @@ impl Task for Regression {
 
     fn batches(&self, share: Share) -> TaskResult<Batches<'_, Tensor>> {
         Ok(Box::new(share.steps.map(move |step| {
-            if self.failing_step == Some(step) {
+            if self.step_without_data == Some(step) {
                 return Err("the disk with the data went away".into());
             }
             self.step.set(step);
@@ -102,6 +105,9 @@ impl Task for Regression {
     }
 
     fn loss(&self, tape: &Tape, inputs: &Tensor) -> TaskResult<Loss> {
+        if self.failing_step == Some(self.step.get()) {
+            return Err("the model broke".into());
+        }
         self.total_input.set(&(self.total_input.detach() + inputs.sum_all()?)?)?;
         Ok(Loss::mean_of(self.error(tape, inputs)?, inputs.dim(0)?))
     }

@@ -2,8 +2,8 @@
 
 use std::{fmt::Display, ops::RangeInclusive};
 
-use super::{Augmentations, Config, Effects, ModelConfig, StemsConfig};
-use crate::Runtime;
+use super::{ALL_STEMS, Augmentations, Config, Effects, ModelConfig, StemsConfig};
+use crate::{Runtime, config::nearest};
 
 /// A key, and the rest of a sentence about its value.
 type Fault = (String, String);
@@ -44,7 +44,10 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("inference.num_overlap", inference.num_overlap, 1..=inference_chunk)?;
     within("runtime.threads", config.runtime.threads.unwrap_or(1), 1..=Runtime::MAX_THREADS)?;
     check_stems(&config.stems)?;
-    check_augmentations(&config.augmentations)?;
+    check_augmentations(&config.augmentations, &config.stems.names)?;
+    if let Err(consort_dist::Error::Setting { key, problem }) = config.dist.check() {
+        return fault(key, problem);
+    }
     check_model(&config.model, "audio.chunk_size", audio.chunk_size)?;
     check_model(&config.model, "inference.chunk_size", inference_chunk)?;
     match config.trainer.check() {
@@ -84,14 +87,26 @@ fn check_stems(StemsConfig { names, target }: &StemsConfig) -> Result<(), Fault>
     }
 }
 
-fn check_augmentations(augmentations: &Augmentations) -> Result<(), Fault> {
+fn check_augmentations(augmentations: &Augmentations, stems: &[String]) -> Result<(), Fault> {
     let Augmentations { loudness_min, loudness_max, .. } = *augmentations;
     within("augmentations.loudness_max", loudness_max, 0.0..=1000.0)?;
     within("augmentations.loudness_min", loudness_min, 0.0..=loudness_max)?;
     for &probability in &augmentations.mixup_probs {
         within("augmentations.mixup_probs", probability, 0.0..=1.0)?;
     }
+    let blocks = [stems, &[ALL_STEMS.to_owned()]].concat();
     for (stem, effects) in &augmentations.effects {
+        // A block for quite another stem is common in MSST configs, and only brings a warning.
+        if let Some(near) = nearest(stem, &blocks)
+            && !blocks.contains(stem)
+            && strsim::damerau_levenshtein(&stem.to_lowercase(), &near.to_lowercase())
+                <= near.len().div_ceil(5)
+        {
+            return fault(
+                &format!("augmentations.{stem}"),
+                format!("names no stem; did you mean {near}?"),
+            );
+        }
         let Effects { channel_shuffle, random_inverse, random_polarity } = *effects;
         for (name, probability) in [
             ("channel_shuffle", channel_shuffle),

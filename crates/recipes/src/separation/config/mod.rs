@@ -41,6 +41,8 @@ pub struct Config {
     pub trainer: Settings,
     /// How whole songs are separated.
     pub inference: InferenceConfig,
+    /// The devices, and how long they may keep each other waiting.
+    pub dist: consort_dist::Settings,
     /// Threads and kernels.
     pub runtime: Runtime,
 }
@@ -48,7 +50,10 @@ pub struct Config {
 impl Config {
     /// Merges `layers`, lowest first, over the defaults, and checks the result.
     pub fn for_training(layers: &[Layer]) -> Result<Resolved<Self>> {
-        resolve(&Purpose::Training, layers)
+        let mut resolved = resolve(&Purpose::Training, layers)?;
+        resolved.config.batch.is_per_device =
+            msst::is_count(&resolved.settings()["batch.global"].layer);
+        Ok(resolved)
     }
 
     /// As [`Config::for_training`], but passes over upstream settings that only training reads.

@@ -117,6 +117,11 @@ pub(super) fn keys() -> Vec<String> {
         .collect()
 }
 
+/// Whether the value with this origin was worked out from one of the counts.
+pub(super) fn is_count(origin: &str) -> bool {
+    COUNTS.iter().any(|count| origin.ends_with(count))
+}
+
 pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entry>> {
     let mut given =
         layers.iter().filter(|layer| layer.kind != Kind::Preset).flat_map(|layer| &layer.entries);
@@ -139,6 +144,7 @@ pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entr
             entries.push(entry);
         }
     }
+    count_devices(&mut entries);
     if purpose == Purpose::Inference {
         entries.retain(|entry| !["optimizer.name", "schedule.name"].contains(&entry.key.as_str()));
     }
@@ -146,6 +152,17 @@ pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entr
         .is_none_or(|entry| is_on(&entry.value));
     unread.report(purpose, is_augmenting)?;
     Ok(entries)
+}
+
+/// Upstream's batch is that of one device.
+fn count_devices(entries: &mut [Entry]) {
+    let count = |entry: &Entry| coerce(&entry.value, &0.into()).as_u64();
+    let devices = entries.iter().rfind(|entry| entry.key == "dist.devices").and_then(count);
+    for entry in
+        entries.iter_mut().filter(|entry| entry.key == "batch.global" && is_count(&entry.origin))
+    {
+        entry.value = count(entry).unwrap_or(0).saturating_mul(devices.unwrap_or(1).max(1)).into();
+    }
 }
 
 /// `None` for a key that only [`Counts`] reads.

@@ -199,11 +199,15 @@ pub struct BatchConfig {
     pub global: usize,
     /// The examples of one forward pass; unset, all of them.
     pub micro: Option<usize>,
+    /// Whether `global` was worked out from upstream's batch for each device, in which case a
+    /// resumed run keeps the one that it began with.
+    #[serde(skip)]
+    pub(crate) is_per_device: bool,
 }
 
 impl Default for BatchConfig {
     fn default() -> Self {
-        Self { global: 4, micro: None }
+        Self { global: 4, micro: None, is_per_device: false }
     }
 }
 

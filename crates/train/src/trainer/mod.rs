@@ -3,6 +3,8 @@
 //! Every rank runs all of it and takes each decision from reduced values. Rank 0 differs only in
 //! holding the run's files and observers.
 
+mod persistence;
+
 use std::{
     path::{Path, PathBuf},
     time::Instant,
@@ -12,10 +14,14 @@ use consort_dist::{Collective, Solo};
 use consort_ops::Tape;
 
 use crate::{
-    Accumulator, Adam, Batches, Best, Checkpoint, CheckpointStore, Constant, Error, Event,
-    Observer, Optimizer, Plateau, Progress, Result, Schedule, ScheduleName, Settings, Share,
-    StepRecord, Summary, Task, run_files::RunFiles, validate,
+    Accumulator, Adam, Batches, Best, CheckpointStore, Constant, Error, Event, Observer, Optimizer,
+    Plateau, Progress, Result, Schedule, ScheduleName, Settings, Share, StepBatches, StepRecord,
+    Summary, Task, agreement, buffers::BufferUpdate, exchange::gather, run_files::RunFiles,
+    validate,
 };
+
+/// The most steps between two comparisons of the ranks' weights. Each checkpoint has one too.
+const AGREEMENT_EVERY: u64 = 100;
 
 /// Trains a [`Task`] in a run folder, from the folder's last checkpoint if it has one.
 pub struct Trainer<'a, T> {
@@ -30,6 +36,7 @@ pub struct Trainer<'a, T> {
     store: CheckpointStore,
     files: Option<RunFiles>,
     progress: Progress,
+    saved_step: Option<u64>,
 }
 
 impl<'a, T: Task> Trainer<'a, T> {
@@ -51,6 +58,7 @@ impl<'a, T: Task> Trainer<'a, T> {
             store: CheckpointStore::of_run(folder),
             files: None,
             progress: Progress::default(),
+            saved_step: None,
         }
     }
 
@@ -84,7 +92,8 @@ impl<'a, T: Task> Trainer<'a, T> {
     pub fn run(mut self) -> Result<Summary> {
         self.settings.check()?;
         let Settings { train, validation, checkpoint, .. } = self.settings.clone();
-        let is_resumed = self.open()?;
+        self.open()?;
+        self.check_agreement()?;
         let steps_done = self.progress.step;
         if steps_done >= train.steps {
             return Ok(self.finish(steps_done));
@@ -94,8 +103,8 @@ impl<'a, T: Task> Trainer<'a, T> {
         let share = Share { steps: steps_done + 1..=train.steps, rank, world_size };
         let mut batches = self.task.batches(share.clone()).map_err(Error::Task)?;
         self.emit(Event::Started { steps_done, steps: train.steps });
-        if validation.at_start && !is_resumed && self.validate()? {
-            self.save()?;
+        if validation.at_start && self.saved_step.is_none() && self.validate()? {
+            self.checkpoint()?;
         }
 
         for step in share.steps {
@@ -111,36 +120,59 @@ impl<'a, T: Task> Trainer<'a, T> {
             let is_due = |every: u64| step % every == 0 || step == train.steps;
             let is_best = is_due(validation.every) && self.validate()?;
             if is_best || is_due(checkpoint.every) {
-                self.save()?;
+                self.checkpoint()?;
+            } else if is_due(AGREEMENT_EVERY) {
+                self.check_agreement()?;
             }
         }
         Ok(self.finish(steps_done))
     }
 
+    /// A step's batches. If any rank lacks them, the steps so far are saved before the run ends.
+    fn load(
+        &mut self,
+        step: u64,
+        batches: &mut Batches<T::Batch>,
+    ) -> Result<StepBatches<T::Batch>> {
+        self.collective.announce(step, "waiting for data");
+        let ended_early = || Err(format!("the task's batches ended before step {step}").into());
+        let loaded = batches.next().unwrap_or_else(ended_early);
+        let fingerprints =
+            gather(self.collective, &loaded.as_ref().ok().map(|own| own.fingerprint))?;
+        if fingerprints.contains(&None) {
+            if step > 1 {
+                self.collective.announce(step - 1, "saving");
+                self.checkpoint()?;
+            }
+            // The ranks that have their batches wait here, for those that lack them to say why.
+            loaded.as_ref().map_or(Ok(()), |_| self.collective.barrier())?;
+        } else if let Some(rank) = fingerprints.iter().position(|own| *own != fingerprints[0]) {
+            let difference = format!("rank {rank} drew another global batch than rank 0");
+            return Err(Error::Disagreement { step, difference });
+        }
+        loaded.map_err(Error::Task)
+    }
+
     fn step(&mut self, step: u64, batches: &mut Batches<T::Batch>) -> Result<StepRecord> {
         let started = Instant::now();
-        let ended_early = || Err(format!("the task's batches ended before step {step}").into());
-        let batches = batches.next().unwrap_or_else(ended_early).map_err(Error::Task)?;
+        let batches = self.load(step, batches)?;
         let data_wait = started.elapsed().as_secs_f64();
 
-        // Forward passes move buffers such as running means, so a skipped step must undo that.
         let parameters = self.task.parameters();
-        let buffers = parameters.iter().filter(|parameter| !parameter.is_trainable);
-        let buffers = buffers.map(|buffer| Ok((&buffer.var, buffer.var.detach().copy()?)));
-        let buffers = buffers.collect::<Result<Vec<_>>>()?;
-
-        let mut accumulator = Accumulator::new();
+        let (mut accumulator, mut buffers) = (Accumulator::new(), BufferUpdate::begin(parameters)?);
         for batch in batches.micro_batches {
+            self.collective.announce(step, "computing gradients");
             accumulator.add(self.task.loss(&Tape::recording(), &batch).map_err(Error::Task)?)?;
+            buffers.collect()?;
         }
         let max_norm = Some(self.settings.optimizer.grad_clip).filter(|&norm| norm > 0.0);
         let reduced = accumulator.reduce(parameters, self.collective, max_norm)?;
 
         let lr = self.settings.optimizer.lr * self.schedule.factor(step);
         let skipped = reduced.gradients.is_none();
-        match reduced.gradients {
-            Some(gradients) => self.optimizer.step(gradients, lr)?,
-            None => buffers.iter().try_for_each(|(buffer, before)| buffer.set(before))?,
+        if let Some(gradients) = reduced.gradients {
+            self.optimizer.step(gradients, lr)?;
+            buffers.apply(self.collective)?;
         }
         Ok(StepRecord {
             step,
@@ -152,6 +184,7 @@ impl<'a, T: Task> Trainer<'a, T> {
             batch: format!("{:016x}", batches.fingerprint),
             examples: reduced.examples,
             skipped,
+            non_finite_ranks: reduced.non_finite_ranks,
         })
     }
 
@@ -162,7 +195,9 @@ impl<'a, T: Task> Trainer<'a, T> {
         if items == 0 {
             return Ok(false);
         }
-        let record = validate(step, items, self.collective, |item| {
+        let costs: Vec<u64> = (0..items).map(|item| task.validation_cost(item)).collect();
+        let record = validate(step, &costs, self.collective, |item| {
+            self.collective.announce(step, &format!("validating item {} of {items}", item + 1));
             self.emit(Event::Validating { item, items });
             task.score(item)
         })?;
@@ -188,48 +223,24 @@ impl<'a, T: Task> Trainer<'a, T> {
         Ok(is_best)
     }
 
-    fn save(&mut self) -> Result<()> {
-        self.progress.schedule = self.schedule.state();
-        if let Some(files) = &self.files {
-            files.sync()?;
-            let parameters = self.task.parameters();
-            let path =
-                self.store.save(&self.progress, parameters, &*self.optimizer, &self.config)?;
-            self.store.prune(self.settings.checkpoint.keep)?;
-            self.emit(Event::Saved(path));
-        }
+    /// Saves weights that all ranks agree on.
+    fn checkpoint(&mut self) -> Result<()> {
+        self.check_agreement()?;
+        self.save()?;
         Ok(self.collective.barrier()?)
     }
 
-    /// Takes the run folder, and its last checkpoint. Returns whether it had one.
-    fn open(&mut self) -> Result<bool> {
-        if self.collective.rank() == 0 {
-            self.files = Some(RunFiles::claim(&self.folder)?);
-        } else {
-            self.observers.clear();
-        }
-        let last = self.store.last()?;
-        last.iter().try_for_each(|checkpoint| self.restore(checkpoint))?;
-        // Every rank has read the folder before rank 0 changes it.
-        self.collective.barrier()?;
-        if let Some(files) = &mut self.files
-            && self.progress.step < self.settings.train.steps
-        {
-            self.store.set_aside_after(self.progress.step)?;
-            files.begin(&self.config, last.as_ref().map(|last| last.progress().step))?;
-        }
-        Ok(last.is_some())
-    }
-
-    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let path = checkpoint.path();
-        let unusable = |problem| Error::UnusableCheckpoint { path: path.to_owned(), problem };
-        let parameters = self.task.parameters();
-        parameters.load(&checkpoint.weights()?).map_err(|error| unusable(error.to_string()))?;
-        self.optimizer.restore(parameters, &checkpoint.optimizer_state()?)?;
-        self.progress = checkpoint.progress().clone();
-        let restored = self.schedule.restore(&self.progress.schedule);
-        restored.map_err(|error| unusable(format!("it is of another schedule ({error})")))
+    fn check_agreement(&self) -> Result<()> {
+        let step = self.progress.step;
+        let config = self.config.lines().map(|line| ("a line of the config", format!("`{line}`")));
+        let facts = [
+            ("Consort's version", env!("CARGO_PKG_VERSION").to_owned()),
+            ("the step", step.to_string()),
+            ("the validation set", self.progress.scoring.clone()),
+            ("the schedule's factor", self.schedule.factor(step + 1).to_string()),
+        ];
+        let facts = facts.into_iter().chain(config).map(|(name, value)| (name.to_owned(), value));
+        agreement::check(self.collective, step, facts.collect(), self.task.parameters())
     }
 
     fn finish(&mut self, steps_before: u64) -> Summary {
