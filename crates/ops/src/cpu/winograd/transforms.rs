@@ -1,8 +1,19 @@
-//! The small linear maps of F(4, 3) at the points 0, ±1, ±2 and infinity, on vectors of channels.
+//! The small linear maps of F(4, 3) on vectors of channels, at the points 0, ±[`NEAR`], ±[`FAR`]
+//! and infinity.
 
 use pulp::Simd;
 
 use crate::cpu::isa::{MAX_LANES, multiply_add};
+
+// These round less than half as much as the usual 1 and 2, and their powers are still exact.
+const NEAR: f32 = 0.625;
+const FAR: f32 = 1.5;
+const NEAR_2: f32 = NEAR * NEAR;
+const FAR_2: f32 = FAR * FAR;
+// One over the product of a point's differences from the other finite ones.
+const ZERO_WEIGHT: f32 = 1.0 / (NEAR_2 * FAR_2);
+const NEAR_WEIGHT: f32 = 0.5 / (NEAR_2 * (NEAR_2 - FAR_2));
+const FAR_WEIGHT: f32 = 0.5 / (FAR_2 * (FAR_2 - NEAR_2));
 
 /// A linear map of `FROM` values to `TO`, which a tile undergoes along both its axes.
 pub(super) trait Map<const FROM: usize, const TO: usize> {
@@ -79,9 +90,27 @@ fn times<S: Simd>(simd: S, factor: f32, value: S::f32s) -> S::f32s {
     simd.mul_f32s(simd.splat_f32s(factor), value)
 }
 
+/// `even + x * odd` at `x = point` and at `x = -point`.
 #[inline(always)]
-fn sum_and_difference<S: Simd>(simd: S, a: S::f32s, b: S::f32s) -> (S::f32s, S::f32s) {
-    (simd.add_f32s(a, b), simd.sub_f32s(a, b))
+fn at_both<S: Simd>(simd: S, point: f32, even: S::f32s, odd: S::f32s) -> (S::f32s, S::f32s) {
+    (plus(simd, even, point, odd), plus(simd, even, -point, odd))
+}
+
+/// For the powers 0 to 3, the sum over the four paired points of that power times a value. It
+/// takes the sums and differences of the pairs' values.
+#[inline(always)]
+fn moments<S: Simd>(s: S, near: [S::f32s; 2], far: [S::f32s; 2]) -> [S::f32s; 4] {
+    [
+        s.add_f32s(near[0], far[0]),
+        plus(s, times(s, NEAR, near[1]), FAR, far[1]),
+        plus(s, times(s, NEAR_2, near[0]), FAR_2, far[0]),
+        plus(s, times(s, NEAR * NEAR_2, near[1]), FAR * FAR_2, far[1]),
+    ]
+}
+
+#[inline(always)]
+fn sum_and_difference<S: Simd>(simd: S, a: S::f32s, b: S::f32s) -> [S::f32s; 2] {
+    [simd.add_f32s(a, b), simd.sub_f32s(a, b)]
 }
 
 /// Bᵀ in the paper: six inputs to six points.
@@ -91,11 +120,11 @@ pub(super) struct Input;
 impl Map<6, 6> for Input {
     #[inline(always)]
     fn line<S: Simd>(s: S, [a, b, c, d, e, f]: [S::f32s; 6]) -> [S::f32s; 6] {
-        let (one, minus_one) = sum_and_difference(s, plus(s, e, -4.0, c), plus(s, d, -4.0, b));
-        let (even, odd) = (s.sub_f32s(e, c), s.sub_f32s(d, b));
-        let zero = plus(s, plus(s, e, -5.0, c), 4.0, a);
-        let infinity = plus(s, plus(s, f, -5.0, d), 4.0, b);
-        [zero, one, minus_one, plus(s, even, 2.0, odd), plus(s, even, -2.0, odd), infinity]
+        let near = at_both(s, NEAR, plus(s, e, -FAR_2, c), plus(s, d, -FAR_2, b));
+        let far = at_both(s, FAR, plus(s, e, -NEAR_2, c), plus(s, d, -NEAR_2, b));
+        let zero = plus(s, plus(s, e, -NEAR_2 - FAR_2, c), NEAR_2 * FAR_2, a);
+        let infinity = plus(s, plus(s, f, -NEAR_2 - FAR_2, d), NEAR_2 * FAR_2, b);
+        [zero, near.0, near.1, far.0, far.1, infinity]
     }
 }
 
@@ -106,14 +135,8 @@ pub(super) struct Output;
 impl Map<6, 4> for Output {
     #[inline(always)]
     fn line<S: Simd>(s: S, [zero, a, b, c, d, infinity]: [S::f32s; 6]) -> [S::f32s; 4] {
-        let (near_even, near_odd) = sum_and_difference(s, a, b);
-        let (far_even, far_odd) = sum_and_difference(s, c, d);
-        [
-            s.add_f32s(s.add_f32s(zero, near_even), far_even),
-            plus(s, near_odd, 2.0, far_odd),
-            plus(s, near_even, 4.0, far_even),
-            s.add_f32s(plus(s, near_odd, 8.0, far_odd), infinity),
-        ]
+        let sums = moments(s, sum_and_difference(s, a, b), sum_and_difference(s, c, d));
+        [s.add_f32s(sums[0], zero), sums[1], sums[2], s.add_f32s(sums[3], infinity)]
     }
 }
 
@@ -124,9 +147,9 @@ pub(super) struct OutputGradient;
 impl Map<4, 6> for OutputGradient {
     #[inline(always)]
     fn line<S: Simd>(s: S, [a, b, c, d]: [S::f32s; 4]) -> [S::f32s; 6] {
-        let (one, minus_one) = sum_and_difference(s, s.add_f32s(a, c), s.add_f32s(b, d));
-        let (even, odd) = (plus(s, a, 4.0, c), plus(s, b, 4.0, d));
-        [a, one, minus_one, plus(s, even, 2.0, odd), plus(s, even, -2.0, odd), d]
+        let near = at_both(s, NEAR, plus(s, a, NEAR_2, c), plus(s, b, NEAR_2, d));
+        let far = at_both(s, FAR, plus(s, a, FAR_2, c), plus(s, b, FAR_2, d));
+        [a, near.0, near.1, far.0, far.1, d]
     }
 }
 
@@ -137,14 +160,14 @@ pub(super) struct Kernel;
 impl Map<3, 6> for Kernel {
     #[inline(always)]
     fn line<S: Simd>(s: S, [a, b, c]: [S::f32s; 3]) -> [S::f32s; 6] {
-        let (one, minus_one) = sum_and_difference(s, s.add_f32s(a, c), b);
-        let even = plus(s, a, 4.0, c);
+        let near = at_both(s, NEAR, plus(s, a, NEAR_2, c), b);
+        let far = at_both(s, FAR, plus(s, a, FAR_2, c), b);
         [
-            times(s, 0.25, a),
-            times(s, -1.0 / 6.0, one),
-            times(s, -1.0 / 6.0, minus_one),
-            times(s, 1.0 / 24.0, plus(s, even, 2.0, b)),
-            times(s, 1.0 / 24.0, plus(s, even, -2.0, b)),
+            times(s, ZERO_WEIGHT, a),
+            times(s, NEAR_WEIGHT, near.0),
+            times(s, NEAR_WEIGHT, near.1),
+            times(s, FAR_WEIGHT, far.0),
+            times(s, FAR_WEIGHT, far.1),
             c,
         ]
     }
@@ -157,13 +180,9 @@ pub(super) struct KernelGradient;
 impl Map<6, 3> for KernelGradient {
     #[inline(always)]
     fn line<S: Simd>(s: S, [zero, a, b, c, d, infinity]: [S::f32s; 6]) -> [S::f32s; 3] {
-        let (near_even, near_odd) = sum_and_difference(s, a, b);
-        let (far_even, far_odd) = sum_and_difference(s, c, d);
-        let near_even = times(s, -1.0 / 6.0, near_even);
-        [
-            plus(s, plus(s, near_even, 1.0 / 24.0, far_even), 0.25, zero),
-            plus(s, times(s, -1.0 / 6.0, near_odd), 1.0 / 12.0, far_odd),
-            s.add_f32s(plus(s, near_even, 1.0 / 6.0, far_even), infinity),
-        ]
+        let near = sum_and_difference(s, times(s, NEAR_WEIGHT, a), times(s, NEAR_WEIGHT, b));
+        let far = sum_and_difference(s, times(s, FAR_WEIGHT, c), times(s, FAR_WEIGHT, d));
+        let sums = moments(s, near, far);
+        [plus(s, sums[0], ZERO_WEIGHT, zero), sums[1], s.add_f32s(sums[2], infinity)]
     }
 }
