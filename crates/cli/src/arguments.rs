@@ -90,6 +90,12 @@ pub(crate) struct TrainingJob {
 }
 
 impl TrainingJob {
+    /// A config that can be read only once, such as a pipe.
+    pub(crate) fn piped_config(&self) -> Option<&PathBuf> {
+        let is_piped = |path: &&PathBuf| !path.is_file() || path.as_os_str() == "/dev/stdin";
+        self.configs.iter().chain(&self.named_configs).find(is_piped)
+    }
+
     pub(crate) fn layers(&self) -> Result<Vec<Layer>> {
         let preset = self.preset.as_deref().map(separation::preset).transpose()?;
         let flags = [

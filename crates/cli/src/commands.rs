@@ -34,6 +34,11 @@ fn failure(error: Error) -> Failure {
 fn train(job: &TrainingJob, out: &Path, init: Option<&Path>, json: bool) -> Result<(), Failure> {
     let resolved = job.layers().and_then(|layers| Config::for_training(&layers));
     let config = resolved.map_err(failure)?.into_config();
+    if let Some(path) = job.piped_config().filter(|_| config.dist.devices > 1) {
+        let problem =
+            format!("each device reads {}, so it must be a file and not a pipe", path.display());
+        return Err(failure(Error::Config(problem)));
+    }
     let on_each_rank = |world: &dyn Collective| {
         let train = || separation::train(&config, out, init, world, &mut Terminal::new());
         let summary = config.runtime.run(world.world_size(), train)?;

@@ -6,7 +6,7 @@
 
 use candle_core::{DType, Device, Tensor, Var};
 use consort_dist::Collective;
-use consort_ops::Parameters;
+use consort_ops::{Parameters, sum_of_squares};
 
 use crate::Result;
 
@@ -30,24 +30,33 @@ impl<'a> BufferUpdate<'a> {
     /// Notes what a pass did to the buffers, and undoes it.
     pub(crate) fn collect(&mut self) -> Result<()> {
         for ((var, before), sum) in self.buffers.iter().zip(&mut self.changes) {
-            *sum = (&*sum + (var.detach() - before)?.to_dtype(DType::F32)?)?;
+            // An infinity that stayed as it was has not changed by NaN.
+            let change = (var.detach() - before)?.to_dtype(DType::F32)?;
+            *sum = var.detach().eq(before)?.where_cond(sum, &(&*sum + change)?)?;
             var.set(before)?;
         }
         self.passes += 1;
         Ok(())
     }
 
-    pub(crate) fn apply(mut self, collective: &dyn Collective) -> Result<()> {
+    /// Each buffer with its value after the step; `None` if a change is not finite.
+    pub(crate) fn reduce(
+        mut self,
+        collective: &dyn Collective,
+    ) -> Result<Option<Vec<(&'a Var, Tensor)>>> {
         if self.buffers.is_empty() {
-            return Ok(());
+            return Ok(Some(Vec::new()));
         }
         self.changes.push(Tensor::new(self.passes as f32, &Device::Cpu)?);
         collective.all_reduce(&mut self.changes)?;
         let passes = &self.changes[self.buffers.len()];
-        for ((var, before), sum) in self.buffers.iter().zip(&self.changes) {
+        for ((_, value), sum) in self.buffers.iter_mut().zip(&self.changes) {
             let mean = sum.broadcast_div(&passes.to_device(sum.device())?)?;
-            var.set(&(before + mean.to_dtype(before.dtype())?)?)?;
+            if !sum_of_squares(&mean)?.is_finite() {
+                return Ok(None);
+            }
+            *value = (&*value + mean.to_dtype(value.dtype())?)?;
         }
-        Ok(())
+        Ok(Some(self.buffers))
     }
 }

@@ -43,7 +43,7 @@ pub enum Error {
     },
     /// Too many steps in a row were not finite.
     #[error(
-        "the loss or its gradient was not finite in {count} steps in a row, up to step {step}; \
+        "the loss, its gradient or a buffer was not finite in {count} steps in a row, up to step {step}; \
          none of them reached the weights. Lower optimizer.lr or set optimizer.grad_clip, \
          and check the data"
     )]

@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, checkpoint::CONFIG};
+use crate::{CheckpointStore, Error, Progress, Result, checkpoint::CONFIG};
 
 const METRICS: &str = "metrics.jsonl";
 const LOCK: &str = ".lock";
@@ -27,7 +27,7 @@ impl RunFiles {
         let unwritable = |error: io::Error| refusal(format!("{error}; choose another folder"));
         let open =
             |name| File::options().create(true).read(true).append(true).open(folder.join(name));
-        let is_new = !folder.join(LOCK).exists() && !folder.join("checkpoints").exists();
+        let is_new = !folder.join(LOCK).exists() && !CheckpointStore::of_run(folder).has_any();
         if let Some(name) =
             [CONFIG, METRICS].iter().find(|name| is_new && folder.join(name).exists())
         {
@@ -52,13 +52,12 @@ impl RunFiles {
         })
     }
 
-    /// Writes the config, and drops the log's lines after `last_step`, whose work is to be redone.
-    pub(crate) fn begin(&mut self, config: &str, last_step: Option<u64>) -> Result<()> {
+    /// Writes the config, and drops the log's lines after `resumed`, whose work is to be redone.
+    pub(crate) fn begin(&mut self, config: &str, resumed: Option<&Progress>) -> Result<()> {
         let (path, unfinished) = (self.folder.join(CONFIG), self.folder.join(".config.unfinished"));
         let replace = fs::write(&unfinished, config).and_then(|()| fs::rename(&unfinished, &path));
         replace.map_err(Error::io("write", &path))?;
-        let rewind =
-            bytes_up_to(&self.metrics, last_step).and_then(|len| self.metrics.set_len(len));
+        let rewind = bytes_up_to(&self.metrics, resumed).and_then(|len| self.metrics.set_len(len));
         self.logged(rewind)
     }
 
@@ -78,18 +77,24 @@ impl RunFiles {
     }
 }
 
-/// The length of the log up to its last whole line of a step no later than `last_step`.
-fn bytes_up_to(log: &File, last_step: Option<u64>) -> io::Result<u64> {
+/// The length of the log up to its last whole line of work that `resumed` includes.
+fn bytes_up_to(log: &File, resumed: Option<&Progress>) -> io::Result<u64> {
     #[derive(Deserialize)]
     struct Line {
+        event: String,
         step: u64,
     }
+    let is_done = |Line { event, step }| {
+        let is_owed =
+            |at: &Progress| at.owes_validation && step == at.step && event == "validation";
+        resumed.is_some_and(|at| step <= at.step && !is_owed(at))
+    };
 
     let (mut reader, mut line) = (BufReader::new(log), Vec::new());
     let (mut read, mut kept) = (0, 0);
     while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         read += line.len() as u64;
-        if serde_json::from_slice(&line).is_ok_and(|Line { step }| Some(step) <= last_step) {
+        if serde_json::from_slice(&line).is_ok_and(is_done) {
             kept = read;
         }
         line.clear();

@@ -120,6 +120,9 @@ fn a_run_that_diverges_fails_with_status_1_and_saves_no_nan() {
     assert_eq!(outcome.status, Some(1), "{}", outcome.stderr);
     assert!(outcome.stderr.contains("not finite in 4 steps in a row"), "{}", outcome.stderr);
     assert!(!outcome.stderr.contains("(best)"), "{}", outcome.stderr);
+
+    // One such step leaves weights that are finite, but whose output is not.
+    project.succeed(&format!("{TRAIN} --set optimizer.lr=1e30 --set train.steps=1"));
     project.write_tone("song.wav", 0.2, 8000, 2);
     assert_eq!(project.run("separate run song.wav --out stems").status, Some(1));
     assert!(!project.path("stems/song/low.wav").exists());

@@ -90,12 +90,14 @@ impl Rank {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
 
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        // Or a program that the job starts could read what the supervisor sends.
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         let memory =
             File::options().read(true).write(true).open(format!("/dev/fd/{descriptor}"))?;
         let memory = SharedMemory::open(&memory, rank, world_size)?;
         let exchange =
             Mutex::new(Exchange { replies: BufReader::new(socket.try_clone()?), memory });
-        let status = Mutex::new(Status { activity: "starting".into(), ..Status::default() });
+        let status = Mutex::default();
         Ok(Self { rank, world_size, reports: Mutex::new(socket), exchange, status })
     }
 

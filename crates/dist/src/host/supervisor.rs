@@ -100,7 +100,7 @@ impl Process {
                 _ => thread::sleep(PULSE / 100),
             }
         }
-        "it closed its standard input".to_owned()
+        "it closed its socket".to_owned()
     }
 }
 

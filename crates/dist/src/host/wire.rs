@@ -23,13 +23,19 @@ pub(super) enum Report {
     Failed(Failure),
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Status {
     pub(super) step: u64,
     pub(super) activity: String,
     pub(super) announcements: u64,
     /// The processor time of all its threads so far.
     pub(super) cpu_secs: f64,
+}
+
+impl Default for Status {
+    fn default() -> Self {
+        Self { step: 0, activity: "starting".to_owned(), announcements: 0, cpu_secs: 0.0 }
+    }
 }
 
 /// All that must be equal among the ranks that meet in a collective operation.

@@ -7,6 +7,7 @@ use super::{
 
 /// The keys under which trainers put the state dict, beside their other state.
 const WRAPPERS: [&str; 3] = ["model_state_dict", "state_dict", "state"];
+const MAX_NAME_BYTES: usize = 1024;
 const MAX_DIMENSIONS: usize = 16;
 
 /// Where a tensor's elements lie in one of the archive's storages.
@@ -51,7 +52,8 @@ impl<'a> Pickle<'a> {
 
     fn text(&self, id: Id) -> Option<&'a str> {
         let (Value::Text(text) | Value::Global { name: text, .. }) = self[id] else { return None };
-        str::from_utf8(text).ok()
+        // Bounded, since a pickle can refer to one long text millions of times.
+        (text.len() <= MAX_NAME_BYTES).then(|| str::from_utf8(text).ok())?
     }
 
     fn sequence(&self, id: Id) -> Option<&[Id]> {

@@ -1,7 +1,7 @@
 //! Separating audio files into folders of stems.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
 };
@@ -23,13 +23,7 @@ pub fn separate_files(
     mut on_written: impl FnMut(&Path),
 ) -> Result<()> {
     let planned = plan(inputs, out)?;
-    let DataConfig { train, valid, .. } = &model.config().data;
-    let is_song = |folder: &&PathBuf| train.iter().chain(valid).any(|data| is_inside(folder, data));
-    if let Some(folder) = planned.keys().find(is_song).map(|folder| folder.display()) {
-        let problem =
-            format!("{folder} is in the model's data, whose true stems would be overwritten");
-        return Err(Error::Input(format!("{problem}; choose another --out")));
-    }
+    protect_recordings(model, &planned)?;
     for (folder, file) in planned {
         fs::create_dir_all(&folder).map_err(|error| {
             Error::Input(format!(
@@ -45,7 +39,7 @@ pub fn separate_files(
             return Err(Error::Failed(format!("the model's output for {path} is not finite")));
         }
         for (name, stem) in model.config().targets().iter().zip(stems) {
-            let path = folder.join(format!("{name}.wav"));
+            let path = stem_path(&folder, name);
             write_wav(&path, stem.view(), sample_rate)
                 .map_err(|error| Error::Failed(error.to_string()))?;
             on_written(&path);
@@ -82,6 +76,33 @@ fn plan(inputs: &[PathBuf], out: &Path) -> Result<BTreeMap<PathBuf, AudioFile>> 
         }
     }
     Ok(planned)
+}
+
+/// Earlier stems may be replaced, but neither an input nor the stems that the model learnt from.
+fn protect_recordings(model: &Model, planned: &BTreeMap<PathBuf, AudioFile>) -> Result<()> {
+    let DataConfig { train, valid, .. } = &model.config().data;
+    let is_song = |folder: &&PathBuf| train.iter().chain(valid).any(|data| is_inside(folder, data));
+    if let Some(folder) = planned.keys().find(is_song).map(|folder| folder.display()) {
+        let problem =
+            format!("{folder} is in the model's data, whose true stems would be overwritten");
+        return Err(Error::Input(format!("{problem}; choose another --out")));
+    }
+    let sources: BTreeSet<_> =
+        planned.values().filter_map(|file| file.path().canonicalize().ok()).collect();
+    for folder in planned.keys() {
+        let mut paths = model.config().targets().iter().map(|stem| stem_path(folder, stem));
+        if let Some(path) =
+            paths.find(|path| path.canonicalize().is_ok_and(|path| sources.contains(&path)))
+        {
+            let problem = format!("the input {} would be overwritten", path.display());
+            return Err(Error::Input(format!("{problem}; choose another --out")));
+        }
+    }
+    Ok(())
+}
+
+fn stem_path(folder: &Path, stem: &str) -> PathBuf {
+    folder.join(format!("{stem}.wav"))
 }
 
 fn is_inside(path: &Path, folder: &Path) -> bool {

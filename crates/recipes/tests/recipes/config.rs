@@ -91,6 +91,11 @@ fn counts_follow_later_layers_unless_the_result_is_set_outright() {
         (8, Some(2), 5)
     );
     assert_eq!(counts(&["batch.micro=1"]), (12, Some(1), 2510));
+    assert_eq!(counts(&["dist.devices=2"]), (24, Some(3), 2510));
+
+    let alone =
+        Layer::assignments(&["training.batch_size=2", "training.gradient_accumulation_steps=3"]);
+    assert_eq!(Config::for_training(&[alone.unwrap()]).unwrap().into_config().batch.global, 6);
 }
 
 #[test]

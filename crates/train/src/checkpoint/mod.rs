@@ -34,6 +34,8 @@ pub struct Progress {
     pub scoring: String,
     /// The steps that were the best on earlier validation sets. Their checkpoints are kept.
     pub former_bests: Vec<u64>,
+    /// Whether this step's validation failed, and so is the first thing to do on resuming.
+    pub owes_validation: bool,
     /// How many of the latest steps were skipped as not finite.
     pub skipped_in_a_row: u64,
     /// The schedule's state.

@@ -77,7 +77,9 @@ impl CheckpointStore {
         config: &str,
     ) -> Result<PathBuf> {
         for parameter in parameters.iter() {
-            if !sum_of_squares(&parameter.var)?.is_finite() {
+            // A buffer may be a mask of infinities.
+            let squares = sum_of_squares(&parameter.var)?;
+            if squares.is_nan() || (squares.is_infinite() && parameter.is_trainable) {
                 let name = parameter.name.clone();
                 return Err(Error::NonFiniteWeight { name, step: progress.step });
             }
@@ -89,8 +91,13 @@ impl CheckpointStore {
             fs::create_dir_all(&unfinished)?;
             super::write(&unfinished, progress, parameters.weights(), optimizer_state, config)?;
             sync_folder(&unfinished)?;
+            // An earlier one of this step stays on disk until the new one has its name.
+            let replaced = path.with_extension("replaced");
+            if path.exists() {
+                remove_if_there(&replaced).and_then(|()| fs::rename(&path, &replaced))?;
+            }
             fs::rename(&unfinished, &path)?;
-            sync_folder(&self.folder)
+            sync_folder(&self.folder).and_then(|()| remove_if_there(&replaced))
         };
         // What was written is of no use, and may be what fills the disk.
         let discard = |_: &io::Error| drop(remove_if_there(&unfinished));
@@ -128,6 +135,11 @@ impl CheckpointStore {
             fs::rename(&path, aside).map_err(Error::io("rename", &path))?;
         }
         Ok(())
+    }
+
+    pub(crate) fn has_any(&self) -> bool {
+        self.steps()
+            .is_ok_and(|steps| steps.iter().any(|&step| Checkpoint::is_at(&self.path(step))))
     }
 
     fn steps(&self) -> Result<BTreeSet<u64>> {

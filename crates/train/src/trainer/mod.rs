@@ -95,6 +95,10 @@ impl<'a, T: Task> Trainer<'a, T> {
         self.open()?;
         self.check_agreement()?;
         let steps_done = self.progress.step;
+        if self.progress.owes_validation {
+            self.validate()?;
+            self.checkpoint()?;
+        }
         if steps_done >= train.steps {
             return Ok(self.finish(steps_done));
         }
@@ -113,13 +117,16 @@ impl<'a, T: Task> Trainer<'a, T> {
             (self.progress.step, self.progress.skipped_in_a_row) = (step, skipped);
             self.files.iter_mut().try_for_each(|files| files.log(&record))?;
             self.emit(Event::Step(record));
-            if skipped >= train.max_skipped.min(train.steps) {
+            // A run that ends on skipped steps cannot show that it would have recovered.
+            let is_last = step == train.steps;
+            if skipped >= train.max_skipped.min(if is_last { step.min(2) } else { u64::MAX }) {
                 return Err(Error::Diverged { step, count: skipped });
             }
 
-            let is_due = |every: u64| step % every == 0 || step == train.steps;
+            let is_due = |every: u64| step % every == 0 || is_last;
             let is_best = is_due(validation.every) && self.validate()?;
-            if is_best || is_due(checkpoint.every) {
+            // Weights that give no finite step must not push healthy checkpoints out.
+            if is_best || is_last || (is_due(checkpoint.every) && skipped == 0) {
                 self.checkpoint()?;
             } else if is_due(AGREEMENT_EVERY) {
                 self.check_agreement()?;
@@ -128,7 +135,6 @@ impl<'a, T: Task> Trainer<'a, T> {
         Ok(self.finish(steps_done))
     }
 
-    /// A step's batches. If any rank lacks them, the steps so far are saved before the run ends.
     fn load(
         &mut self,
         step: u64,
@@ -140,17 +146,22 @@ impl<'a, T: Task> Trainer<'a, T> {
         let fingerprints =
             gather(self.collective, &loaded.as_ref().ok().map(|own| own.fingerprint))?;
         if fingerprints.contains(&None) {
-            if step > 1 {
-                self.collective.announce(step - 1, "saving");
-                self.checkpoint()?;
-            }
-            // The ranks that have their batches wait here, for those that lack them to say why.
-            loaded.as_ref().map_or(Ok(()), |_| self.collective.barrier())?;
+            self.save_before_failing(loaded.is_err())?;
         } else if let Some(rank) = fingerprints.iter().position(|own| *own != fingerprints[0]) {
             let difference = format!("rank {rank} drew another global batch than rank 0");
             return Err(Error::Disagreement { step, difference });
         }
         loaded.map_err(Error::Task)
+    }
+
+    /// Keeps the steps so far when some rank cannot read its data. It returns on those ranks, to
+    /// let them say why; the others wait here for the end of the job.
+    fn save_before_failing(&mut self, has_failed_here: bool) -> Result<()> {
+        self.collective.announce(self.progress.step, "stopping");
+        if self.progress.step > 0 {
+            self.checkpoint()?;
+        }
+        if has_failed_here { Ok(()) } else { Ok(self.collective.barrier()?) }
     }
 
     fn step(&mut self, step: u64, batches: &mut Batches<T::Batch>) -> Result<StepRecord> {
@@ -169,10 +180,11 @@ impl<'a, T: Task> Trainer<'a, T> {
         let reduced = accumulator.reduce(parameters, self.collective, max_norm)?;
 
         let lr = self.settings.optimizer.lr * self.schedule.factor(step);
-        let skipped = reduced.gradients.is_none();
-        if let Some(gradients) = reduced.gradients {
+        let update = reduced.gradients.zip(buffers.reduce(self.collective)?);
+        let skipped = update.is_none();
+        if let Some((gradients, buffers)) = update {
             self.optimizer.step(gradients, lr)?;
-            buffers.apply(self.collective)?;
+            buffers.iter().try_for_each(|(buffer, value)| buffer.set(value))?;
         }
         Ok(StepRecord {
             step,
@@ -192,15 +204,28 @@ impl<'a, T: Task> Trainer<'a, T> {
     fn validate(&mut self) -> Result<bool> {
         let (task, step) = (self.task, self.progress.step);
         let (items, criterion) = (task.validation_items(), task.criterion());
+        if std::mem::take(&mut self.progress.owes_validation) {
+            self.saved_step = None;
+        }
         if items == 0 {
             return Ok(false);
         }
         let costs: Vec<u64> = (0..items).map(|item| task.validation_cost(item)).collect();
+        let mut failure = None;
         let record = validate(step, &costs, self.collective, |item| {
             self.collective.announce(step, &format!("validating item {} of {items}", item + 1));
             self.emit(Event::Validating { item, items });
-            task.score(item)
+            let scores =
+                failure.is_none().then(|| task.score(item).map_err(|error| failure = Some(error)));
+            Ok(scores.and_then(Result::ok).unwrap_or_default())
         })?;
+        if gather(self.collective, &failure.is_some())?.contains(&true) {
+            self.progress.owes_validation = true;
+            self.save_before_failing(failure.is_some())?;
+            return Err(Error::Task(
+                failure.unwrap_or_else(|| "another rank cannot validate".into()),
+            ));
+        }
         let metric = criterion.metric().to_owned();
         let Some(&score) = record.metrics.get(&metric) else {
             let names: Vec<_> = record.metrics.keys().collect();

@@ -15,7 +15,8 @@ impl<T: Task> Trainer<'_, T> {
         if let Some(checkpoint) = self.store.last()? {
             self.restore(&checkpoint)?;
         }
-        let has_work = self.progress.step < self.settings.train.steps;
+        let has_work =
+            self.progress.step < self.settings.train.steps || self.progress.owes_validation;
         if has_work {
             self.review_best();
         }
@@ -23,7 +24,7 @@ impl<T: Task> Trainer<'_, T> {
         self.collective.barrier()?;
         if let Some(files) = self.files.as_mut().filter(|_| has_work) {
             self.store.set_aside_after(self.progress.step)?;
-            files.begin(&self.config, self.saved_step)?;
+            files.begin(&self.config, self.saved_step.map(|_| &self.progress))?;
         }
         Ok(())
     }
@@ -77,7 +78,9 @@ impl<T: Task> Trainer<'_, T> {
             let parameters = self.task.parameters();
             let path =
                 self.store.save(&self.progress, parameters, &*self.optimizer, &self.config)?;
-            self.store.prune(self.settings.checkpoint.keep)?;
+            if self.progress.skipped_in_a_row == 0 {
+                self.store.prune(self.settings.checkpoint.keep)?;
+            }
             self.emit(Event::Saved(path));
         }
         self.saved_step = Some(step);

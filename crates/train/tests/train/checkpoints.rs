@@ -65,6 +65,21 @@ fn data_that_fails_costs_no_finished_step() {
 }
 
 #[test]
+fn a_validation_that_fails_costs_no_step_and_is_made_up_for() {
+    for step in [4, 8, 12] {
+        let ((task, settings), run) = (plan(), tempdir().unwrap());
+        let task = task.with(|task| task.step_without_validation_data = Some(step));
+        assert_eq!(
+            task.train(&settings, run.path()).unwrap_err().to_string(),
+            "the song went away"
+        );
+        let task = plan().0.with(|task| task.step.set(step));
+        assert_eq!(task.train(&settings, run.path()).unwrap().new_steps, 12 - step);
+        assert_equals_unbroken_run(run.path());
+    }
+}
+
+#[test]
 fn a_best_from_another_validation_set_is_kept_but_not_compared_with() {
     let ((task, settings), run) = (plan(), tempdir().unwrap());
     fail_at(8, run.path());
@@ -141,6 +156,7 @@ fn a_folder_in_use_or_with_someone_elses_config_is_refused() {
     assert!(refusals[0].contains("another process"), "{refusals:?}");
 
     let project = tempdir().unwrap();
+    fs::create_dir(project.path().join("checkpoints")).unwrap();
     fs::write(project.path().join("config.toml"), "# mine").unwrap();
     assert!(matches!(resume(project.path()), Err(Error::RunFolder { .. })));
     assert_eq!(fs::read_to_string(project.path().join("config.toml")).unwrap(), "# mine");

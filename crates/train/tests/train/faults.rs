@@ -34,6 +34,27 @@ fn only_skips_in_a_row_stop_a_run() {
 }
 
 #[test]
+fn a_run_that_has_diverged_keeps_its_healthy_checkpoints_and_does_not_finish() {
+    for steps in [7, 30] {
+        let (task, run) = (Regression::new(), tempdir().unwrap());
+        let task =
+            task.with(|task| (task.steps_with_nan, task.validation_items) = ((5..30).collect(), 0));
+        let error = task.train(&settings(steps, 2), run.path()).unwrap_err();
+        assert!(matches!(error, Error::Diverged { .. }), "{error}");
+        assert_eq!(checkpoint_names(run.path()), ["step-2", "step-4"]);
+    }
+}
+
+#[test]
+fn a_buffer_that_overflows_skips_its_step() {
+    let (task, run) =
+        (Regression::new().with(|task| task.overflowing_step = Some(2)), tempdir().unwrap());
+    task.train(&settings(3, 3), run.path()).unwrap();
+    assert!(task.total_input().is_finite());
+    assert_eq!(logged(run.path(), "step", "/skipped"), [Value::Null, json!(true), Value::Null]);
+}
+
+#[test]
 fn a_score_that_is_not_finite_is_never_the_best() {
     let scores = vec![f64::NAN, -5.0, f64::INFINITY, -3.0, f64::NAN, -4.0, f64::NAN];
     let (task, run) =

@@ -24,10 +24,13 @@ pub(crate) struct Regression {
     /// Where the run ends without a chance to save, as if it were killed.
     pub(crate) failing_step: Option<u64>,
     pub(crate) step_without_data: Option<u64>,
+    pub(crate) step_without_validation_data: Option<u64>,
+    /// Where the buffer overflows, though the loss does not.
+    pub(crate) overflowing_step: Option<u64>,
     pub(crate) validation_items: usize,
     /// The score after each step, in place of the measured one.
     pub(crate) scripted_scores: Vec<f64>,
-    step: std::cell::Cell<u64>,
+    pub(crate) step: std::cell::Cell<u64>,
 }
 
 impl Regression {
@@ -37,6 +40,7 @@ impl Regression {
         let weight = init.layer_weight("weight", &[1, FEATURES]).unwrap();
         let total_input =
             init.buffer("total_input", &Tensor::new(0f32, &Device::Cpu).unwrap()).unwrap();
+        init.buffer("mask", &Tensor::new(f32::NEG_INFINITY, &Device::Cpu).unwrap()).unwrap();
         Self {
             parameters,
             weight,
@@ -45,6 +49,8 @@ impl Regression {
             steps_with_nan: Vec::new(),
             failing_step: None,
             step_without_data: None,
+            step_without_validation_data: None,
+            overflowing_step: None,
             validation_items: 3,
             scripted_scores: Vec::new(),
             step: 0.into(),
@@ -108,7 +114,9 @@ impl Task for Regression {
         if self.failing_step == Some(self.step.get()) {
             return Err("the model broke".into());
         }
-        self.total_input.set(&(self.total_input.detach() + inputs.sum_all()?)?)?;
+        let extra =
+            if self.overflowing_step == Some(self.step.get()) { f64::INFINITY } else { 0.0 };
+        self.total_input.set(&((self.total_input.detach() + inputs.sum_all()?)? + extra)?)?;
         Ok(Loss::mean_of(self.error(tape, inputs)?, inputs.dim(0)?))
     }
 
@@ -117,6 +125,9 @@ impl Task for Regression {
     }
 
     fn score(&self, item: usize) -> TaskResult<Metrics> {
+        if self.step_without_validation_data == Some(self.step.get()) {
+            return Err("the song went away".into());
+        }
         let error = self.error(&Tape::inference(), &self.inputs(0, item..item + 1)?)?;
         let measured = -f64::from(error.detach().to_scalar::<f32>()?);
         let scripted = self.scripted_scores.get((self.step.get() as usize).wrapping_sub(1));

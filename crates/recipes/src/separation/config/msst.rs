@@ -225,12 +225,17 @@ impl Counts {
             else {
                 continue;
             };
-            let Some(value) = value else {
-                let (origin, needed) = (origin, sources[0]);
-                let advice = format!("set that too, or set {key} instead");
-                return Err(Error::Config(format!(
-                    "{source} (from {origin}) needs {needed}; {advice}"
-                )));
+            let value = match value {
+                Some(value) => value,
+                // Steps that are set as such do not depend on how many batches make one.
+                None if *source == ACCUMULATION && key != "batch.global" => continue,
+                None => {
+                    let (needed, advice) =
+                        (sources[0], format!("set that too, or replace it with {key}"));
+                    return Err(Error::Config(format!(
+                        "{source} (from {origin}) needs {needed}; {advice}"
+                    )));
+                }
             };
             entries.push(Entry {
                 key: key.to_owned(),
