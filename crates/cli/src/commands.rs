@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_dist::{Collective, Failure, launch};
+use consort_dist::{Collective, Failure, Solo, launch};
 use consort_recipes::{
     Error, Result, Trained,
     separation::{self, Config, Model},
@@ -41,7 +41,7 @@ fn train(job: &TrainingJob, out: &Path, init: Option<&Path>, json: bool) -> Resu
     }
     let on_each_rank = |world: &dyn Collective| {
         let train = || separation::train(&config, out, init, world, &mut Terminal::new());
-        let summary = config.runtime.run(world.world_size(), train)?;
+        let summary = config.runtime.run(world, train)?;
         match (world.rank(), json) {
             (0, true) => print(json!(summary)),
             (0, false) => print(describe(&summary, out)),
@@ -59,7 +59,7 @@ fn train(job: &TrainingJob, out: &Path, init: Option<&Path>, json: bool) -> Resu
 fn validate(job: &InferenceJob, valid: &[PathBuf], json: bool) -> Result<()> {
     let (model, step) = load(job, valid)?;
     let show_song = |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
-    let record = model.config().runtime.run(1, || separation::validate(&model, step, show_song))?;
+    let record = model.config().runtime.run(&Solo, || separation::validate(&model, step, show_song))?;
     match json {
         true => {
             print(serde_json::to_string(&record).map_err(|error| Error::Failed(error.to_string()))?)
@@ -72,7 +72,7 @@ fn separate(job: &InferenceJob, inputs: &[PathBuf], out: &Path) -> Result<()> {
     let (model, _) = load(job, &[])?;
     // The stems matter more than the list of them.
     let show_file = |path: &Path| drop(print(path.display()));
-    model.config().runtime.run(1, || separation::separate_files(&model, inputs, out, show_file))
+    model.config().runtime.run(&Solo, || separation::separate_files(&model, inputs, out, show_file))
 }
 
 fn config(job: &TrainingJob, json: bool) -> Result<()> {
@@ -92,7 +92,7 @@ fn load(job: &InferenceJob, valid: &[PathBuf]) -> Result<(Model, u64)> {
     let config =
         Config::for_inference(&job.layers(trained.config().cloned(), valid)?)?.into_config();
     tracing::info!("weights: {path}");
-    Ok((config.runtime.run(1, || Model::load(&config, &trained))?, trained.step()))
+    Ok((config.runtime.run(&Solo, || Model::load(&config, &trained))?, trained.step()))
 }
 
 fn describe(summary: &Summary, run: &Path) -> String {

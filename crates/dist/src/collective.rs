@@ -1,5 +1,7 @@
 //! The operations through which ranks agree, and the world of one.
 
+use std::sync::Arc;
+
 use candle_core::Tensor;
 
 use crate::{Error, Result};
@@ -12,7 +14,19 @@ pub trait Collective: Sync {
     /// The number of ranks.
     fn world_size(&self) -> usize;
 
-    /// Replaces each tensor with its sum over all ranks. Every rank gets the same bits.
+    /// This process's place among the ranks of its host, which is the number of its GPU.
+    fn local_rank(&self) -> usize {
+        self.rank()
+    }
+
+    /// This rank's share of the cores that its host lets it use.
+    fn threads(&self) -> usize {
+        (usable_cores() / self.world_size()).max(1)
+    }
+
+    /// Replaces each `f32` tensor with its sum over all ranks. Every rank gets the same bits.
+    ///
+    /// Tensors on a GPU must not await work that another thread has queued.
     fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()>;
 
     /// Every rank's bytes, in the order of the ranks. Their lengths may differ.
@@ -35,6 +49,19 @@ pub trait Collective: Sync {
     /// It counts as progress, and is shown if the job stalls. Ranks that meet in a collective
     /// operation must be at the same step.
     fn announce(&self, _step: u64, _activity: &str) {}
+
+    /// Gives a way to ask what this rank's other threads are doing, as in `reading a.wav`.
+    ///
+    /// It is asked several times a second, and the answer is shown if the job stalls.
+    fn announce_background(&self, _background: Background) {}
+}
+
+/// Tells what a rank's background threads are doing now; nothing, if they are idle.
+pub type Background = Arc<dyn Fn() -> String + Send + Sync>;
+
+/// This count respects the affinity mask and a cgroup's quota.
+pub(crate) fn usable_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// A world of one rank.

@@ -1,5 +1,7 @@
 //! How a job can fail.
 
+use crate::StopSignal;
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -45,6 +47,15 @@ impl Error {
     pub fn is_bad_input(&self) -> bool {
         matches!(self, Self::Setting { .. } | Self::Job(Failure { is_bad_input: true, .. }))
     }
+
+    /// What a program should exit with: 2 for bad input, 128 plus the number of a signal that
+    /// stopped the job, and otherwise 1.
+    pub fn exit_status(&self) -> u8 {
+        match self {
+            Self::Job(Failure { signal: Some(signal), .. }) => signal.exit_status(),
+            _ => 1 + u8::from(self.is_bad_input()),
+        }
+    }
 }
 
 /// An error as it travels between processes. Any error turns into one with `?`.
@@ -55,12 +66,14 @@ pub struct Failure {
     pub message: String,
     /// What [`Error::is_bad_input`] will say; false unless it is set.
     pub is_bad_input: bool,
+    /// The signal that stopped the job, if that is all that happened to it.
+    pub signal: Option<StopSignal>,
 }
 
 impl Failure {
     /// A failure with this text.
     pub fn new(message: impl ToString) -> Self {
-        Self { message: message.to_string(), is_bad_input: false }
+        Self { message: message.to_string(), is_bad_input: false, signal: None }
     }
 }
 

@@ -1,8 +1,8 @@
 //! Starting the processes of a data-parallel job, watching them, and letting them agree.
 //!
 //! Code that is written against [`Collective`] runs unchanged on any number of ranks. [`launch`]
-//! runs it on several processes of one host, and ends them all if one dies, freezes or falls out
-//! of step.
+//! runs it on processes that it starts, or that `mpiexec`, `srun` or `torchrun` have started, and
+//! ends them all if one dies, freezes or falls out of step.
 //!
 //! ```
 //! use consort_dist::{Settings, launch};
@@ -20,9 +20,13 @@
 mod collective;
 mod error;
 #[cfg(unix)]
-mod host;
+mod job;
 mod launch;
+mod settings;
+mod signals;
 
-pub use collective::{Collective, Solo};
+pub use collective::{Background, Collective, Solo};
 pub use error::{Error, Failure, Result};
-pub use launch::{Settings, launch, relay_message};
+pub use launch::{launch, relay_message};
+pub use settings::{Backend, Settings};
+pub use signals::{StopSignal, StopSignals};

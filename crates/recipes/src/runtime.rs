@@ -1,5 +1,6 @@
 //! The threads and kernels of a process.
 
+use consort_dist::Collective;
 use consort_ops::Kernels;
 use serde::{Deserialize, Serialize};
 
@@ -19,14 +20,15 @@ pub struct Runtime {
 impl Runtime {
     pub(crate) const MAX_THREADS: usize = 1024;
 
-    /// Runs `job` on a pool of these threads, with these kernels. `ranks` processes share the host.
-    pub fn run<T: Send>(&self, ranks: usize, job: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let kernels = self.kernels()?;
-        // This count respects the affinity mask and a cgroup's quota.
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = self.threads.unwrap_or_else(|| (cores() / ranks.max(1)).max(1));
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(8 << 20).build();
-        let pool = pool.map_err(|error| {
+    /// Runs `job` on a pool of these threads, with these kernels, as one rank of `world`.
+    pub fn run<T: Send>(
+        &self,
+        world: &dyn Collective,
+        job: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        let (kernels, threads) = (self.kernels()?, self.threads.unwrap_or_else(|| world.threads()));
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(8 << 20);
+        let pool = pool.thread_name(|index| format!("kernel-{index}")).build().map_err(|error| {
             Error::Failed(format!("cannot start {threads} threads: {error}; lower runtime.threads"))
         })?;
         pool.install(|| kernels.scope(job))?

@@ -1,9 +1,9 @@
 //! Each way in which a job could hang ends it instead, naming the rank.
 
-use std::{thread, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
 use candle_core::{DType, Device, Tensor};
-use consort_dist::{Collective, Failure, Settings, relay_message};
+use consort_dist::{Collective, Failure, Settings, StopSignals, relay_message};
 use rustix::process::{Signal, getpid, getppid, kill_process};
 use tracing::Level;
 
@@ -23,14 +23,14 @@ fn with_rank_1(
     })
 }
 
-fn for_ever() -> Result<(), Failure> {
+pub(crate) fn for_ever() -> Result<(), Failure> {
     loop {
         thread::sleep(Duration::from_secs(3600));
     }
 }
 
 /// The signal may go to another thread first, so this one must not run on.
-fn receive(signal: Signal) -> Result<(), Failure> {
+pub(crate) fn receive(signal: Signal) -> Result<(), Failure> {
     kill_process(getpid(), signal)?;
     for_ever()
 }
@@ -57,9 +57,67 @@ fn a_frozen_rank() {
 fn a_stalled_rank() {
     let mut settings = on_ranks(3);
     (settings.stall_warning, settings.stall_timeout) = (1.0, 3.0);
-    let ending = with_rank_1(settings, |_| for_ever());
-    ending.is_error(&["rank 1 made no progress", "rank 1: loading at step 4"]);
+    let ending = with_rank_1(settings, |world| {
+        world.announce_background(Arc::new(|| "reading a.wav".to_owned()));
+        for_ever()
+    });
+    ending.is_error(&["rank 1 made no progress", "rank 1: loading at step 4, reading a.wav"]);
     assert!(ending.stderr.contains("rank 1 has made no progress"), "{}", ending.stderr);
+}
+
+#[test]
+fn a_stalled_world_of_one() {
+    let mut settings = on_ranks(1);
+    (settings.stall_warning, settings.stall_timeout) = (1.0, 2.0);
+    let ending = run(settings, |world| {
+        world.announce(4, "saving");
+        for_ever()
+    });
+    ending.is_error(&["rank 0 made no progress", "saving at step 4"]);
+    assert!(ending.stderr.contains("rank 0 has made no progress"), "{}", ending.stderr);
+}
+
+#[test]
+fn a_frozen_supervisor() {
+    let mut settings = on_ranks(2);
+    settings.timeout = 2.0;
+    let ending = run(settings, |world| {
+        let supervisor = getppid().unwrap();
+        kill_process(supervisor, Signal::STOP)?;
+        let outcome = std::iter::repeat_with(|| world.barrier()).find(Result::is_err);
+        // Once the other has given up too, which it need not have been first to do.
+        thread::sleep(Duration::from_millis(500));
+        kill_process(supervisor, Signal::CONT)?;
+        tracing::warn!("{}", outcome.unwrap().unwrap_err());
+        for_ever()
+    });
+    assert!(ending.stderr.contains("the supervisor is frozen"), "{}", ending.stderr);
+    assert!(!ending.has_succeeded);
+}
+
+#[test]
+fn a_signal_to_the_supervisor_reaches_every_rank() {
+    let ending = run(on_ranks(2), |world| {
+        let signals = StopSignals::catch();
+        world.barrier()?;
+        if world.rank() == 0 {
+            kill_process(getppid().unwrap(), Signal::USR1)?;
+        }
+        while signals.received().is_none() {
+            thread::sleep(Duration::from_millis(10));
+        }
+        Err(Failure::new(format!("heard {}", signals.received().unwrap())))
+    });
+    assert_eq!(ending.error.as_deref(), Some("heard SIGUSR1"));
+}
+
+#[test]
+fn a_signal_that_no_rank_listens_for_ends_the_job() {
+    let ending = with_rank_1(on_ranks(2), |_| {
+        kill_process(getppid().unwrap(), Signal::TERM)?;
+        for_ever()
+    });
+    assert_eq!(ending.error.as_deref(), Some("ended by SIGTERM"));
 }
 
 #[test]

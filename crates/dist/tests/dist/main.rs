@@ -1,6 +1,9 @@
-//! Tests on real processes. Each test runs itself again as the supervisor of its ranks.
+//! Tests on real processes. Each test runs itself again, as its ranks or their supervisor.
 #![cfg(target_os = "linux")]
 
 mod collectives;
 mod job;
+mod launchers;
 mod liveness;
+#[cfg(feature = "cuda")]
+mod nccl;

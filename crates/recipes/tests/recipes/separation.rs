@@ -61,7 +61,7 @@ fn train(config: &Config, run: &Path) -> Vec<StepRecord> {
         };
         separation::train(config, run, None, &Solo, &mut collect)
     };
-    config.runtime.run(1, job).unwrap();
+    config.runtime.run(&Solo, job).unwrap();
     steps
 }
 

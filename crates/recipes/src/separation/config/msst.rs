@@ -144,7 +144,7 @@ pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entr
             entries.push(entry);
         }
     }
-    count_devices(&mut entries);
+    count_devices(&mut entries)?;
     if purpose == Purpose::Inference {
         entries.retain(|entry| !["optimizer.name", "schedule.name"].contains(&entry.key.as_str()));
     }
@@ -155,14 +155,20 @@ pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entr
 }
 
 /// Upstream's batch is that of one device.
-fn count_devices(entries: &mut [Entry]) {
+fn count_devices(entries: &mut [Entry]) -> Result<()> {
     let count = |entry: &Entry| coerce(&entry.value, &0.into()).as_u64();
-    let devices = entries.iter().rfind(|entry| entry.key == "dist.devices").and_then(count);
+    let last = |key| entries.iter().rfind(|entry| entry.key == key);
+    let mut dist = consort_dist::Settings::default();
+    dist.devices = last("dist.devices").and_then(count).unwrap_or(1).max(1) as usize;
+    dist.ignore_launcher = last("dist.ignore_launcher")
+        .is_some_and(|entry| coerce(&entry.value, &false.into()) == true);
+    let devices = dist.world_size().map_err(|error| Error::Config(error.to_string()))? as u64;
     for entry in
         entries.iter_mut().filter(|entry| entry.key == "batch.global" && is_count(&entry.origin))
     {
-        entry.value = count(entry).unwrap_or(0).saturating_mul(devices.unwrap_or(1).max(1)).into();
+        entry.value = count(entry).unwrap_or(0).saturating_mul(devices).into();
     }
+    Ok(())
 }
 
 /// `None` for a key that only [`Counts`] reads.

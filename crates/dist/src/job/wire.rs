@@ -1,32 +1,45 @@
-//! What a rank and its supervisor say to each other.
+//! What a rank and the hub say to each other.
 
 use std::{
     fmt,
-    io::{self, Read, Write},
+    io::{self, Read},
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::Failure;
+use crate::{Failure, StopSignal};
 
-/// The time between a rank's heartbeats.
+/// The time between heartbeats, in both directions.
 pub(super) const PULSE: Duration = Duration::from_millis(200);
 
 /// From a rank. A frame of payload follows each, empty unless it is a call that gathers.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Report {
     Heartbeat(Status),
-    /// The rank now waits for a frame from each rank, in order.
+    /// The rank now waits for a reply.
     Call(Call),
     Warning(String),
     Failed(Failure),
+}
+
+/// From the hub, to every rank. A frame of payload follows each.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Notice {
+    Heartbeat,
+    /// The payload has a frame from each rank, in order, or the one frame of their sum.
+    Reply,
+    /// The supervisor has received this signal.
+    Stop(StopSignal),
+    /// The job is over, and rank 0 will say why.
+    Verdict(Failure),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Status {
     pub(super) step: u64,
     pub(super) activity: String,
+    pub(super) background: String,
     pub(super) announcements: u64,
     /// The processor time of all its threads so far.
     pub(super) cpu_secs: f64,
@@ -34,7 +47,8 @@ pub(super) struct Status {
 
 impl Default for Status {
     fn default() -> Self {
-        Self { step: 0, activity: "starting".to_owned(), announcements: 0, cpu_secs: 0.0 }
+        let (activity, background) = ("starting".to_owned(), String::new());
+        Self { step: 0, activity, background, announcements: 0, cpu_secs: 0.0 }
     }
 }
 
@@ -49,7 +63,10 @@ pub(super) struct Call {
 pub(super) enum Operation {
     AllReduce {
         lengths: Vec<usize>,
+        is_through_nccl: bool,
     },
+    /// A piece of an all-reduce, whose elements are in the payload.
+    Sum,
     AllGather,
     Broadcast {
         root: usize,
@@ -62,13 +79,15 @@ pub(super) enum Operation {
 impl fmt::Display for Call {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.operation {
-            Operation::AllReduce { lengths } if lengths.len() <= 4 => {
-                write!(formatter, "an all-reduce of {lengths:?} elements")
+            Operation::AllReduce { lengths, is_through_nccl } => {
+                let size = match (lengths.len(), lengths.iter().sum::<usize>()) {
+                    (0..=4, _) => format!("{lengths:?} elements"),
+                    (tensors, elements) => format!("{elements} elements in {tensors} tensors"),
+                };
+                let place = if *is_through_nccl { " on its GPU" } else { "" };
+                write!(formatter, "an all-reduce of {size}{place}")
             }
-            Operation::AllReduce { lengths } => {
-                let (tensors, elements) = (lengths.len(), lengths.iter().sum::<usize>());
-                write!(formatter, "an all-reduce of {elements} elements in {tensors} tensors")
-            }
+            Operation::Sum => write!(formatter, "an all-reduce"),
             Operation::AllGather => write!(formatter, "an all-gather"),
             Operation::Broadcast { root } => write!(formatter, "a broadcast from rank {root}"),
             Operation::Barrier => write!(formatter, "a barrier"),
@@ -98,14 +117,17 @@ pub(super) fn read_frame(stream: &mut impl Read) -> io::Result<Vec<u8>> {
     }
 }
 
-pub(super) fn write_report(
-    stream: &mut impl Write,
-    report: &Report,
-    payload: &[u8],
-) -> io::Result<()> {
-    stream.write_all(&frames([&serde_json::to_vec(report)?, payload]))
+pub(super) fn encode(message: &impl Serialize, payload: &[u8]) -> Vec<u8> {
+    let message = serde_json::to_vec(message).expect("messages have only names as keys");
+    frames([&message, payload])
 }
 
-pub(super) fn read_report(stream: &mut impl Read) -> io::Result<(Report, Vec<u8>)> {
+pub(super) fn read_message<T: DeserializeOwned>(
+    stream: &mut impl Read,
+) -> io::Result<(T, Vec<u8>)> {
     Ok((serde_json::from_slice(&read_frame(stream)?)?, read_frame(stream)?))
+}
+
+pub(super) fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes))
 }

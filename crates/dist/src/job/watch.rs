@@ -1,9 +1,9 @@
-//! The supervisor's judgement, apart from processes and clocks: when a collective operation is
+//! The hub's judgement, apart from processes and clocks: when a collective operation is
 //! complete, and when a rank is dead, frozen, stalled or out of step.
 
 use std::collections::HashSet;
 
-use super::wire::{Call, Operation, Report, Status, frames};
+use super::wire::{Call, Operation, Report, Status, floats, frames};
 use crate::{Failure, Settings};
 
 /// How long the other ranks have to fail too, or to write what they were writing, after one fails.
@@ -64,8 +64,8 @@ impl Rank {
 }
 
 impl Watch {
-    pub(super) fn new(settings: &Settings) -> Self {
-        let ranks = (0..settings.devices).map(|_| Rank::default()).collect();
+    pub(super) fn new(settings: &Settings, world_size: usize) -> Self {
+        let ranks = (0..world_size).map(|_| Rank::default()).collect();
         Self { settings: settings.clone(), ranks, warnings: HashSet::new(), first_failure: None }
     }
 
@@ -136,7 +136,7 @@ impl Watch {
         if let Some(index) = self.ranks.iter().position(|rank| rank.silent_secs > timeout) {
             let all = self.activities();
             return fail(format!(
-                "rank {index} is frozen: silent for {timeout} s (dist.timeout){all}"
+                "rank {index} is frozen or cut off: silent for {timeout} s (dist.timeout){all}"
             ));
         }
         // A frozen rank is idle too, and holds up the others; that has its own limit.
@@ -197,8 +197,10 @@ impl Watch {
         if waiting.len() < self.ranks.len() {
             return None;
         }
-        let (reply, is_last) =
-            (frames(waiting.iter().map(|call| call.2)), call.operation == Operation::Finish);
+        let (payloads, is_last) =
+            (waiting.iter().map(|call| call.2), call.operation == Operation::Finish);
+        let reply =
+            if call.operation == Operation::Sum { frames([&*sum(payloads)]) } else { frames(payloads) };
         for rank in &mut self.ranks {
             rank.state = if is_last { State::Finished } else { State::Working };
             rank.move_on();
@@ -211,10 +213,23 @@ impl Watch {
         let line = |(index, rank): (usize, &Rank)| match &rank.state {
             State::Waiting(call, _) => format!("\n  rank {index}: waiting in {call}"),
             State::Finished | State::Exited => format!("\n  rank {index}: past the end of the job"),
-            _ => format!("\n  rank {index}: {} at step {}", rank.status.activity, rank.status.step),
+            _ => {
+                let Status { step, activity, background, .. } = &rank.status;
+                let separator = if background.is_empty() { "" } else { ", " };
+                format!("\n  rank {index}: {activity} at step {step}{separator}{background}")
+            }
         };
         self.ranks.iter().enumerate().map(line).collect()
     }
+}
+
+/// Adds up floats in the order of the ranks.
+fn sum<'a>(mut payloads: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    let mut sums: Vec<f32> = floats(payloads.next().unwrap_or_default()).collect();
+    for payload in payloads {
+        sums.iter_mut().zip(floats(payload)).for_each(|(sum, term)| *sum += term);
+    }
+    sums.into_iter().flat_map(f32::to_le_bytes).collect()
 }
 
 #[cfg(test)]
@@ -223,7 +238,7 @@ mod tests {
 
     /// What happens in two hours in which rank 0 waits, and rank 1 has the given status each second.
     fn two_hours(status: impl Fn(u64) -> Status) -> Vec<(u64, String)> {
-        let mut watch = Watch::new(&Settings { devices: 2, ..Settings::default() });
+        let mut watch = Watch::new(&Settings::default(), 2);
         watch.hear(0, Report::Call(Call { step: 7, operation: Operation::Barrier }), Vec::new());
         let mut events = Vec::new();
         for second in 1..7200 {

@@ -1,0 +1,72 @@
+//! A world of one, watched for stalls by a thread of its own process.
+
+use std::{
+    sync::mpsc::{Receiver, RecvTimeoutError, channel},
+    thread,
+};
+
+use candle_core::Tensor;
+
+use super::{
+    activity::Activity,
+    end_process,
+    watch::{Action, Watch},
+    wire::{PULSE, Report},
+};
+use crate::{Background, Collective, Error, Failure, Result, Settings, Solo};
+
+#[derive(Default)]
+struct Alone(Activity);
+
+pub(super) fn run(
+    settings: &Settings,
+    job: impl FnOnce(&dyn Collective) -> Result<(), Failure>,
+) -> Result<()> {
+    let alone = &Alone::default();
+    thread::scope(|scope| {
+        let (_is_running, running) = channel();
+        let watcher = thread::Builder::new().name("watch".into());
+        watcher.spawn_scoped(scope, move || alone.watch(settings, &running)).map_err(Error::Launch)?;
+        job(alone).map_err(Error::Job)
+    })
+}
+
+impl Alone {
+    fn watch(&self, settings: &Settings, running: &Receiver<()>) {
+        let mut watch = Watch::new(settings, 1);
+        while running.recv_timeout(PULSE) == Err(RecvTimeoutError::Timeout) {
+            watch.hear(0, Report::Heartbeat(self.0.status()), Vec::new());
+            match watch.tick(PULSE.as_secs_f64()).pop() {
+                Some(Action::Warn(text)) => tracing::warn!("{text}"),
+                Some(Action::Fail(failure)) => end_process(&failure, true),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Collective for Alone {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn world_size(&self) -> usize {
+        1
+    }
+
+    fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()> {
+        Solo.all_reduce(tensors)
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Solo.all_gather(bytes)
+    }
+
+    fn announce(&self, step: u64, activity: &str) {
+        self.0.announce(step, activity);
+    }
+
+    fn announce_background(&self, background: Background) {
+        self.0.set_background(background);
+    }
+}

@@ -1,0 +1,179 @@
+//! A process's place among the ranks of an outside launcher, from the variables that it sets.
+
+use std::{env, io, net::IpAddr};
+
+use crate::{Error, Result, Settings, job::RANK_VARIABLE};
+
+/// Each launcher's name, and its variables for the rank, the number of ranks, the rank on its host
+/// and the number on that host. torchrun is often started by one of the others, so it comes first.
+/// Slurm's other counts are also set in a batch script, which is one process.
+const LAUNCHERS: [(&str, [&str; 4]); 4] = [
+    ("torchrun", ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]),
+    (
+        "mpirun",
+        [
+            "OMPI_COMM_WORLD_RANK",
+            "OMPI_COMM_WORLD_SIZE",
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            "OMPI_COMM_WORLD_LOCAL_SIZE",
+        ],
+    ),
+    ("mpiexec", ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]),
+    ("srun", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""]),
+];
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Place {
+    pub(crate) rank: usize,
+    pub(crate) world_size: usize,
+    pub(super) launcher: &'static str,
+    pub(super) rank_variable: &'static str,
+    pub(super) local_rank: Option<usize>,
+    /// `None` if the launcher does not tell.
+    pub(super) is_one_host: Option<bool>,
+    /// Rank 0's host and a port there, if they are told.
+    pub(super) first_host: Option<String>,
+    pub(super) port: Option<u16>,
+    /// Whether torchrun's store is listening on that port.
+    pub(super) has_store: bool,
+    /// Whether an MPI library could find the other ranks.
+    pub(super) suits_mpi: bool,
+    /// What the launcher calls this job; perhaps nothing.
+    pub(super) job_name: String,
+}
+
+impl Place {
+    /// `None` if no outside launcher has started several ranks for this job.
+    pub(crate) fn of_job(settings: &Settings) -> Result<Option<Self>> {
+        if settings.ignore_launcher || env::var_os(RANK_VARIABLE).is_some() {
+            return Ok(None);
+        }
+        match Self::of_process()? {
+            Some(Self { launcher, world_size, .. })
+                if ![1, world_size].contains(&settings.devices) =>
+            {
+                let problem = format!(
+                    "is {}, but {launcher} has started {world_size} ranks; leave it out, or set \
+                     dist.ignore_launcher = true if each process is a job of its own",
+                    settings.devices
+                );
+                Err(Error::Setting { key: "dist.devices", problem })
+            }
+            place => Ok(place),
+        }
+    }
+
+    pub(in crate::job) fn of_process() -> Result<Option<Self>> {
+        let place = Self::read(|name| env::var(name).ok().filter(|value| !value.is_empty()));
+        place.map_err(|problem| Error::Launch(io::Error::other(problem)))
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, String> {
+        let number = |name: &str| {
+            let parse = |text: String| {
+                text.trim().parse::<usize>().map_err(|_| format!("{name} is `{text}`, not a number"))
+            };
+            variable(name).map(parse).transpose()
+        };
+        let is_set = |name: &&str| variable(name).is_some();
+        let found = LAUNCHERS.into_iter().find(|(_, names)| names[..2].iter().all(is_set));
+        let Some((launcher, names)) = found else { return Ok(None) };
+        let [rank, world_size] = [number(names[0])?, number(names[1])?].map(Option::unwrap_or_default);
+        if world_size <= 1 {
+            return Ok(None);
+        } else if rank >= world_size {
+            return Err(format!("{} is {rank}, but {} is {world_size}", names[0], names[1]));
+        }
+
+        // srun sets MPICH's variables too, if it is asked to.
+        let is_srun = launcher != "torchrun"
+            && number("SLURM_STEP_NUM_TASKS")? == Some(world_size)
+            && number("SLURM_PROCID")? == Some(rank);
+        let of_srun = |name| variable(name).filter(|_| is_srun);
+        let first_host = variable("MASTER_ADDR")
+            .or_else(|| of_srun("SLURM_STEP_NODELIST").map(|hosts| first_of_slurm_hosts(&hosts)));
+        let is_loopback = |host: &String| {
+            host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+        };
+        let is_one_host = (number(names[3])?.map(|here| here == world_size))
+            .or_else(|| of_srun("SLURM_STEP_NUM_NODES").map(|hosts| hosts == "1"))
+            .or_else(|| first_host.as_ref().is_some_and(is_loopback).then_some(true));
+        let port = number("MASTER_PORT")?.map(u16::try_from).transpose();
+        let job_name = ["SLURM_JOB_ID", "SLURM_STEP_ID"].into_iter().filter_map(of_srun);
+        Ok(Some(Self {
+            rank,
+            world_size,
+            launcher: if is_srun { "srun" } else { launcher },
+            rank_variable: names[0],
+            local_rank: number(names[2])?.or(number("SLURM_LOCALID")?.filter(|_| is_srun)),
+            is_one_host,
+            first_host,
+            port: port.map_err(|_| "MASTER_PORT is above 65535")?,
+            has_store: variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|value| value == "True"),
+            suits_mpi: launcher != "torchrun" && ["PMI_RANK", "PMIX_RANK"].iter().any(is_set),
+            job_name: Vec::from_iter(job_name.chain(variable("TORCHELASTIC_RUN_ID"))).join("."),
+        }))
+    }
+}
+
+/// `gpu07` for `gpu[07-09,12],cpu3`.
+fn first_of_slurm_hosts(hosts: &str) -> String {
+    let (mut first, mut rest) = (String::new(), hosts);
+    while let Some((name, later)) = rest.split_once('[').filter(|(name, _)| !name.contains(',')) {
+        let (numbers, later) = later.split_once(']').unwrap_or((later, ""));
+        first.extend([name, numbers.split([',', '-']).next().unwrap_or_default()]);
+        rest = later;
+    }
+    first + rest.split(',').next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &str) -> Result<Option<Place>, String> {
+        let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+        Place::read(|name| pairs.clone().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+    }
+
+    const SRUN: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=77 \
+                        SLURM_STEP_ID=2 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[07-08]";
+
+    #[test]
+    fn each_launcher_tells_its_ranks() {
+        let cases = [
+            (SRUN.to_owned(), ("srun", 5, 8, Some(1), Some(false), false)),
+            (format!("{SRUN} PMI_RANK=5 PMI_SIZE=8"), ("srun", 5, 8, Some(1), Some(false), true)),
+            (
+                format!("{SRUN} PMI_RANK=5 RANK=9 WORLD_SIZE=16 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2"),
+                ("torchrun", 9, 16, Some(0), Some(false), false),
+            ),
+            (
+                "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2".into(),
+                ("mpirun", 1, 2, None, Some(true), false),
+            ),
+            ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1".into(), ("torchrun", 1, 2, None, Some(true), false)),
+        ];
+        for (variables, expected) in cases {
+            let Place { launcher, rank, world_size, local_rank, is_one_host, suits_mpi, .. } =
+                read(&variables).unwrap().unwrap();
+            assert_eq!((launcher, rank, world_size, local_rank, is_one_host, suits_mpi), expected);
+        }
+        let place = read(SRUN).unwrap().unwrap();
+        assert_eq!((place.first_host.as_deref(), &*place.job_name), (Some("gpu07"), "77.2"));
+    }
+
+    #[test]
+    fn a_batch_script_or_a_single_task_is_no_rank() {
+        for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=8", "PMI_RANK=0 PMI_SIZE=1", "RANK=high"] {
+            assert_eq!(read(variables), Ok(None));
+        }
+        assert_eq!(read("RANK=2 WORLD_SIZE=2"), Err("RANK is 2, but WORLD_SIZE is 2".into()));
+    }
+
+    #[test]
+    fn slurm_lists_hosts_in_ranges() {
+        let lists = ["one", "one,two[1-2]", "gpu[07-09,12],cpu3", "r[1,3]-n[04-05].x,y"];
+        assert_eq!(lists.map(first_of_slurm_hosts), ["one", "one", "gpu07", "r1-n04.x"]);
+    }
+}

@@ -1,0 +1,123 @@
+//! Ranks that this program starts on its own host, and ends.
+//!
+//! Each has a private socket pair with the supervisor, and inherits the shared memory. Neither has
+//! a name or an address, so nothing else can reach them, and nothing is left when the processes end.
+
+use std::{
+    env,
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::{net::UnixStream, process::ExitStatusExt},
+    },
+    process::{Child, Command, ExitStatus},
+    thread,
+    time::Instant,
+};
+
+use socket2::Socket;
+
+use super::{
+    RANK_VARIABLE,
+    hub::Hub,
+    link::Link,
+    rank,
+    sum::{Carrier, SharedMemory},
+    wire::PULSE,
+};
+use crate::{Backend, Collective, Error, Failure, Result, Settings, StopSignals};
+
+pub(super) fn run(settings: &Settings) -> Result<()> {
+    let signals = StopSignals::catch();
+    let start_all = || {
+        let memory = SharedMemory::create("consort", settings.devices)?;
+        rustix::io::fcntl_setfd(&memory, rustix::io::FdFlags::empty())?;
+        (0..settings.devices).map(|rank| Process::start(rank, &memory)).collect::<io::Result<_>>()
+    };
+    let (mut ranks, sockets): (Vec<_>, Vec<_>) = start_all().map_err(Error::Launch)?;
+
+    let mut fatal_signal = None;
+    let ending = |rank: usize| {
+        let status = ranks[rank].ending();
+        fatal_signal = fatal_signal.or(status.and_then(|status| status.signal()));
+        status.map_or("it closed its socket".to_owned(), |status| status.to_string())
+    };
+    let outcome = Hub::new(sockets)?.run(settings, ending, || signals.received());
+    outcome.map_err(|failure| match signals.received() {
+        // The job was not listening for it.
+        Some(signal) if fatal_signal == Some(signal.0) => {
+            Error::Job(Failure { signal: Some(signal), ..Failure::new(format!("ended by {signal}")) })
+        }
+        _ => Error::Job(failure),
+    })
+}
+
+/// In a process that [`run`] has started. If the job fails, this waits to be killed.
+pub(super) fn run_rank(
+    variable: &str,
+    settings: &Settings,
+    job: impl FnOnce(&dyn Collective) -> Result<(), Failure>,
+) -> Result<()> {
+    let (rank, socket, memory) = inherit(variable).map_err(Error::Launch)?;
+    let link = Link::open(socket, rank, "the supervisor", settings.timeout)?;
+    let carrier = || match settings.backend {
+        Backend::Tcp => Ok(Carrier::Hub),
+        _ => SharedMemory::open(&memory, rank, settings.devices)
+            .map(Carrier::Memory)
+            .map_err(Error::Launch),
+    };
+    rank::run(&link, Some(rank), carrier, job)
+}
+
+fn inherit(variable: &str) -> io::Result<(usize, Socket, File)> {
+    let parse = || {
+        let (rank, descriptor) = variable.split_once(' ')?;
+        Some((rank.parse().ok()?, descriptor.parse::<u32>().ok()?))
+    };
+    let garbled = || io::Error::other(format!("{RANK_VARIABLE} is not for users; unset it"));
+    let (rank, descriptor) = parse().ok_or_else(garbled)?;
+    // Unlike the link, this also ends a rank that is frozen when its supervisor dies.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+
+    let socket = Socket::from(io::stdin().as_fd().try_clone_to_owned()?);
+    // Or a program that the job starts could read what the supervisor sends.
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    let memory = File::options().read(true).write(true).open(format!("/dev/fd/{descriptor}"))?;
+    Ok((rank, socket, memory))
+}
+
+/// A rank's process. Dropping this kills it, so that no way out of the supervisor leaves one.
+struct Process(Child);
+
+impl Process {
+    fn start(rank: usize, memory: &File) -> io::Result<(Self, Socket)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let child = Command::new(env::current_exe()?)
+            .args(env::args_os().skip(1))
+            .env(RANK_VARIABLE, format!("{rank} {}", memory.as_raw_fd()))
+            .stdin(OwnedFd::from(theirs))
+            .spawn()?;
+        Ok((Self(child), ours.into()))
+    }
+
+    /// How a process whose socket has closed ended. Its status can follow a moment later.
+    fn ending(&mut self) -> Option<ExitStatus> {
+        let began = Instant::now();
+        while began.elapsed() < 10 * PULSE {
+            match self.0.try_wait() {
+                Ok(Some(status)) => return Some(status),
+                _ => thread::sleep(PULSE / 100),
+            }
+        }
+        None
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Both fail only if it has already been waited for.
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}

@@ -1,0 +1,153 @@
+//! Ranks that something else has started, told their places as torchrun and srun would.
+
+use std::{
+    fs,
+    io::Write,
+    net::{TcpListener, TcpStream},
+    process::Child,
+    thread,
+    time::Duration,
+};
+
+use consort_dist::{Collective, Failure, Settings};
+use rustix::process::Signal;
+
+use crate::{
+    collectives::suite,
+    job::{Ending, Test, on_ranks},
+    liveness::{for_ever, receive},
+};
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+fn start(test: &Test, rank: usize, world_size: usize, port: u16) -> Child {
+    let variables = [("RANK", rank), ("WORLD_SIZE", world_size), ("MASTER_PORT", port.into())];
+    let variables = variables.map(|(name, number)| (name, number.to_string()));
+    test.command(&[]).envs(variables).env("MASTER_ADDR", "localhost").spawn().unwrap()
+}
+
+/// Three ranks go to a barrier at step 4, but `culprit` does something else first. If that stops
+/// it, it is killed once the others have ended, as its launcher would do.
+fn with_stray(culprit: usize, stray: impl FnOnce(&dyn Collective) -> Result<(), Failure>) -> Ending {
+    let mut settings = Settings::default();
+    settings.timeout = 5.0;
+    let test = Test::begin(&settings, |world| {
+        world.announce(4, "loading");
+        world.barrier()?;
+        if world.rank() == culprit {
+            stray(world)?;
+        }
+        Ok(world.barrier()?)
+    });
+    let port = free_port();
+    let mut ranks = Vec::from_iter((0..3).map(|rank| start(&test, rank, 3, port)));
+    for rank in (0..3).filter(|&rank| rank != culprit) {
+        assert_eq!(ranks[rank].wait().unwrap().code(), Some(1));
+    }
+    ranks[culprit].kill().unwrap();
+    test.end(ranks, 3)
+}
+
+#[test]
+fn srun_on_one_host() {
+    let test = Test::begin(&on_ranks(1), |world| {
+        assert_eq!((world.world_size(), world.local_rank()), (3, world.rank()));
+        let cores = thread::available_parallelism()?.get();
+        assert_eq!([world.threads(), rayon::current_num_threads()], [(cores / 3).max(1); 2]);
+        suite(world)
+    });
+    let start = |rank: usize| {
+        let mut command = test.command(&[]);
+        command.envs([("SLURM_PROCID", rank.to_string()), ("SLURM_LOCALID", rank.to_string())]);
+        command.envs([("SLURM_STEP_NUM_TASKS", "3"), ("SLURM_STEP_NUM_NODES", "1")]);
+        command.env("SLURM_JOB_ID", std::process::id().to_string()).spawn().unwrap()
+    };
+    let ending = test.end((0..3).map(start).collect(), 3);
+    ending.is_success();
+    assert!(ending.stderr.contains("3 from srun; CPUs sum through shared"), "{}", ending.stderr);
+}
+
+#[test]
+fn strangers_on_the_port_disturb_nothing_and_it_is_not_public() {
+    let (test, port) = (Test::begin(&on_ranks(1), suite), free_port());
+    let first = start(&test, 0, 2, port);
+    let connect = || {
+        let mut attempts = (0..3000).inspect(|_| thread::sleep(Duration::from_millis(1)));
+        attempts.find_map(|_| TcpStream::connect(("127.0.0.1", port)).ok()).unwrap()
+    };
+    let noise: [&[u8]; 4] = [b"", b"GET /", &[0; 24], &[0xff; 9000]];
+    let strangers = Vec::from_iter(noise.iter().cycle().take(600).map(|bytes| {
+        let mut stranger = connect();
+        // It may have been dropped already.
+        let _ = stranger.write_all(bytes);
+        stranger
+    }));
+    let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
+    assert!(sockets.contains(&format!(" 0100007F:{port:04X} 00000000:0000 0A")), "{sockets}");
+    // A rank of another job, which has more of them.
+    let other_test = Test::begin(&on_ranks(1), suite);
+    let mut other = start(&other_test, 1, 3, port);
+    thread::sleep(Duration::from_millis(300));
+
+    test.end(vec![first, start(&test, 1, 2, port)], 2).is_success();
+    other.kill().and_then(|()| other.wait()).unwrap();
+    drop(strangers);
+}
+
+#[test]
+fn a_rank_that_never_comes() {
+    let mut settings = Settings::default();
+    settings.timeout = 1.0;
+    let test = Test::begin(&settings, suite);
+    let ending = test.end(vec![start(&test, 0, 2, free_port())], 0);
+    ending.is_error(&["rank 1 of torchrun's 2 did not reach rank 0", "dist.timeout"]);
+}
+
+#[test]
+fn devices_that_contradict_the_launcher() {
+    let test = Test::begin(&on_ranks(3), suite);
+    let ending = test.end(vec![start(&test, 0, 2, free_port())], 0);
+    ending.is_error(&["dist.devices is 3, but torchrun has started 2", "dist.ignore_launcher"]);
+}
+
+#[test]
+fn a_killed_rank_is_told_once() {
+    let ending = with_stray(1, |_| receive(Signal::KILL));
+    let expected = "rank 1: died (its link closed) while loading at step 4";
+    assert_eq!(ending.error.as_deref(), Some(expected));
+}
+
+#[test]
+fn a_killed_rank_0() {
+    with_stray(0, |_| receive(Signal::KILL)).is_error(&["rank 0 died: its link to rank 2 closed"]);
+}
+
+#[test]
+fn a_frozen_rank() {
+    with_stray(2, |_| receive(Signal::STOP)).is_error(&["rank 2 is frozen", "dist.timeout"]);
+}
+
+#[test]
+fn a_frozen_rank_0() {
+    with_stray(0, |_| receive(Signal::STOP)).is_error(&["rank 0 is frozen", "dist.timeout"]);
+}
+
+#[test]
+fn ranks_out_of_step() {
+    let ending = with_stray(1, |world| Ok(world.all_gather(&[]).map(drop)?));
+    ending.is_error(&["rank 1 is in an all-gather at step 4", "in a barrier at step 4"]);
+}
+
+#[test]
+fn ranks_that_are_stuck_when_another_fails_end_themselves() {
+    let test = Test::begin(&on_ranks(1), |world| match world.rank() {
+        1 => Err(Failure::new("no disk")),
+        _ => for_ever(),
+    });
+    let port = free_port();
+    let ending = test.end((0..3).map(|rank| start(&test, rank, 3, port)).collect(), 3);
+    ending.is_error(&["rank 1: no disk"]);
+    assert_eq!(ending.stderr.matches("no disk").count(), 1, "{}", ending.stderr);
+}
