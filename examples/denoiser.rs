@@ -64,7 +64,7 @@ impl Task for Denoiser {
         let sampler = RandomSampler::new(self.seed, 32, 16)?;
         Ok(Box::new(share.steps.map(move |step| {
             let plan = sampler.plan(step);
-            let own = plan.share(share.rank, share.world_size).iter().map(|keys| tones(keys));
+            let own = plan.share(share.rank, share.world_size).into_iter().map(tones);
             Ok(StepBatches::new(own.collect::<Result<_, _>>()?, plan.fingerprint()))
         })))
     }

@@ -36,9 +36,36 @@ pub enum Error {
         /// What is wrong, and the way out.
         problem: String,
     },
-    /// All the faults of a set of folders, when there are several. The message lists the first 20.
+    /// All the faults of a dataset, when there are several. The message lists every bad file, and
+    /// the first 20 faults of layout.
     #[error("{}", list_faults(.0))]
     Several(Vec<Error>),
+    /// A line of a table cannot be used.
+    #[error("{}, line {line}: {problem}", path.display())]
+    Line {
+        /// The table's file.
+        path: PathBuf,
+        /// The line, counted from 1.
+        line: usize,
+        /// What is wrong, and the way out.
+        problem: String,
+    },
+    /// More files turned out bad during a run than may be passed over.
+    #[error(
+        "{} files turned out bad, and only {limit} may be passed over; mend them, or raise the \
+         limit:\n  {}",
+        faults.len(),
+        faults.join("\n  ")
+    )]
+    BadFiles {
+        /// How many were allowed.
+        limit: usize,
+        /// The message of each, which names the file and the cause.
+        faults: Vec<String>,
+    },
+    /// The data is sound, but there is nothing in it to draw.
+    #[error("{0}")]
+    NothingToDraw(String),
     /// An argument is out of range.
     #[error("{name} is {value}, but must be {expected}")]
     Parameter {
@@ -77,6 +104,18 @@ impl Error {
         Self::Folder { path: path.into(), problem: problem.into() }
     }
 
+    pub(crate) fn line(path: &Path, line: usize, problem: impl Into<String>) -> Self {
+        Self::Line { path: path.into(), line, problem: problem.into() }
+    }
+
+    /// The file to blame, if this is the fault of one.
+    pub(crate) fn bad_file(&self) -> Option<&Path> {
+        match self {
+            Self::Io { path, .. } | Self::File { path, .. } => Some(path),
+            _ => None,
+        }
+    }
+
     pub(crate) fn parameter(
         name: &'static str,
         value: impl ToString,
@@ -96,7 +135,10 @@ pub(crate) struct Faults(Vec<Error>);
 
 impl Faults {
     pub(crate) fn push(&mut self, fault: Error) {
-        self.0.push(fault);
+        match fault {
+            Error::Several(faults) => self.0.extend(faults),
+            fault => self.0.push(fault),
+        }
     }
 
     /// The value of `result`, or `None` with its error noted.
@@ -116,9 +158,31 @@ impl Faults {
 fn list_faults(faults: &[Error]) -> String {
     const LISTED: usize = 20;
     let mut lines = vec![format!("the data has {} faults:", faults.len())];
-    lines.extend(faults.iter().take(LISTED).map(Error::to_string));
-    if faults.len() > LISTED {
-        lines.push(format!("and {} more", faults.len() - LISTED));
+    // Each bad file needs mending, whereas one misspelt name is a fault of every song.
+    let (files, others): (Vec<_>, Vec<_>) = faults.iter().partition(|it| it.bad_file().is_some());
+    lines.extend(files.iter().chain(others.iter().take(LISTED)).map(ToString::to_string));
+    if others.len() > LISTED {
+        lines.push(format!("and {} more", others.len() - LISTED));
     }
     lines.join("\n  ")
+}
+
+/// The first few of `items`, and how many more there are.
+pub(crate) fn list_some(items: &[impl AsRef<str>], listed: usize) -> String {
+    let names = items.iter().take(listed).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    match items.len().saturating_sub(listed) {
+        0 => names,
+        more => format!("{names} and {more} more"),
+    }
+}
+
+/// Gives the first few of many like warnings, and counts the rest.
+pub(crate) fn warn_of_some(warnings: &[String]) {
+    const LISTED: usize = 5;
+    for warning in warnings.iter().take(LISTED) {
+        tracing::warn!("{warning}");
+    }
+    if warnings.len() > LISTED {
+        tracing::warn!("and {} more like that", warnings.len() - LISTED);
+    }
 }

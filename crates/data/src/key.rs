@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub struct Key {
     step: u64,
     slot: usize,
+    item: Option<usize>,
     hash: u64,
 }
 
@@ -19,13 +20,14 @@ enum Part {
     Root = 0,
     Stage = 1,
     Index = 2,
+    Item = 3,
 }
 
 impl Key {
     /// The key of the example at place `slot` in the global batch of `step`.
     pub fn new(seed: u64, step: u64, slot: usize) -> Self {
         let position = [step.to_le_bytes(), (slot as u64).to_le_bytes()];
-        Self { step, slot, hash: seed }.derive(Part::Root, position.as_flattened())
+        Self { step, slot, item: None, hash: seed }.derive(Part::Root, position.as_flattened())
     }
 
     /// An independent key for the purpose called `name`.
@@ -38,6 +40,17 @@ impl Key {
     #[must_use]
     pub fn index(self, i: usize) -> Self {
         self.derive(Part::Index, &(i as u64).to_le_bytes())
+    }
+
+    /// A key that stands for `item` of a list, as a sampler that visits items gives it.
+    #[must_use]
+    pub fn with_item(self, item: usize) -> Self {
+        Self { item: Some(item), ..self }.derive(Part::Item, &(item as u64).to_le_bytes())
+    }
+
+    /// The item that the sampler chose, unless it leaves the choice to the dataset.
+    pub fn item(self) -> Option<usize> {
+        self.item
     }
 
     /// The key's hash, the same on every machine: 64 random bits, or a seed for more.
@@ -55,9 +68,14 @@ impl Key {
         self.slot
     }
 
-    /// A uniform draw from `0..bound`.
-    pub(crate) fn below(self, bound: u64) -> u64 {
+    /// A uniform draw from `0..bound`, or 0 if that is empty.
+    pub fn below(self, bound: u64) -> u64 {
         ((u128::from(self.hash) * u128::from(bound)) >> 64) as u64
+    }
+
+    /// One of `items`, which must not be empty.
+    pub(crate) fn choose<T>(self, items: &[T]) -> &T {
+        &items[self.below(items.len() as u64) as usize]
     }
 
     fn derive(self, part: Part, bytes: &[u8]) -> Self {

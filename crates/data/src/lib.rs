@@ -5,24 +5,27 @@
 //! ahead of time on its own threads. Every random draw is a function of its key, so a run gives the
 //! same examples with any number of workers or ranks, and can start at any step.
 //!
+//! [`TrainingSongs`] draws chunks of stems from any of MSST's dataset layouts. Other datasets can
+//! be built from its parts: [`Table`], [`Index`], [`AudioCache`] and [`BadFiles`].
+//!
 //! ```
 //! use std::sync::Arc;
 //!
 //! use consort_data::{
-//!     AudioFormat, Dataset, Error, Key, Loader, LoaderOptions, RandomSampler, StemFolders,
-//!     StemOptions, write_wav,
+//!     AudioFormat, Dataset, Error, Key, Loader, LoaderOptions, RandomSampler, Source,
+//!     StemOptions, TrainingSongs, write_wav,
 //! };
 //! use ndarray::Array2;
 //!
 //! /// Pairs vocals and drums from different places.
-//! struct RandomMixes(StemFolders);
+//! struct RandomMixes(TrainingSongs);
 //!
 //! impl Dataset for RandomMixes {
 //!     type Example = Array2<f32>;
 //!     type Error = Error;
 //!
 //!     fn example(&self, key: Key) -> Result<Array2<f32>, Error> {
-//!         Ok(self.0.random_chunk(0, key)? + self.0.random_chunk(1, key)?)
+//!         Ok(self.0.random_chunk(0, key)?.audio + self.0.random_chunk(1, key)?.audio)
 //!     }
 //! }
 //!
@@ -33,9 +36,10 @@
 //! write_wav(song.join("vocals.wav"), tone.view(), 48_000)?;
 //! write_wav(song.join("drums.wav"), tone.view(), 48_000)?;
 //!
-//! let options = StemOptions::new(AudioFormat { sample_rate: 44_100, channels: 2 }, 4096);
+//! let mut options = StemOptions::new(AudioFormat { sample_rate: 44_100, channels: 2 }, 4096);
+//! options.index.folder = None; // By default, the index is kept in the user's cache folder.
 //! let stems = ["vocals".to_owned(), "drums".to_owned()];
-//! let dataset = RandomMixes(StemFolders::open(&[folder.path().into()], &stems, options)?);
+//! let dataset = RandomMixes(TrainingSongs::open(&[Source::new(folder.path())], &stems, options)?);
 //! let sampler = Arc::new(RandomSampler::new(7, 8, 4)?);
 //!
 //! for step in Loader::start(Arc::new(dataset), sampler, 1..=3, LoaderOptions::default())? {
@@ -47,15 +51,35 @@
 //! ```
 
 mod audio;
+mod bad_files;
+mod cache;
 mod error;
 mod folders;
+mod index;
 mod key;
 mod loader;
+mod monitor;
 mod sampler;
+mod table;
+mod training;
 
 pub use audio::{AudioFile, AudioFormat, resample, write_wav};
+pub use bad_files::BadFiles;
+pub use cache::{AudioCache, CacheCounts, CacheOptions};
 pub use error::{Error, Result};
-pub use folders::{Song, StemFolders, StemOptions, ValidationSongs, find_audio_files};
+pub use folders::{Song, ValidationSongs, find_audio_files};
+pub use index::{Index, IndexedFile, Phase, Progress, default_cache_folder};
 pub use key::Key;
 pub use loader::{Dataset, LoadedStep, Loader, LoaderOptions};
-pub use sampler::{Plan, RandomSampler, Sampler};
+pub use monitor::{Activity, LoadingTotals, Monitor, TimeSpent};
+pub use sampler::{BucketSampler, FrameBudget, PassSampler, Plan, RandomSampler, Sampler};
+pub use table::{Row, Table};
+pub use training::{
+    AlignedChunks, Changes, Chunk, Inventory, Layout, Origin, Source, StemOptions, Track,
+    TrainingSongs,
+};
+
+/// Nothing here is left half changed by a panic, so a poisoned lock is as good as any.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -11,7 +11,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use crate::error::require_positive;
-use crate::{Error, Key, Result, Sampler};
+use crate::{Error, Key, Monitor, Result, Sampler};
 
 /// Turns keys into examples.
 pub trait Dataset: Send + Sync {
@@ -36,11 +36,13 @@ pub struct LoaderOptions {
     pub rank: usize,
     /// The number of ranks that share each step. The default is 1.
     pub world_size: usize,
+    /// Where the threads report what they do. Keep a clone to watch them.
+    pub monitor: Monitor,
 }
 
 impl Default for LoaderOptions {
     fn default() -> Self {
-        Self { workers: 1, prefetch_steps: 2, rank: 0, world_size: 1 }
+        Self { workers: 1, prefetch_steps: 2, rank: 0, world_size: 1, monitor: Monitor::new() }
     }
 }
 
@@ -96,18 +98,21 @@ impl<D: Dataset + 'static> Loader<D> {
         for number in 0..loader.options.workers {
             let (dataset, queue) = (Arc::clone(&dataset), Arc::clone(&loader.queue));
             let worker = thread::Builder::new().name(format!("loader-{number}"));
-            let worker = worker.spawn(move || work(&*dataset, &queue)).map_err(Error::Thread)?;
-            loader.workers.push(worker);
+            let monitor = loader.options.monitor.clone();
+            let worker = worker.spawn(move || work(&*dataset, &queue, &monitor));
+            loader.workers.push(worker.map_err(Error::Thread)?);
         }
         loader.queue_steps(loader.options.prefetch_steps);
         Ok(loader)
     }
 }
 
-fn work<D: Dataset>(dataset: &D, queue: &Queue<Job<D>>) {
+fn work<D: Dataset>(dataset: &D, queue: &Queue<Job<D>>, monitor: &Monitor) {
+    let watch = monitor.watch_this_thread();
     while let Some((key, reply)) = queue.pop() {
+        let make = || catch_unwind(AssertUnwindSafe(|| dataset.example(key)));
         // Nobody listens if an earlier example of the step has failed.
-        let _ = reply.send(catch_unwind(AssertUnwindSafe(|| dataset.example(key))));
+        let _ = reply.send(watch.example(key, make));
     }
 }
 
@@ -173,7 +178,7 @@ impl<T> Queue<T> {
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<VecDeque<T>>> {
-        self.items.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.items)
     }
 
     fn push(&self, item: T) {

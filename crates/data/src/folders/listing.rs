@@ -8,11 +8,15 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Result};
 
 /// The extensions that count as audio, the preferred one first.
-pub(super) const EXTENSIONS: [&str; 4] = ["wav", "flac", "ogg", "mp3"];
+const EXTENSIONS: [&str; 11] =
+    ["wav", "flac", "aiff", "aif", "aifc", "ogg", "oga", "opus", "mp3", "m4a", "aac"];
 /// Common audio that cannot be decoded, which must not go missing without a word.
-const UNREAD_EXTENSIONS: [&str; 8] = ["m4a", "aac", "opus", "aif", "aiff", "wma", "wv", "ape"];
+const UNREAD_EXTENSIONS: [&str; 5] = ["wma", "wv", "ape", "caf", "w64"];
+/// Folders that systems make for themselves. The first holds the `._*` files of a macOS archive.
+const SYSTEM_FOLDERS: [&str; 5] =
+    ["__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"];
 
-/// Every `.wav`, `.flac`, `.ogg` and `.mp3` file at any depth below `folder`, sorted.
+/// Every WAV, FLAC, AIFF, Ogg, Opus, MP3, M4A and AAC file at any depth below `folder`, sorted.
 ///
 /// Extensions match in any letter case and hidden names are skipped. Symbolic links are followed,
 /// but each folder is listed once. Audio of other formats brings a warning.
@@ -43,47 +47,78 @@ pub(super) fn preference(file: &Path) -> Option<usize> {
 }
 
 /// The visible entries of one folder, sorted.
-pub(super) struct Listing {
-    pub(super) path: PathBuf,
+pub(crate) struct Listing {
+    pub(crate) path: PathBuf,
     /// The same for every path that leads to the folder.
-    pub(super) real_path: PathBuf,
-    pub(super) files: Vec<PathBuf>,
-    pub(super) folders: Vec<PathBuf>,
+    pub(crate) real_path: PathBuf,
+    pub(crate) files: Vec<PathBuf>,
+    /// Without links that lead back to this folder or to one above it.
+    pub(crate) folders: Vec<Folder>,
+}
+
+/// A folder that is yet to be listed.
+#[derive(Clone)]
+pub(crate) struct Folder {
+    pub(crate) path: PathBuf,
+    real_path: PathBuf,
+}
+
+impl Folder {
+    fn at(path: &Path) -> Result<Self> {
+        let real_path =
+            path.canonicalize().map_err(|cause| Error::io("list the folder", path, cause))?;
+        Ok(Self { path: path.into(), real_path })
+    }
+
+    pub(crate) fn list(&self) -> Result<Listing> {
+        let Self { path, real_path } = self.clone();
+        let failed = |cause| Error::io("list the folder", &self.path, cause);
+        let (mut files, mut folders) = (Vec::new(), Vec::new());
+        for entry in fs::read_dir(&path).map_err(failed)? {
+            let entry = entry.map_err(failed)?;
+            let (name, path) = (entry.file_name(), entry.path());
+            if name.as_encoded_bytes().starts_with(b".")
+                || SYSTEM_FOLDERS.iter().any(|system| name == *system)
+            {
+                continue;
+            }
+            let kind = entry.file_type().map_err(failed)?;
+            match kind.is_symlink().then(|| path.metadata()) {
+                None if kind.is_dir() => {
+                    folders.push(Self { path, real_path: real_path.join(name) });
+                }
+                Some(Ok(target)) if target.is_dir() => {
+                    let folder = Self::at(&path)?;
+                    if !real_path.starts_with(&folder.real_path) {
+                        folders.push(folder);
+                    }
+                }
+                // It may have been a song. A broken link to audio is reported when it is opened.
+                Some(Err(cause)) if preference(&path).is_none() => {
+                    tracing::warn!("the link {} is left out: {cause}", path.display());
+                }
+                _ => files.push(path),
+            }
+        }
+        files.sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+        folders.sort_unstable_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
+        Ok(Listing { path, real_path, files, folders })
+    }
 }
 
 impl Listing {
-    pub(super) fn read(path: &Path) -> Result<Self> {
-        let failed = |cause| Error::io("list the folder", path, cause);
-        let (mut files, mut folders) = (Vec::new(), Vec::new());
-        for entry in fs::read_dir(path).map_err(failed)? {
-            let entry = entry.map_err(failed)?;
-            let name = entry.file_name();
-            // Archives made on macOS unpack their `._*` files into `__MACOSX`.
-            if name.as_encoded_bytes().starts_with(b".") || name == "__MACOSX" {
-                continue;
-            }
-            // A broken link counts as a file, so that opening it reports it.
-            let kind = entry.file_type().map_err(failed)?;
-            if kind.is_dir() || (kind.is_symlink() && entry.path().is_dir()) {
-                folders.push(entry.path());
-            } else {
-                files.push(entry.path());
-            }
-        }
-        files.sort();
-        folders.sort();
-        let real_path = path.canonicalize().map_err(failed)?;
-        Ok(Self { path: path.into(), real_path, files, folders })
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Folder::at(path)?.list()
     }
 
     /// `root` and every folder below it, each once, parents first.
     pub(super) fn read_tree(root: &Path) -> Result<Vec<Self>> {
         let mut listings = Vec::new();
         let mut seen = HashSet::new();
-        let mut pending = vec![root.to_path_buf()];
-        while let Some(path) = pending.pop() {
-            let listing = Self::read(&path)?;
-            if seen.insert(listing.real_path.clone()) {
+        let mut pending = vec![Folder::at(root)?];
+        while let Some(folder) = pending.pop() {
+            if seen.insert(folder.real_path.clone()) {
+                let listing = folder.list()?;
                 pending.extend(listing.folders.iter().rev().cloned());
                 listings.push(listing);
             }
@@ -91,7 +126,7 @@ impl Listing {
         Ok(listings)
     }
 
-    pub(super) fn audio_files(&self) -> impl Iterator<Item = &PathBuf> {
+    pub(crate) fn audio_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.files.iter().filter(|file| preference(file).is_some())
     }
 }

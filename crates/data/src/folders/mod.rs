@@ -1,10 +1,8 @@
 //! Folders of songs, each of which is a folder of stems.
 
-mod listing;
-mod song;
-mod training;
+pub(crate) mod listing;
+pub(crate) mod song;
 mod validation;
 
 pub use listing::find_audio_files;
-pub use training::{StemFolders, StemOptions};
 pub use validation::{Song, ValidationSongs};

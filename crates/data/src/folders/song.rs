@@ -1,16 +1,17 @@
 //! Finding and checking the files of one song, for training and validation alike.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use super::listing::{EXTENSIONS, Listing, preference};
-use crate::error::{Faults, require_positive};
-use crate::{AudioFile, Error, Result};
+use super::listing::{Listing, preference};
+use crate::error::list_some;
+use crate::{Error, IndexedFile, Result};
 
-pub(super) fn check_arguments(folders: &[PathBuf], stems: &[String]) -> Result<()> {
-    require_positive("the number of data folders", folders.len())?;
-    require_positive("the number of stems", stems.len())?;
+pub(crate) const MIXTURE: &str = "mixture";
+
+pub(crate) fn check_stems(stems: &[String]) -> Result<()> {
     for (i, stem) in stems.iter().enumerate() {
-        if stems[..i].iter().any(|earlier| earlier.to_lowercase() == stem.to_lowercase()) {
+        if stems[..i].iter().any(|earlier| is_called(earlier.as_ref(), stem)) {
             let expected = format!("free of repeats, such as `{stem}`");
             return Err(Error::parameter("the list of stems", format!("{stems:?}"), expected));
         }
@@ -18,110 +19,92 @@ pub(super) fn check_arguments(folders: &[PathBuf], stems: &[String]) -> Result<(
     Ok(())
 }
 
-/// The audio files called `name`, in any letter case.
-pub(super) fn files_named<'a>(song: &'a Listing, name: &str) -> Vec<&'a PathBuf> {
-    let name = name.to_lowercase();
-    let is_named = |file: &&PathBuf| {
-        file.file_stem().is_some_and(|stem| stem.to_string_lossy().to_lowercase() == name)
-    };
-    song.audio_files().filter(is_named).collect()
+/// Whether `found` is `name` in any letter case.
+pub(crate) fn is_called(found: &OsStr, name: &str) -> bool {
+    if found.is_ascii() && name.is_ascii() {
+        return found.eq_ignore_ascii_case(name);
+    }
+    found.to_string_lossy().to_lowercase() == name.to_lowercase()
 }
 
-pub(super) fn has_any_stem(song: &Listing, stems: &[String]) -> bool {
+/// The audio files called `name`, in any letter case.
+pub(crate) fn files_named<'a>(song: &'a Listing, name: &str) -> Vec<&'a PathBuf> {
+    let is_named = |file: &&PathBuf| file.file_stem().is_some_and(|stem| is_called(stem, name));
+    song.files.iter().filter(is_named).filter(|file| preference(file).is_some()).collect()
+}
+
+pub(crate) fn has_any_stem(song: &Listing, stems: &[String]) -> bool {
     stems.iter().any(|stem| !files_named(song, stem).is_empty())
 }
 
-/// Opens the preferred file called `name`, if the song has one.
-pub(super) fn open_named(song: &Listing, name: &str) -> Result<Option<AudioFile>> {
+/// The preferred file called `name`, if the song has one.
+pub(crate) fn pick_file<'a>(song: &'a Listing, name: &str) -> Result<Option<&'a PathBuf>> {
     let mut files = files_named(song, name);
     files.sort_by_key(|file| preference(file));
     match files[..] {
-        [] => Ok(None),
         [first, second, ..] if preference(first) == preference(second) => {
             let (first, second) = (file_name(first), file_name(second));
             let problem = format!("both {first} and {second} could be `{name}`; remove one");
             Err(Error::folder(&song.path, problem))
         }
-        [path, ..] => match AudioFile::open(path)? {
-            file if file.frames() == 0 => {
-                Err(Error::file(path, "holds no audio frames; replace it or remove the song"))
-            }
-            file => Ok(Some(file)),
-        },
+        _ => Ok(files.first().copied()),
     }
 }
 
-/// Opens every stem, or notes all that is wrong with them and gives `None`.
-pub(super) fn open_stems(
-    song: &Listing,
-    stems: &[String],
-    faults: &mut Faults,
-) -> Option<Vec<AudioFile>> {
-    let (mut files, mut missing) = (Vec::new(), Vec::new());
-    for stem in stems {
-        match faults.note(open_named(song, stem)) {
-            Some(Some(file)) => files.push(file),
-            Some(None) => missing.push(format!("`{stem}`")),
-            None => {}
-        }
-    }
-    if !missing.is_empty() {
+/// The fault of a song that lacks some of `stems`, if it does.
+pub(crate) fn missing_stems(song: &Listing, stems: &[String]) -> Option<Error> {
+    let missing = stems.iter().filter(|stem| files_named(song, stem).is_empty());
+    let missing: Vec<_> = missing.map(|stem| format!("`{stem}`")).collect();
+    (!missing.is_empty()).then(|| {
         let problem = format!(
-            "no .{} file for {} (the folder has {}); add or rename files, or remove the song",
-            EXTENSIONS.join("/."),
+            "no audio file for {} (the folder has {}); add or rename files, or remove the song",
             missing.join(", "),
             describe_files(song),
         );
-        faults.push(Error::folder(&song.path, problem));
-    }
-    (files.len() == stems.len()).then_some(files)
+        Error::folder(&song.path, problem)
+    })
 }
 
-/// A song is as long as its shortest file, which is worth a word if that loses much of it, and is
-/// a fault if the file was cut short.
-pub(super) fn check_lengths<'a>(files: impl IntoIterator<Item = &'a AudioFile>) -> Result<()> {
-    let secs = |file: &AudioFile| file.frames() as f64 / f64::from(file.format().sample_rate);
+/// A song is as long as its shortest file. If that loses much of it, this gives a warning, or an
+/// error if the file was cut short.
+pub(crate) fn check_lengths<'a>(
+    files: impl IntoIterator<Item = &'a IndexedFile>,
+) -> Result<Option<String>> {
     let mut files: Vec<_> = files.into_iter().collect();
-    files.sort_by(|a, b| secs(a).total_cmp(&secs(b)));
-    let [shortest, .., longest] = files[..] else { return Ok(()) };
-    if secs(shortest) < 0.9 * secs(longest) {
-        let (own, other) = (secs(shortest), secs(longest));
-        let lengths = format!("lasts {own:.2} s, but {} {other:.2} s", file_name(longest.path()));
-        if shortest.is_cut_short() {
-            return Err(Error::file(
-                shortest.path(),
-                format!("is cut short: it {lengths}; copy it again"),
-            ));
-        }
-        tracing::warn!("{} {lengths}; the rest of the song is not used", shortest.path().display());
+    files.sort_by(|a, b| a.duration_secs().total_cmp(&b.duration_secs()));
+    let [shortest, .., longest] = files[..] else { return Ok(None) };
+    let (own, other) = (shortest.duration_secs(), longest.duration_secs());
+    if own >= 0.9 * other {
+        return Ok(None);
     }
-    Ok(())
+    let path = shortest.path();
+    let lengths = format!("lasts {own:.2} s, but {} {other:.2} s", file_name(longest.path()));
+    if shortest.is_cut_short() {
+        return Err(Error::file(path, format!("is cut short: it {lengths}; copy it again")));
+    }
+    Ok(Some(format!("{} {lengths}; the rest of the song is not used", path.display())))
 }
 
 /// The fault of a data folder without a single song.
-pub(super) fn no_songs(folder: &Listing, stems: &[String]) -> Error {
+pub(crate) fn no_songs(folder: &Listing, stems: &[String]) -> Error {
     let files: Vec<_> = stems.iter().map(|stem| format!("<song>/{stem}.wav")).collect();
-    let (found, expected) = (describe_files(folder), files.join(", "));
+    let expected = if files.is_empty() { "<song>/<stem>.wav".into() } else { files.join(", ") };
+    let found = describe_files(folder);
     Error::folder(&folder.path, format!("holds no songs (it has {found}); expected {expected}"))
 }
 
 fn describe_files(folder: &Listing) -> String {
-    const LISTED: usize = 10;
-    let names: Vec<_> = folder.files.iter().take(LISTED).map(|file| file_name(file)).collect();
-    match folder.files.len() {
-        0 => "no files".into(),
-        count if count <= LISTED => names.join(", "),
-        count => format!("{} and {} more", names.join(", "), count - LISTED),
-    }
+    let names: Vec<_> = folder.files.iter().map(|file| file_name(file)).collect();
+    if names.is_empty() { "no files".into() } else { list_some(&names, 10) }
 }
 
-pub(super) fn file_name(path: &Path) -> String {
+pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
 
 /// The length of the shortest of `files` at `sample_rate`.
-pub(super) fn shortest_frames<'a>(
-    files: impl IntoIterator<Item = &'a AudioFile>,
+pub(crate) fn shortest_frames<'a>(
+    files: impl IntoIterator<Item = &'a IndexedFile>,
     sample_rate: u32,
 ) -> u64 {
     files.into_iter().map(|file| file.frames_at(sample_rate)).min().unwrap_or(0)

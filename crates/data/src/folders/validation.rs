@@ -7,13 +7,11 @@ use ndarray::Array2;
 
 use super::listing::Listing;
 use super::song::{
-    check_arguments, check_lengths, file_name, files_named, has_any_stem, no_songs, open_named,
-    open_stems, shortest_frames,
+    MIXTURE, check_lengths, check_stems, file_name, files_named, has_any_stem, missing_stems,
+    no_songs, pick_file, shortest_frames,
 };
-use crate::error::Faults;
-use crate::{AudioFile, AudioFormat, Error, Result};
-
-const MIXTURE: &str = "mixture";
+use crate::error::{Faults, require_positive};
+use crate::{AudioFormat, Error, IndexedFile, Result};
 
 /// Songs to score a model on, sorted by name.
 #[derive(Debug, Clone)]
@@ -35,10 +33,10 @@ pub struct Song {
 struct SongFiles {
     name: String,
     folder: PathBuf,
-    mixture: Option<AudioFile>,
-    stems: Vec<AudioFile>,
+    mixture: Option<IndexedFile>,
+    stems: Vec<IndexedFile>,
     /// The other stems of a song that has no mixture file.
-    unscored: Vec<AudioFile>,
+    unscored: Vec<IndexedFile>,
 }
 
 impl ValidationSongs {
@@ -53,7 +51,9 @@ impl ValidationSongs {
     ///
     /// Those are needed only in songs without a mixture file, to be summed into the mixture.
     pub fn open_part(folders: &[PathBuf], stems: &[String], unscored: &[String]) -> Result<Self> {
-        check_arguments(folders, stems)?;
+        require_positive("the number of data folders", folders.len())?;
+        require_positive("the number of stems", stems.len())?;
+        check_stems(stems)?;
         let mut faults = Faults::default();
         let mut seen = HashSet::new();
         let mut songs = Vec::new();
@@ -100,6 +100,14 @@ impl ValidationSongs {
         shortest_frames(self.songs[i].files(), self.format(i).sample_rate)
     }
 
+    /// The files of song `i` that are read: its mixture, if it has one, and then its stems.
+    ///
+    /// # Panics
+    /// If `i` is not below [`len`](Self::len).
+    pub fn files(&self, i: usize) -> impl Iterator<Item = &IndexedFile> {
+        self.songs[i].files()
+    }
+
     /// Decodes song `i` to `format`, cut to the length of its shortest file.
     pub fn read(&self, i: usize, format: AudioFormat) -> Result<Song> {
         let Some(song) = self.songs.get(i) else {
@@ -108,7 +116,7 @@ impl ValidationSongs {
         };
         let frames = shortest_frames(song.files(), format.sample_rate);
         let frames = usize::try_from(frames).unwrap_or(usize::MAX);
-        let read = |file: &AudioFile| file.read(format, 0, frames);
+        let read = |file: &IndexedFile| file.read(format, 0, frames);
         let stems = song.stems.iter().map(read).collect::<Result<Vec<_>>>()?;
         let mixture = match &song.mixture {
             Some(file) => read(file)?,
@@ -140,17 +148,33 @@ impl SongFiles {
         for file in song.files() {
             faults.note(file.check_channels(song.format().channels));
         }
-        faults.note(check_lengths(song.files()));
+        if let Some(Some(warning)) = faults.note(check_lengths(song.files())) {
+            tracing::warn!("{warning}");
+        }
         Some(song)
     }
 
-    fn files(&self) -> impl Iterator<Item = &AudioFile> {
+    fn files(&self) -> impl Iterator<Item = &IndexedFile> {
         self.mixture.iter().chain(&self.stems).chain(&self.unscored)
     }
 
     fn format(&self) -> AudioFormat {
         self.mixture.as_ref().unwrap_or(&self.stems[0]).format()
     }
+}
+
+fn open_named(song: &Listing, name: &str) -> Result<Option<IndexedFile>> {
+    pick_file(song, name)?.map(IndexedFile::open).transpose()
+}
+
+/// Opens every stem, or notes all that is wrong with them and gives `None`.
+fn open_stems(song: &Listing, stems: &[String], faults: &mut Faults) -> Option<Vec<IndexedFile>> {
+    let files: Vec<_> =
+        stems.iter().filter_map(|stem| faults.note(open_named(song, stem))?).collect();
+    if let Some(fault) = missing_stems(song, stems) {
+        faults.push(fault);
+    }
+    (files.len() == stems.len()).then_some(files)
 }
 
 /// The folders at or below `root` that are meant to be songs.

@@ -1,11 +1,18 @@
 //! Tests of the public API.
 
 mod bad_files;
+mod cache;
+mod index;
+mod layouts;
 mod loader;
+mod mid_run;
+mod monitor;
 mod reading;
 mod resampling;
 mod sampler;
 mod stem_folders;
+mod support;
+mod tables;
 mod validation;
 
 use std::f64::consts::TAU;

@@ -4,20 +4,17 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use consort_data::{AudioFormat, Key, Result, StemFolders, StemOptions, find_audio_files};
+use consort_data::{AudioFormat, Key, Result, Source, TrainingSongs, find_audio_files};
 use ndarray::{Array2, array};
 use tempfile::tempdir;
 
+use crate::support::{audio_of, keys, options};
 use crate::{MONO, STEREO, assert_refused, fixture, stems, write, write_level};
 
-fn open(folder: &Path, chunk_frames: usize, min_mean_abs: f32) -> Result<StemFolders> {
-    let mut options = StemOptions::new(MONO, chunk_frames);
+fn open(folder: &Path, chunk_frames: usize, min_mean_abs: f32) -> Result<TrainingSongs> {
+    let mut options = options(MONO, chunk_frames);
     options.min_mean_abs = min_mean_abs;
-    StemFolders::open(&[folder.into()], &stems(), options)
-}
-
-fn keys() -> impl Iterator<Item = Key> {
-    (0..200).map(|slot| Key::new(3, 1, slot))
+    TrainingSongs::open(&[Source::new(folder)], &stems(), options)
 }
 
 /// Two songs whose samples tell their song (hundreds) and frame. Drums are two frames longer.
@@ -35,9 +32,9 @@ fn random_chunks_cover_every_pair_of_places() {
     let folder = tempdir().unwrap();
     write_numbered_songs(folder.path());
     let songs = open(folder.path(), 5, 0.0).unwrap();
-    assert_eq!((songs.songs(), songs.duration_secs()), (2, 12.0 / 8000.0));
-    let place = |stem, key| songs.random_chunk(stem, key).unwrap()[[0, 0]] as u32;
-    let pairs: BTreeSet<_> = keys().map(|key| (place(0, key), place(1, key))).collect();
+    assert_eq!((songs.tracks().len(), songs.duration_secs()), (2, 12.0 / 8000.0));
+    let place = |stem, key| songs.random_chunk(stem, key).unwrap().audio[[0, 0]] as u32;
+    let pairs: BTreeSet<_> = keys(200).map(|key| (place(0, key), place(1, key))).collect();
     let places = [100, 101, 200, 201];
     assert_eq!(pairs, places.iter().flat_map(|&a| places.map(|b| (a, b))).collect());
     assert_refused(songs.random_chunk(2, Key::new(0, 1, 0)), &["stem index is 2"]);
@@ -49,7 +46,7 @@ fn aligned_chunks_share_song_and_offset() {
     write_numbered_songs(folder.path());
     let songs = open(folder.path(), 5, 0.0).unwrap();
     let mut places = BTreeSet::new();
-    for chunks in keys().map(|key| songs.aligned_chunks(key).unwrap()) {
+    for chunks in keys(200).map(|key| audio_of(songs.aligned_chunks(key))) {
         assert_eq!(chunks[0], chunks[1]);
         places.insert(chunks[0][[0, 0]] as u32);
     }
@@ -63,9 +60,9 @@ fn draws_do_not_depend_on_the_order_of_folders() {
         write_level(folder.path(), &format!("{song}/vocals.wav"), level, 4);
     }
     let draws = |names: [&str; 2]| {
-        let folders = names.map(|name| folder.path().join(name));
-        let songs = StemFolders::open(&folders, &stems()[..1], StemOptions::new(MONO, 1)).unwrap();
-        keys().map(|key| songs.random_chunk(0, key).unwrap()).collect::<Vec<_>>()
+        let folders = names.map(|name| Source::new(folder.path().join(name)));
+        let songs = TrainingSongs::open(&folders, &stems()[..1], options(MONO, 1)).unwrap();
+        keys(200).map(|key| songs.random_chunk(0, key).unwrap()).collect::<Vec<_>>()
     };
     assert_eq!(draws(["x", "y"]), draws(["y", "x"]));
 }
@@ -75,7 +72,7 @@ fn a_short_song_ends_with_its_shortest_stem() {
     let folder = tempdir().unwrap();
     write_level(folder.path(), "song/vocals.wav", 1.0, 2);
     write_level(folder.path(), "song/drums.wav", 2.0, 3);
-    let chunks = open(folder.path(), 4, 0.0).unwrap().aligned_chunks(Key::new(0, 1, 0)).unwrap();
+    let chunks = audio_of(open(folder.path(), 4, 0.0).unwrap().aligned_chunks(Key::new(0, 1, 0)));
     assert_eq!(chunks, [array![[1.0, 1.0, 0.0, 0.0]], array![[2.0, 2.0, 0.0, 0.0]]]);
 }
 
@@ -84,18 +81,18 @@ fn quiet_chunks_are_drawn_again_but_not_for_ever() {
     let folder = tempdir().unwrap();
     write(folder.path(), "song/vocals.wav", &array![[0.0, 0.5, -0.25, 0.0]], 8000);
     write(folder.path(), "song/drums.wav", &array![[0.5, 0.5, 0.5, 0.0]], 8000);
-    let vocals = |songs: &StemFolders, key| songs.random_chunk(0, key).unwrap()[[0, 0]];
+    let vocals = |songs: &TrainingSongs, key| songs.random_chunk(0, key).unwrap().audio[[0, 0]];
 
     let songs = open(folder.path(), 1, 0.25).unwrap();
-    assert!(keys().all(|key| vocals(&songs, key) != 0.0));
-    assert!(keys().any(|key| vocals(&songs, key) == -0.25));
+    assert!(keys(200).all(|key| vocals(&songs, key) != 0.0));
+    assert!(keys(200).any(|key| vocals(&songs, key) == -0.25));
     // Half of the offsets will do, so ten tries fail once in 1,024 draws.
-    let is_quiet = |&key: &Key| songs.aligned_chunks(key).unwrap()[0][[0, 0]] == 0.0;
-    assert!(keys().filter(is_quiet).count() <= 2);
+    let is_quiet = |&key: &Key| audio_of(songs.aligned_chunks(key))[0][[0, 0]] == 0.0;
+    assert!(keys(200).filter(is_quiet).count() <= 2);
 
     let never_loud = open(folder.path(), 1, 0.9).unwrap();
-    assert!(keys().take(10).all(|key| vocals(&never_loud, key) == 0.5));
-    assert_eq!(never_loud.aligned_chunks(Key::new(0, 1, 0)).unwrap().len(), 2);
+    assert!(keys(200).take(10).all(|key| vocals(&never_loud, key) == 0.5));
+    assert_eq!(audio_of(never_loud.aligned_chunks(Key::new(0, 1, 0))).len(), 2);
 }
 
 #[test]
@@ -107,10 +104,10 @@ fn formats_rates_and_letter_case_may_be_mixed() {
     for unread in ["song/vocals.mp3", "song/drums.mp3", "song/._drums.wav", ".DS_Store", "a.txt"] {
         fs::write(folder.path().join(unread), "not audio").unwrap();
     }
-    let options = StemOptions::new(STEREO, 100);
-    let songs = StemFolders::open(&[folder.path().into()], &stems(), options).unwrap();
+    let options = options(STEREO, 100);
+    let songs = TrainingSongs::open(&[Source::new(folder.path())], &stems(), options).unwrap();
     assert_eq!(songs.duration_secs(), 12_001.0 / 8000.0);
-    let chunks = songs.aligned_chunks(Key::new(0, 1, 0)).unwrap();
+    let chunks = audio_of(songs.aligned_chunks(Key::new(0, 1, 0)));
     assert_eq!(chunks[0], Array2::from_elem((2, 100), 0.5));
     assert_eq!(chunks[1].dim(), (2, 100));
 }
@@ -127,8 +124,8 @@ fn all_faults_are_reported_at_once() {
     write_level(root, "data/d/vocals.wav", 0.5, 10);
     write(root, "data/d/drums.wav", &Array2::zeros((2, 10)), 8000);
     fs::create_dir(root.join("bare")).unwrap();
-    let folders = ["data", "bare", "absent"].map(|name| root.join(name));
-    let options = StemOptions::new(AudioFormat { channels: 4, ..MONO }, 4);
+    let folders = ["data", "bare", "absent"].map(|name| Source::new(root.join(name)));
+    let options = options(AudioFormat { channels: 4, ..MONO }, 4);
     let expected = [
         "6 faults",
         "file for `vocals` (the folder has drums.wav, vocal.wav)",
@@ -138,7 +135,7 @@ fn all_faults_are_reported_at_once() {
         "bare: holds no songs",
         "absent",
     ];
-    assert_refused(StemFolders::open(&folders, &stems(), options), &expected);
+    assert_refused(TrainingSongs::open(&folders, &stems(), options), &expected);
 }
 
 #[test]
@@ -163,8 +160,8 @@ fn bad_settings_are_refused() {
     let folder = Path::new("unused");
     assert_refused(open(folder, 0, 0.0), &["chunk size is 0"]);
     assert_refused(open(folder, 4, f32::NAN), &["min_mean_abs is NaN"]);
-    let open = |folders, stems| StemFolders::open(folders, stems, StemOptions::new(MONO, 4));
-    let (folders, twice) = ([folder.into()], ["bass".into(), "Bass".into()]);
+    let open = |folders, stems| TrainingSongs::open(folders, stems, options(MONO, 4));
+    let (folders, twice) = ([Source::new(folder)], ["bass".into(), "Bass".into()]);
     assert_refused(open(&[], &twice[..1]), &["data folders is 0"]);
     assert_refused(open(&folders, &[]), &["stems is 0"]);
     assert_refused(open(&folders, &twice), &["repeats", "`Bass`"]);
@@ -193,4 +190,53 @@ fn audio_files_are_found_once_and_in_order() {
     std::os::unix::fs::symlink(root, root.join("a/loop")).unwrap();
     assert_eq!(find_audio_files(root).unwrap(), expected);
     assert_refused(find_audio_files(root.join("absent")), &["cannot list", "absent"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn links_are_followed_but_not_in_circles_or_out_of_the_data() {
+    use std::os::unix::fs::symlink;
+
+    let folder = tempdir().unwrap();
+    let (root, train) = (folder.path(), folder.path().join("train"));
+    write_numbered_songs(&root.join("elsewhere"));
+    fs::create_dir_all(train.join("lost+found")).unwrap();
+    symlink("../elsewhere/100", train.join("linked")).unwrap();
+    for (target, link) in [(".", "here"), ("..", "up"), ("itself", "itself"), ("absent", "gone")] {
+        symlink(target, train.join(link)).unwrap();
+    }
+    symlink(&train, root.join("elsewhere/100/back")).unwrap();
+    let (songs, warnings) = crate::support::with_warnings(|| open(&train, 4, 0.0).unwrap());
+    assert_eq!(songs.tracks().iter().map(|track| track.name()).collect::<Vec<_>>(), ["linked"]);
+    assert!(warnings.contains("gone is left out"), "{warnings}");
+    let linked = ["linked/drums.wav", "linked/vocals.wav"].map(|name| train.join(name));
+    assert_eq!(find_audio_files(&train).unwrap(), linked);
+
+    symlink("vocals.wav", root.join("elsewhere/200/bass.wav")).unwrap();
+    symlink("keys.wav", root.join("elsewhere/200/keys.wav")).unwrap();
+    fs::remove_dir_all(root.join("elsewhere/100")).unwrap();
+    let open = |stem: &str| {
+        TrainingSongs::open(
+            &[Source::new(root.join("elsewhere"))],
+            &[stem.into()],
+            options(MONO, 4),
+        )
+    };
+    assert_eq!(open("bass").unwrap().tracks()[0].frames(), 6);
+    assert_refused(open("keys"), &["cannot open", "keys.wav"]);
+}
+
+#[test]
+fn a_chunk_can_be_read_again_from_its_origin() {
+    let folder = tempdir().unwrap();
+    write(folder.path(), "song/vocals.wav", &crate::sweep(11_025, 9000), 11_025);
+    fs::copy(fixture("sweep.flac"), folder.path().join("song/drums.flac")).unwrap();
+    let songs = open(folder.path(), 500, 0.0).unwrap();
+    for (stem, key) in [0, 1].into_iter().cycle().zip(keys(8)) {
+        let chunk = songs.random_chunk(stem, key).unwrap();
+        let file = consort_data::AudioFile::open(&chunk.origin.path).unwrap();
+        assert_eq!(chunk.audio, file.read(MONO, chunk.origin.start_frame, 500).unwrap());
+        let secs = chunk.origin.start_frame as f64 / 8000.0;
+        assert_eq!(chunk.origin.to_string(), format!("{} at {secs:.2} s", file.path().display()));
+    }
 }

@@ -76,7 +76,7 @@ fn no_song_drops_out_unnoticed() {
     let expected = [
         "5 faults",
         "mixture.wav: is empty",
-        "unsplit: no .wav/.flac/.ogg/.mp3 file for `vocals`, `drums`",
+        "unsplit: no audio file for `vocals`, `drums`",
         "the folder has voice.wav",
         "bare: holds no songs",
         "absent",

@@ -1,7 +1,7 @@
 //! Training examples: chunks of stems, augmented and summed.
 
 use consort_augment::{ChannelSwap, Loudness, Mixup, Pipeline, Polarity, Reverse, Transform};
-use consort_data::{Dataset, Key, StemFolders, StemOptions};
+use consort_data::{Dataset, Key, Source, StemOptions, TrainingSongs};
 use ndarray::{Array2, Array3, Axis};
 
 use super::{Augmentations, Config, Effects, Mixing, config::ALL_STEMS};
@@ -14,7 +14,7 @@ pub(super) struct Example {
 }
 
 pub(super) struct Mixtures {
-    pub(super) songs: StemFolders,
+    pub(super) songs: TrainingSongs,
     mixing: Mixing,
     stems: Vec<Stem>,
     mixup: Option<Mixup>,
@@ -32,7 +32,8 @@ impl Mixtures {
         let (names, mixing) = (&config.stems.names, config.data.mixing);
         let mut options = StemOptions::new(config.audio.format(), config.audio.chunk_size);
         options.min_mean_abs = config.data.min_mean_abs;
-        let songs = StemFolders::open(&config.data.train, names, options)?;
+        let sources: Vec<_> = config.data.train.iter().map(Source::new).collect();
+        let songs = TrainingSongs::open(&sources, names, options)?;
 
         let none = Augmentations::default();
         let settings = if config.augmentations.enable { &config.augmentations } else { &none };
@@ -67,7 +68,7 @@ impl Mixtures {
     /// A stem from a random song and place, perhaps blended with others of its kind.
     fn random_stem(&self, index: usize, key: Key) -> Result<Array2<f32>> {
         let chunk = |key: Key| {
-            let mut chunk = self.songs.random_chunk(index, key)?;
+            let mut chunk = self.songs.random_chunk(index, key)?.audio;
             transform(&self.stems[index].effects, key.stage("effects"), &mut chunk).map(|()| chunk)
         };
         let mut audio = chunk(key)?;
@@ -86,13 +87,13 @@ impl Dataset for Mixtures {
 
     fn example(&self, key: Key) -> Result<Example> {
         let mut aligned = match self.mixing {
-            Mixing::Aligned => self.songs.aligned_chunks(key)?.into_iter(),
+            Mixing::Aligned => self.songs.aligned_chunks(key)?.stems.into_iter(),
             Mixing::Random => Vec::new().into_iter(),
         };
         let mut chunks = Vec::new();
         for (index, stem) in self.stems.iter().enumerate() {
             let key = key.stage("stem").stage(&stem.name);
-            let mut audio = match aligned.next() {
+            let mut audio = match aligned.next().flatten().map(|chunk| chunk.audio) {
                 Some(mut audio) => {
                     transform(&stem.effects, key.stage("effects"), &mut audio).map(|()| audio)?
                 }

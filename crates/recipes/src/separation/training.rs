@@ -96,7 +96,7 @@ impl Separation {
         );
         tracing::info!(
             "data: {} songs ({:.1} min) to train on, {} to validate on",
-            songs.songs(),
+            songs.tracks().len(),
             songs.duration_secs() / 60.0,
             self.validation_items()
         );

@@ -1,0 +1,119 @@
+//! A file of bounded size in which any processes keep blocks of bytes, without a lock.
+//!
+//! The file is a row of sets, each a table of tags and then a slot for each tag. A key chooses its
+//! set. The tags only say where to look: a slot counts if it ends in the checksum of its key and
+//! bytes. So a write that is torn by a kill, or raced by another, leaves a miss and nothing worse.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub(super) const CHECKSUM_BYTES: usize = size_of::<u64>();
+/// The most bytes in a slot, with their checksum.
+pub(super) const SLOT_BYTES: usize = 256 << 10;
+const WAYS: usize = 16;
+const TABLE_BYTES: usize = 4 << 10;
+pub(super) const SET_BYTES: u64 = (TABLE_BYTES + WAYS * SLOT_BYTES) as u64;
+/// A full set takes one block in this many. Draws are uniform, so any blocks hit as often as any
+/// others; taking a few lets old data go without wearing out the disk.
+const ADMISSION: usize = 5;
+
+#[derive(Debug)]
+pub(super) struct Slots {
+    file: File,
+    sets: u64,
+    offers_to_full_sets: AtomicUsize,
+}
+
+/// Where a key's block is or would be.
+struct Set {
+    start: u64,
+    tag: u64,
+    /// 0 marks a free slot.
+    tags: [u64; WAYS],
+}
+
+impl Slots {
+    pub(super) fn open(path: &Path, sets: u64) -> io::Result<Self> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        if file.metadata()?.len() > sets * SET_BYTES {
+            file.set_len(sets * SET_BYTES)?;
+        }
+        Ok(Self { file, sets, offers_to_full_sets: AtomicUsize::new(0) })
+    }
+
+    /// Fills `block`, whose last [`CHECKSUM_BYTES`] are spare, and tells whether it was there.
+    pub(super) fn get(&self, key: u128, block: &mut [u8]) -> bool {
+        let set = self.set_of(key);
+        set.way_with(set.tag).is_some_and(|way| {
+            read_at(&self.file, block, set.slot(way)).is_ok()
+                && block.ends_with(&checksum(key, block))
+        })
+    }
+
+    /// Offers `block`, whose last [`CHECKSUM_BYTES`] are spare.
+    pub(super) fn put(&self, key: u128, block: &mut [u8]) -> io::Result<()> {
+        let set = self.set_of(key);
+        let victim = || {
+            let offer = self.offers_to_full_sets.fetch_add(1, Ordering::Relaxed);
+            offer.is_multiple_of(ADMISSION).then_some((set.tag as usize ^ offer) % WAYS)
+        };
+        let Some(way) = set.way_with(set.tag).or_else(|| set.way_with(0)).or_else(victim) else {
+            return Ok(());
+        };
+        let (sum, end) = (checksum(key, block), block.len() - CHECKSUM_BYTES);
+        block[end..].copy_from_slice(&sum);
+        // The tag first, so that another writer is unlikely to take the same slot.
+        let tag_place = set.start + (way * size_of::<u64>()) as u64;
+        write_at(&self.file, &set.tag.to_ne_bytes(), tag_place)?;
+        write_at(&self.file, block, set.slot(way))
+    }
+
+    fn set_of(&self, key: u128) -> Set {
+        let start = key as u64 % self.sets * SET_BYTES;
+        let mut tags = [0; WAYS];
+        // What lies past the end of the file stays 0.
+        let _ = read_at(&self.file, bytemuck::cast_slice_mut(&mut tags), start);
+        Set { start, tag: ((key >> 64) as u64).max(1), tags }
+    }
+}
+
+impl Set {
+    fn way_with(&self, tag: u64) -> Option<usize> {
+        self.tags.iter().position(|&found| found == tag)
+    }
+
+    fn slot(&self, way: usize) -> u64 {
+        self.start + (TABLE_BYTES + way * SLOT_BYTES) as u64
+    }
+}
+
+fn checksum(key: u128, block: &[u8]) -> [u8; CHECKSUM_BYTES] {
+    xxh3_64_with_seed(&block[..block.len() - CHECKSUM_BYTES], key as u64).to_ne_bytes()
+}
+
+#[cfg(unix)]
+fn read_at(file: &File, bytes: &mut [u8], place: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, place)
+}
+
+#[cfg(unix)]
+fn write_at(file: &File, bytes: &[u8], place: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::write_all_at(file, bytes, place)
+}
+
+/// The checksum catches a short read or write.
+#[cfg(windows)]
+fn read_at(file: &File, bytes: &mut [u8], place: u64) -> io::Result<()> {
+    std::os::windows::fs::FileExt::seek_read(file, bytes, place).map(drop)
+}
+
+#[cfg(windows)]
+fn write_at(file: &File, bytes: &[u8], place: u64) -> io::Result<()> {
+    std::os::windows::fs::FileExt::seek_write(file, bytes, place).map(drop)
+}

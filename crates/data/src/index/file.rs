@@ -1,0 +1,121 @@
+//! An audio file that is known from the index, and is opened only when it is first read.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use ndarray::Array2;
+use serde::{Deserialize, Serialize};
+
+use super::{Stamp, hash_path};
+use crate::{AudioFile, AudioFormat, Error, Result, monitor};
+
+/// An audio file of at least one frame, as the [`Index`](crate::Index) knows it.
+#[derive(Debug, Clone)]
+pub struct IndexedFile {
+    path: Arc<Path>,
+    stamp: Stamp,
+    header: Header,
+    opened: OnceLock<Arc<AudioFile>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Header {
+    frames: u64,
+    channels: usize,
+    sample_rate: u32,
+    is_cut_short: bool,
+}
+
+impl Header {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        Self::of(&AudioFile::open(path)?)
+    }
+
+    fn of(file: &AudioFile) -> Result<Self> {
+        if file.frames() == 0 {
+            return Err(Error::file(file.path(), "holds no audio frames; replace or remove it"));
+        }
+        let AudioFormat { sample_rate, channels } = file.format();
+        Ok(Self { frames: file.frames(), channels, sample_rate, is_cut_short: file.is_cut_short() })
+    }
+}
+
+impl IndexedFile {
+    pub(super) fn new(path: &Path, stamp: Stamp, header: Header) -> Self {
+        Self { path: path.into(), stamp, header, opened: OnceLock::new() }
+    }
+
+    /// Opens one file now, without an index.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let name = hash_path(&path.canonicalize().unwrap_or_else(|_| path.into()), 0);
+        let (stamp, file) = (Stamp::of_file(name, path)?, AudioFile::open(path)?);
+        let known = Self::new(path, stamp, Header::of(&file)?);
+        Ok(Self { opened: Arc::new(file).into(), ..known })
+    }
+
+    /// The path that was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file's own sample rate and channel count.
+    pub fn format(&self) -> AudioFormat {
+        AudioFormat { sample_rate: self.header.sample_rate, channels: self.header.channels }
+    }
+
+    /// The length at the file's own rate.
+    pub fn frames(&self) -> u64 {
+        self.header.frames
+    }
+
+    /// The length after resampling to `sample_rate`.
+    pub fn frames_at(&self, sample_rate: u32) -> u64 {
+        let scaled = u128::from(self.frames()) * u128::from(sample_rate);
+        scaled.div_ceil(self.header.sample_rate.into()).try_into().unwrap_or(u64::MAX)
+    }
+
+    /// The length in seconds.
+    pub fn duration_secs(&self) -> f64 {
+        self.frames() as f64 / f64::from(self.header.sample_rate)
+    }
+
+    /// As [`AudioFile::read`], in view of the thread's [`Monitor`](crate::Monitor).
+    pub fn read(
+        &self,
+        format: AudioFormat,
+        start_frame: u64,
+        frames: usize,
+    ) -> Result<Array2<f32>> {
+        monitor::reading(&self.path, || self.opened()?.read(format, start_frame, frames))
+    }
+
+    pub(crate) fn shared_path(&self) -> &Arc<Path> {
+        &self.path
+    }
+
+    pub(crate) fn stamp(&self) -> Stamp {
+        self.stamp
+    }
+
+    pub(crate) fn is_cut_short(&self) -> bool {
+        self.header.is_cut_short
+    }
+
+    /// Opens the file only if it may lack channels.
+    pub(crate) fn check_channels(&self, wanted: usize) -> Result<()> {
+        let is_in_doubt = (2..wanted).contains(&self.header.channels);
+        if is_in_doubt { self.opened()?.check_channels(wanted) } else { Ok(()) }
+    }
+
+    pub(crate) fn opened(&self) -> Result<&AudioFile> {
+        if let Some(file) = self.opened.get() {
+            return Ok(file);
+        }
+        let file = AudioFile::open(&self.path)?;
+        if Header::of(&file)? != self.header {
+            return Err(Error::file(&self.path, "has changed since it was indexed; start again"));
+        }
+        Ok(self.opened.get_or_init(|| Arc::new(file)))
+    }
+}

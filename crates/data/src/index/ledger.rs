@@ -1,0 +1,167 @@
+//! Remembering on disk what was worked out about files, until they change.
+//!
+//! A ledger's file holds a line with its format's version, a checksum, and then its entries. It is
+//! replaced by renaming, so it may be read at any time; the lock only saves doing the work twice.
+
+use std::collections::HashMap;
+use std::fs::{self, File, TryLockError};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+use std::{io, process, thread};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{Index, Phase};
+use crate::error::Faults;
+use crate::{Error, Result};
+
+const MAGIC: &str = "consort index ";
+/// Another release may decode a file to another length, so it starts afresh.
+const VERSION: &str = concat!("1, of release ", env!("CARGO_PKG_VERSION"), "\n");
+const UNUSED_LIFETIME: Duration = Duration::from_secs(90 * 24 * 60 * 60);
+const LOCK_POLL: Duration = Duration::from_millis(100);
+
+/// Which thing an entry is about, and which state of it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Stamp {
+    pub(crate) name: u64,
+    pub(crate) state: u64,
+}
+
+/// By name, the state that was looked at and what was found.
+type Entries<T> = HashMap<u64, (u64, T)>;
+
+impl Stamp {
+    pub(super) fn of_file(name: u64, path: &Path) -> Result<Self> {
+        let metadata = path.metadata().map_err(|cause| Error::io("open", path, cause))?;
+        // A copy can bring its time of modification along, but not its time of change.
+        #[cfg(unix)]
+        let times = {
+            use std::os::unix::fs::MetadataExt;
+            [metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec()]
+        };
+        #[cfg(not(unix))]
+        let times = [metadata.modified(), metadata.created()].map(|time| {
+            let since = time.ok().and_then(|it| it.duration_since(SystemTime::UNIX_EPOCH).ok());
+            since.unwrap_or_default().as_nanos()
+        });
+        let state = xxh3_64_with_seed(bytemuck::cast_slice(&times), metadata.len());
+        Ok(Self { name, state })
+    }
+
+    /// The stamp of several things together.
+    pub(crate) fn of_all(stamps: impl IntoIterator<Item = Self>) -> Self {
+        let add = |sum, part: u64| xxh3_64_with_seed(&part.to_le_bytes(), sum);
+        stamps.into_iter().fold(Self { name: 0, state: 0 }, |sum, part| Self {
+            name: add(sum.name, part.name),
+            state: add(sum.state, part.state),
+        })
+    }
+}
+
+impl Index {
+    /// For each stamp, what the ledger called `subject` has for it, or else `work_out` of its place.
+    ///
+    /// Faults are noted and never remembered, as they may be the system's and pass.
+    pub(crate) fn recall<T: Clone + Send + Serialize + DeserializeOwned>(
+        &self,
+        subject: &str,
+        phase: Phase,
+        stamps: &[Option<Stamp>],
+        faults: &mut Faults,
+        work_out: impl Fn(usize) -> Result<T> + Sync,
+    ) -> Vec<Option<T>> {
+        let look_up = |entries: &Entries<T>| {
+            let known = |stamp: &Option<Stamp>| {
+                let (state, value) = entries.get(&(*stamp)?.name)?;
+                (*state == (*stamp)?.state).then(|| value.clone())
+            };
+            let values: Vec<_> = stamps.iter().map(known).collect();
+            let is_unknown = |&i: &usize| stamps[i].is_some() && values[i].is_none();
+            let unknown: Vec<_> = (0..stamps.len()).filter(is_unknown).collect();
+            (values, unknown)
+        };
+        let path = self.folder.as_ref().map(|folder| folder.join("index").join(subject));
+        let read = || path.as_deref().map_or_else(|| Some(Entries::new()), load);
+        if let (values, unknown) = look_up(&read().unwrap_or_default())
+            && unknown.is_empty()
+        {
+            return values;
+        }
+
+        let held = path.as_deref().map(|path| (path, self.lock(path)));
+        let mut entries = read().unwrap_or_else(|| {
+            tracing::warn!("the index {subject} is damaged, and is built again");
+            Entries::new()
+        });
+        let (mut values, unknown) = look_up(&entries);
+        let found = self.try_map(phase, &unknown, faults, |&i| work_out(i));
+        let has_news = found.iter().any(Option::is_some);
+        entries.reserve(found.len());
+        for (i, value) in unknown.into_iter().zip(found) {
+            if let (Some(stamp), Some(value)) = (stamps[i], &value) {
+                entries.insert(stamp.name, (stamp.state, value.clone()));
+            }
+            values[i] = value;
+        }
+        if let Some((path, lock)) = held.filter(|_| has_news)
+            && let Err(cause) = lock.and_then(|_lock| store(path, &entries))
+        {
+            tracing::warn!(
+                "cannot keep the index at {}: {cause}; it is built anew at every start until the \
+                 cache folder can be written",
+                path.display()
+            );
+        }
+        values
+    }
+
+    /// Waits for the right to build the ledger at `path`, which ends with the file or the process.
+    fn lock(&self, path: &Path) -> io::Result<File> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let file = File::create(path.with_extension("lock"))?;
+        // On a file system without locks, each process does the work.
+        while let Err(TryLockError::WouldBlock) = file.try_lock() {
+            self.report(Phase::Waiting, 0, 0);
+            thread::sleep(LOCK_POLL);
+        }
+        Ok(file)
+    }
+}
+
+/// `None` if the ledger is damaged. One that is absent or of another version is empty.
+fn load<T: DeserializeOwned>(path: &Path) -> Option<Entries<T>> {
+    let Ok(bytes) = fs::read(path) else { return Some(Entries::new()) };
+    let Some(rest) = bytes.strip_prefix(MAGIC.as_bytes())?.strip_prefix(VERSION.as_bytes()) else {
+        return Some(Entries::new());
+    };
+    // Marks it as used, where that is allowed.
+    let _ = File::options().append(true).open(path).map(|it| it.set_modified(SystemTime::now()));
+    let (checksum, entries) = rest.split_first_chunk()?;
+    (xxh3_64(entries).to_le_bytes() == *checksum).then(|| postcard::from_bytes(entries).ok())?
+}
+
+fn store<T: Serialize>(path: &Path, entries: &Entries<T>) -> io::Result<()> {
+    let entries = postcard::to_stdvec(entries).map_err(io::Error::other)?;
+    let checksum = xxh3_64(&entries).to_le_bytes();
+    let draft = path.with_extension(format!("{}.draft", process::id()));
+    fs::write(&draft, [MAGIC.as_bytes(), VERSION.as_bytes(), &checksum, &entries].concat())
+        .and_then(|()| fs::rename(&draft, path))
+        .inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    path.parent().into_iter().for_each(remove_unused);
+    Ok(())
+}
+
+/// Clears away the ledgers of data that is long gone, with their locks and abandoned drafts.
+fn remove_unused(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let is_ours = name.starts_with("headers-") || name.starts_with("loudness-");
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if is_ours && age().is_some_and(|age| age > UNUSED_LIFETIME) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The formats and lengths of many files, read once and remembered between runs.
+
+mod file;
+mod ledger;
+mod parallel;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{env, fmt, thread};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use self::file::Header;
+pub use self::file::IndexedFile;
+pub(crate) use self::ledger::Stamp;
+use crate::Result;
+use crate::error::Faults;
+
+/// Where and how files are indexed.
+///
+/// An index is kept for each data folder or manifest. A file's header is read again only when its
+/// size or times have changed. Processes that need the same index wait for the first to build it.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Index {
+    /// The cache folder, by default [`default_cache_folder`]. With `None` nothing is kept, and
+    /// likewise, with a warning, if it cannot be written.
+    pub folder: Option<PathBuf>,
+    /// How many files are looked at together. The default is the number of cores.
+    pub threads: usize,
+    /// Hears how far the work is, on the thread that asked for it.
+    pub on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+}
+
+/// How far one [`Phase`] has come, for one data folder or manifest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// What is being done.
+    pub phase: Phase,
+    /// How many of its items are done.
+    pub done: usize,
+    /// How many items it has; 0 while waiting.
+    pub total: usize,
+}
+
+/// A part of the work of opening data. It displays as a label for a progress bar.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Finding the files of each song folder, or of each row of a manifest.
+    Listing,
+    /// Asking for each file's size and times.
+    Checking,
+    /// Waiting for another process to build the index. This is reported 10 times a second.
+    Waiting,
+    /// Reading the headers of new and changed files.
+    Headers,
+    /// Decoding new and changed songs, to find their loud chunks.
+    Loudness,
+}
+
+/// `consort` in the user's cache directory, if the environment names one.
+///
+/// That is `XDG_CACHE_HOME`, or else `.cache` in `HOME`, or else `LOCALAPPDATA`.
+pub fn default_cache_folder() -> Option<PathBuf> {
+    let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let in_home = || Some(folder("HOME")?.join(".cache"));
+    let caches = folder("XDG_CACHE_HOME").or_else(in_home).or_else(|| folder("LOCALAPPDATA"))?;
+    Some(caches.join("consort"))
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        let threads = thread::available_parallelism().map_or(1, usize::from);
+        Self { folder: default_cache_folder(), threads, on_progress: None }
+    }
+}
+
+impl Index {
+    /// Opens `files`, which belong to the folder or manifest `source`, and gives them in order.
+    ///
+    /// The error lists every file that is missing, unreadable or empty.
+    pub fn open(&self, source: impl AsRef<Path>, files: &[PathBuf]) -> Result<Vec<IndexedFile>> {
+        let mut faults = Faults::default();
+        let files = self.open_each(source.as_ref(), files, &mut faults);
+        faults.into_result().map(|()| files.into_iter().flatten().collect())
+    }
+
+    /// Each of `files`, or `None` with its fault noted.
+    pub(crate) fn open_each(
+        &self,
+        source: &Path,
+        files: &[impl AsRef<Path> + Sync],
+        faults: &mut Faults,
+    ) -> Vec<Option<IndexedFile>> {
+        // Named from the source, so that it does not matter how the path to it is spelt.
+        let name = hash_path(&source.canonicalize().unwrap_or_else(|_| source.into()), 0);
+        let stamps = self.try_map(Phase::Checking, files, faults, |file| {
+            let file = file.as_ref();
+            Stamp::of_file(hash_path(file.strip_prefix(source).unwrap_or(file), name), file)
+        });
+        let subject = format!("headers-{name:016x}");
+        let read = |i: usize| Header::read(files[i].as_ref());
+        let headers = self.recall(&subject, Phase::Headers, &stamps, faults, read);
+        (files.iter().zip(stamps).zip(headers))
+            .map(|((file, stamp), header)| Some(IndexedFile::new(file.as_ref(), stamp?, header?)))
+            .collect()
+    }
+
+    fn report(&self, phase: Phase, done: usize, total: usize) {
+        if let Some(on_progress) = &self.on_progress {
+            on_progress(Progress { phase, done, total });
+        }
+    }
+}
+
+pub(crate) fn hash_path(path: &Path, seed: u64) -> u64 {
+    xxh3_64_with_seed(path.as_os_str().as_encoded_bytes(), seed)
+}
+
+impl fmt::Debug for Index {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { folder, threads, .. } = self;
+        f.debug_struct("Index").field("folder", folder).field("threads", threads).finish()
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Listing => "finding files",
+            Self::Checking => "checking for changes",
+            Self::Waiting => "waiting for another process's index",
+            Self::Headers => "reading headers",
+            Self::Loudness => "measuring loudness",
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! Rows as JSON objects, one to a line.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::Deserializer as _;
+use serde::de::{MapAccess, Visitor};
+use serde_json::{Deserializer, Value};
+
+use super::{Mismatch, Row, describe_columns, find_columns, trim};
+use crate::{Error, Result};
+
+pub(super) fn is_json(text: &str) -> bool {
+    text.trim_start_matches(|c: char| c.is_whitespace() || c == '[').starts_with('{')
+}
+
+pub(super) fn read(path: &Path, text: &str, columns: &[&[&str]]) -> Result<Vec<Row>> {
+    let lines = (1..).zip(text.lines().map(trim)).filter(|(_, text)| !text.is_empty());
+    let row = |(line, text)| match read_cells(text, columns) {
+        Ok(cells) => Ok(Row { line, cells }),
+        Err(problem) => Err(Error::line(path, line, problem)),
+    };
+    lines.map(row).collect()
+}
+
+fn read_cells(line: &str, columns: &[&[&str]]) -> Result<Vec<String>, String> {
+    let mut json = Deserializer::from_str(line);
+    let fields = json.deserialize_map(Fields).and_then(|fields| json.end().map(|()| fields));
+    let fields = fields.map_err(|cause| {
+        let cause = cause.to_string().replace("line 1 ", "");
+        format!("{cause}; write one whole JSON object on each line")
+    })?;
+    let places = find_columns(fields.iter().map(|(name, _)| name.as_str()), columns);
+    let places = places.map_err(|mismatch| match mismatch {
+        Mismatch::Missing => format!("the object needs the keys {}", describe_columns(columns)),
+        Mismatch::Repeated(name) => format!("two keys are called `{name}`; remove one"),
+    })?;
+    let cell = |place: usize| match &fields[place] {
+        (_, Value::Null) => Ok(String::new()),
+        (_, Value::String(text)) => Ok(trim(text).to_owned()),
+        (_, plain @ (Value::Bool(_) | Value::Number(_))) => Ok(plain.to_string()),
+        (name, _) => Err(format!("`{name}` is a list or an object; give a string")),
+    };
+    places.into_iter().map(cell).collect()
+}
+
+/// Keeps a key that is repeated, which a map would drop in silence.
+struct Fields;
+
+impl<'de> Visitor<'de> for Fields {
+    type Value = Vec<(String, Value)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
+}

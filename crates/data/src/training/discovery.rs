@@ -1,0 +1,201 @@
+//! Finding the files of a source by its layout, without opening them.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::{Layout, StemOptions};
+use crate::error::{Faults, list_some, warn_of_some};
+use crate::folders::listing::{Folder, Listing};
+use crate::folders::song::{MIXTURE, file_name, is_called, missing_stems, no_songs, pick_file};
+use crate::{Error, Phase, Result, Row, Table, find_audio_files};
+
+const MANIFEST_COLUMNS: [&[&str]; 2] = [&["instrum", "instrument", "stem"], &["path", "file"]];
+
+/// The files of what is to be a [`Track`](super::Track).
+pub(super) struct Found {
+    pub(super) name: String,
+    /// Each with the place of its stem.
+    pub(super) stems: Vec<(usize, PathBuf)>,
+    pub(super) mixture: Option<PathBuf>,
+}
+
+pub(super) struct Discovery<'a> {
+    pub(super) source: &'a Path,
+    pub(super) stems: &'a [String],
+    pub(super) options: &'a StemOptions,
+}
+
+/// What one folder in a folder of songs turns out to be.
+#[derive(Default)]
+struct Visit {
+    song: Option<Found>,
+    has_stems: bool,
+    faults: Vec<Error>,
+    warning: Option<String>,
+}
+
+impl Discovery<'_> {
+    pub(super) fn find(&self, faults: &mut Faults) -> Vec<Found> {
+        let found = match (self.options.layout, self.source.is_dir()) {
+            (Layout::Manifest, true) => {
+                let problem = "is a folder, but dataset type 3 takes a CSV, TSV or JSONL manifest";
+                Err(Error::folder(self.source, problem))
+            }
+            (Layout::Manifest, false) => self.manifest(faults),
+            _ if self.source.is_file() => {
+                let problem = "is not a folder; for a manifest, choose dataset type 3";
+                Err(Error::file(self.source, problem))
+            }
+            (Layout::StemFolders, _) => self.stem_folders(faults),
+            _ => self.songs(faults),
+        };
+        faults.note(found).unwrap_or_default()
+    }
+
+    fn stem_called(&self, name: &str) -> Option<usize> {
+        self.stems.iter().position(|stem| is_called(name.as_ref(), stem))
+    }
+
+    /// The songs directly inside the source, with a hint if it is a level too high or too low.
+    fn songs(&self, faults: &mut Faults) -> Result<Vec<Found>> {
+        let root = Listing::read(self.source)?;
+        let visit = |folder: &Folder| Ok(self.visit(&folder.list()?));
+        let visits = self.options.index.try_map(Phase::Listing, &root.folders, faults, visit);
+        if !visits.iter().flatten().any(|visit| visit.has_stems) {
+            let is_stem = |folder: &Folder| self.stem_called(&file_name(&folder.path)).is_some();
+            let problem = if self.has_stems(&root) {
+                "is a single song; give the folder above it, which holds a folder per song"
+            } else if root.folders.iter().any(is_stem) {
+                "holds a folder per stem and not per song; choose dataset type 2"
+            } else if visits.iter().flatten().all(|visit| visit.faults.is_empty()) {
+                return Err(no_songs(&root, self.stems));
+            } else {
+                ""
+            };
+            if !problem.is_empty() {
+                return Err(Error::folder(self.source, problem));
+            }
+        }
+        let (mut songs, mut warnings) = (Vec::new(), Vec::new());
+        for visit in visits.into_iter().flatten() {
+            songs.extend(visit.song);
+            warnings.extend(visit.warning);
+            visit.faults.into_iter().for_each(|fault| faults.push(fault));
+        }
+        warn_of_some(&warnings);
+        Ok(songs)
+    }
+
+    fn visit(&self, folder: &Listing) -> Visit {
+        let mut visit = Visit::default();
+        let mut pick = |name: &str| {
+            pick_file(folder, name).map_err(|fault| visit.faults.push(fault)).ok()?.cloned()
+        };
+        let (layout, unnamed) = (self.options.layout, self.unnamed_stems(folder));
+        let names = if self.stems.is_empty() { &unnamed } else { self.stems };
+        let stems: Vec<_> =
+            names.iter().enumerate().filter_map(|(i, name)| Some((i, pick(name)?))).collect();
+        let mixture = layout.reads_mixture().then(|| pick(MIXTURE)).flatten();
+        visit.has_stems = !stems.is_empty() || self.has_stems(folder);
+
+        let is_song = |inner: &Folder| inner.list().is_ok_and(|inner| self.has_stems(&inner));
+        if !visit.has_stems && folder.folders.iter().any(is_song) {
+            let problem = format!(
+                "is a folder of songs and not a song, so {} is one level too high; give this \
+                 folder instead",
+                self.source.display()
+            );
+            visit.faults.push(Error::folder(&folder.path, problem));
+            return visit;
+        }
+        let is_left_out =
+            stems.is_empty() || (layout == Layout::Passes && stems.len() < names.len());
+        match (stems.len() < names.len()).then(|| missing_stems(folder, names)).flatten() {
+            Some(fault) if layout == Layout::Songs => visit.faults.push(fault),
+            Some(fault) if is_left_out => visit.warning = Some(format!("{fault} (it is left out)")),
+            Some(fault) if matches!(layout, Layout::Aligned | Layout::WithMixture) => {
+                visit.warning = Some(format!("{fault} (silence is used)"));
+            }
+            _ => {}
+        }
+        if layout.reads_mixture() && names.len() == 1 && mixture.is_none() && !is_left_out {
+            let problem = "has no mixture file, which a single stem cannot stand in for; add one";
+            visit.faults.push(Error::folder(&folder.path, problem));
+        }
+        let name = file_name(&folder.path);
+        visit.song = (!is_left_out).then_some(Found { name, stems, mixture });
+        visit
+    }
+
+    /// If no stems are named, the names of a song's audio files that are not excluded.
+    fn unnamed_stems(&self, song: &Listing) -> Vec<String> {
+        if !self.stems.is_empty() {
+            return Vec::new();
+        }
+        let excluded = &self.options.excluded_stems;
+        let names: BTreeSet<_> = (song.audio_files().filter_map(|file| file.file_stem()))
+            .filter(|name| !excluded.iter().any(|excluded| is_called(name, excluded)))
+            .map(|name| name.to_string_lossy().to_lowercase())
+            .collect();
+        names.into_iter().collect()
+    }
+
+    fn has_stems(&self, song: &Listing) -> bool {
+        crate::folders::song::has_any_stem(song, self.stems) || !self.unnamed_stems(song).is_empty()
+    }
+
+    fn stem_folders(&self, faults: &mut Faults) -> Result<Vec<Found>> {
+        let root = Listing::read(self.source)?;
+        let mut found = Vec::new();
+        for Folder { path: folder, .. } in &root.folders {
+            let Some(stem) = self.stem_called(&file_name(folder)) else { continue };
+            for file in faults.note(find_audio_files(folder)).unwrap_or_default() {
+                let depth = file.strip_prefix(folder).map_or(1, |below| below.iter().count());
+                found.push(self.single(stem, file, depth));
+            }
+        }
+        if found.is_empty() {
+            let expected: Vec<_> = self.stems.iter().map(|stem| format!("{stem}/*.wav")).collect();
+            let problem = format!("holds no files of any stem; expected {}", expected.join(", "));
+            return Err(Error::folder(self.source, problem));
+        }
+        Ok(found)
+    }
+
+    fn manifest(&self, faults: &mut Faults) -> Result<Vec<Found>> {
+        let table = Table::read(self.source, &MANIFEST_COLUMNS)?;
+        let (mut rows, mut others) = (Vec::new(), BTreeSet::new());
+        for row in table.rows() {
+            match (self.stem_called(&row.cells[0]), row.cells[0].as_str()) {
+                (Some(stem), _) => rows.push((stem, row)),
+                (None, "") if row.cells[1].is_empty() => {}
+                (None, "") => faults.push(table.fault(row, "`instrum` is empty; fill it in")),
+                (None, other) => drop(others.insert(format!("`{other}`"))),
+            }
+        }
+        let (others, stems) = (list_some(&Vec::from_iter(others), 10), self.stems.join(", "));
+        if rows.is_empty() {
+            let found = if others.is_empty() { "none at all" } else { &others };
+            let problem = format!("has no rows for the stems {stems} (it has {found}); add some");
+            return Err(Error::file(self.source, problem));
+        }
+        if !others.is_empty() {
+            let path = self.source.display();
+            tracing::warn!("{path}: rows for {others} are left out, as the stems are {stems}");
+        }
+        // Named by the file and its folder, which stay the same wherever the data is mounted.
+        let find = |&(stem, row): &(usize, &Row)| Ok(self.single(stem, table.path_in(row, 1)?, 2));
+        let found = self.options.index.try_map(Phase::Listing, &rows, faults, find);
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    /// A track of one file, named by its stem and the last `depth` parts of its path.
+    fn single(&self, stem: usize, file: PathBuf, depth: usize) -> Found {
+        let below = file.strip_prefix(self.source.parent().unwrap_or(self.source)).unwrap_or(&file);
+        let mut parts: Vec<_> =
+            below.iter().rev().take(depth).map(|it| it.to_string_lossy()).collect();
+        parts.push(self.stems[stem].as_str().into());
+        parts.reverse();
+        Found { name: parts.join("/"), stems: vec![(stem, file)], mixture: None }
+    }
+}

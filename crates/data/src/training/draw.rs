@@ -1,0 +1,209 @@
+//! The rules by which chunks are drawn.
+//!
+//! A draw is a row of tries that its key fixes, and it ends at the first that is accepted. A try
+//! that is quiet, known to be quiet, or unreadable leads to the same next try. That is why neither
+//! the loudness map nor a bad file met earlier can change the outcome.
+
+use ndarray::s;
+
+use super::loudness::{Place, level};
+use super::{AlignedChunks, Chunk, Layout, Origin, TrainingSongs};
+use crate::error::list_some;
+use crate::{Error, IndexedFile, Key, Result};
+
+/// A stem that is loud a tenth of the time misses this many tries once in 38,000 draws.
+const MANY_TRIES: usize = 100;
+const ALIGNED_TRIES: usize = 10;
+
+/// Which stems of an aligned try have to be loud.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Loud {
+    Each,
+    Sum,
+    None,
+}
+
+impl TrainingSongs {
+    /// A chunk of one stem from a random track and offset (MSST's dataset types 1 to 3).
+    ///
+    /// Different stems draw independently, also from one `key`. A quiet chunk is drawn again; after
+    /// 100 tries the loudest is kept, with one warning for each stem.
+    pub fn random_chunk(&self, stem_index: usize, key: Key) -> Result<Chunk> {
+        let Some(stem) = self.stems.get(stem_index).filter(|stem| stem.pool.len() > 0) else {
+            let expected = format!("that of a stem with files, below {}", self.stems.len());
+            return Err(Error::parameter("the stem index", stem_index, expected));
+        };
+        // Each quiet try, with a level that it does not exceed.
+        let mut quiet = Vec::new();
+        for attempt in 0..MANY_TRIES {
+            let key = key.stage("random_chunk").index(stem_index).index(attempt);
+            let track = stem.pool.draw(key);
+            let place = self.place(track, stem_index, self.draw_offset(track, key));
+            let ceiling = self.loudness.ceiling(place);
+            if self.loudness.is_quiet(ceiling) {
+                quiet.push((place, ceiling));
+            } else if let Some(chunk) = self.read_stem(place)? {
+                match self.loudness.quiet_level(place, chunk.audio.view()) {
+                    Some(level) => quiet.push((place, level)),
+                    None => return Ok(chunk),
+                }
+            }
+        }
+        let loudest = self.loudest_of(quiet)?;
+        stem.quiet_warning.call_once(|| {
+            tracing::warn!(
+                "{MANY_TRIES} chunks of `{}` in a row were quieter than min_mean_abs ({}), so the \
+                 loudest is used; check that the stem is not silent, or lower min_mean_abs",
+                stem.name,
+                self.options.min_mean_abs
+            );
+        });
+        Ok(loudest)
+    }
+
+    /// The first of the loudest of some quiet tries, reading only those that could be it.
+    fn loudest_of(&self, quiet: Vec<(Place, f64)>) -> Result<Chunk> {
+        let (mut loudest, mut loudest_level) = (None, f64::NEG_INFINITY);
+        for (place, ceiling) in quiet {
+            if ceiling > loudest_level
+                && let Some(chunk) = self.read_stem(place)?
+                && let Some(level) = self.loudness.quiet_level(place, chunk.audio.view())
+                && level > loudest_level
+            {
+                (loudest, loudest_level) = (Some(chunk), level);
+            }
+        }
+        loudest.ok_or_else(|| self.nothing_readable())
+    }
+
+    /// A chunk of every stem of one song at one offset, by the rule of the layout (MSST's dataset
+    /// types 4 to 8). [`Layout::Songs`] is drawn as [`Layout::Aligned`].
+    ///
+    /// For [`Layout::Passes`] it is the key's [`item`](Key::item), or any chunk if it has none.
+    pub fn aligned_chunks(&self, key: Key) -> Result<AlignedChunks> {
+        let (layout, insists) = (self.options.layout, self.options.insists_on_loud);
+        let (loud, tries) = match layout {
+            Layout::StemFolders | Layout::Manifest => {
+                let expected = "one of songs, to draw aligned chunks";
+                return Err(Error::parameter("the layout", format!("{layout:?}"), expected));
+            }
+            Layout::Passes | Layout::ClassBalanced => (Loud::None, 1),
+            Layout::DryStems => (Loud::Sum, if insists { MANY_TRIES } else { ALIGNED_TRIES }),
+            _ => (Loud::Each, if insists { MANY_TRIES } else { ALIGNED_TRIES }),
+        };
+        let key = key.stage("aligned_chunks");
+        // The last try is kept however quiet. Those after it only stand in for bad files.
+        for attempt in 1..tries + MANY_TRIES {
+            let own = key.index(attempt);
+            let keeps_song = loud == Loud::Each && !insists && attempt <= tries;
+            let (track, offset) = match (layout, key.item()) {
+                (Layout::Passes, Some(item)) if attempt == 1 => self.item_of_pass(item)?,
+                (Layout::Passes, _) => *own.choose(&self.pass),
+                _ => {
+                    let track = self.draw_song(if keeps_song { key } else { own });
+                    (track, self.draw_offset(track, own))
+                }
+            };
+            let is_judged = attempt < tries && self.options.min_mean_abs > 0.0;
+            let loud = if is_judged { loud } else { Loud::None };
+            if let Some(chunks) = self.try_aligned(track, offset, loud)? {
+                return Ok(chunks);
+            }
+        }
+        Err(self.nothing_readable())
+    }
+
+    /// `None` if the chunks are quiet, or one of them is unreadable.
+    fn try_aligned(&self, track: usize, offset: u64, loud: Loud) -> Result<Option<AlignedChunks>> {
+        let (song, map) = (&self.tracks[track], &self.loudness);
+        let places = || song.stems().map(|(stem, _)| self.place(track, stem, offset));
+        let is_known_quiet = match loud {
+            Loud::Each => places().any(|place| map.is_quiet(map.ceiling(place))),
+            Loud::Sum => map.is_quiet(places().map(|place| map.ceiling(place)).sum()),
+            Loud::None => false,
+        };
+        if is_known_quiet {
+            return Ok(None);
+        }
+        let mut stems = vec![None; self.stems.len().max(places().count())];
+        for place in places() {
+            let Some(chunk) = self.read_stem(place)? else { return Ok(None) };
+            if loud == Loud::Each && map.quiet_level(place, chunk.audio.view()).is_some() {
+                return Ok(None);
+            }
+            stems[place.stem] = Some(chunk);
+        }
+        if loud == Loud::Sum && self.is_sum_quiet(&stems) {
+            for (place, chunk) in places().zip(stems.iter().flatten()) {
+                map.quiet_level(place, chunk.audio.view());
+            }
+            return Ok(None);
+        }
+        match song.mixture().map(|file| self.read(file, track, offset)).transpose()? {
+            Some(None) => Ok(None),
+            mixture => Ok(Some(AlignedChunks { stems, mixture: mixture.flatten() })),
+        }
+    }
+
+    /// Sums piece by piece, since a loud sum is usually known from its first piece.
+    fn is_sum_quiet(&self, stems: &[Option<Chunk>]) -> bool {
+        const PIECE_FRAMES: usize = 4096;
+        let (frames, mut sum_level) = (self.options.chunk_frames, 0.0);
+        (0..frames).step_by(PIECE_FRAMES).all(|start| {
+            let piece = s![.., start..frames.min(start + PIECE_FRAMES)];
+            let pieces = stems.iter().flatten().map(|chunk| chunk.audio.slice(piece).to_owned());
+            sum_level += pieces.reduce(|sum, piece| sum + piece).map_or(0.0, |it| level(it.view()));
+            self.loudness.is_quiet(sum_level)
+        })
+    }
+
+    fn item_of_pass(&self, item: usize) -> Result<(usize, u64)> {
+        self.pass.get(item).copied().ok_or_else(|| {
+            let expected = format!("below the number of chunks ({})", self.pass.len());
+            Error::parameter("the key's item", item, expected)
+        })
+    }
+
+    fn draw_song(&self, key: Key) -> usize {
+        match self.options.layout {
+            Layout::ClassBalanced => {
+                self.stems[*key.stage("class").choose(&self.rare_stems)].pool.draw(key)
+            }
+            _ => self.all.draw(key),
+        }
+    }
+
+    fn draw_offset(&self, track: usize, key: Key) -> u64 {
+        let last = self.tracks[track].frames().saturating_sub(self.options.chunk_frames as u64);
+        key.stage("offset").below(last + 1)
+    }
+
+    fn place(&self, track: usize, stem: usize, offset: u64) -> Place {
+        Place { track, stem, offset, track_frames: self.tracks[track].frames() }
+    }
+
+    fn read_stem(&self, Place { track, stem, offset, .. }: Place) -> Result<Option<Chunk>> {
+        self.tracks[track].stem(stem).map_or(Ok(None), |file| self.read(file, track, offset))
+    }
+
+    /// `None` if `file` is bad there, and may be passed over.
+    fn read(&self, file: &IndexedFile, track: usize, start_frame: u64) -> Result<Option<Chunk>> {
+        let (format, frames) = (self.options.format, self.options.chunk_frames);
+        let audio = match &self.options.cache {
+            Some(cache) => cache.read(file, format, start_frame, frames),
+            None => file.read(format, start_frame, frames),
+        };
+        let Some(mut audio) = self.bad_files.tolerate(audio)? else { return Ok(None) };
+        // A file may go on after the track's shortest one has ended.
+        let track_frames = (self.tracks[track].frames() - start_frame).min(frames as u64) as usize;
+        audio.slice_mut(s![.., track_frames..]).fill(0.0);
+        let path = file.shared_path().clone();
+        let origin = Origin { path, start_frame, sample_rate: format.sample_rate };
+        Ok(Some(Chunk { audio, origin }))
+    }
+
+    fn nothing_readable(&self) -> Error {
+        let faults = list_some(&self.bad_files.faults(), 5);
+        Error::NothingToDraw(format!("{MANY_TRIES} draws in a row met a bad file: {faults}"))
+    }
+}

@@ -1,0 +1,183 @@
+//! What the index remembers, and what a dataset's inventory tells.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, mpsc};
+
+use consort_data::{Index, Inventory, Layout, Phase, Progress, TrainingSongs};
+use tempfile::{TempDir, tempdir};
+
+use crate::support::{open, with_warnings};
+use crate::{MONO, assert_refused, write_level};
+
+fn write_song(root: &Path, name: &str, frames: usize) {
+    for stem in ["vocals", "drums"] {
+        write_level(root, &format!("{name}/{stem}.wav"), 0.5, frames);
+    }
+}
+
+/// Three songs in `data`.
+fn project() -> TempDir {
+    let folder = tempdir().unwrap();
+    (0..3).for_each(|song| write_song(folder.path(), &format!("data/{song}"), 100));
+    folder
+}
+
+/// The songs of `data` with the index in `cache`, and how many headers and songs had to be read.
+fn open_counting(
+    root: &Path,
+    on_progress: impl Fn(Progress) + Send + Sync + 'static,
+) -> (TrainingSongs, [usize; 2]) {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let log = Arc::clone(&heard);
+    let songs = open(&root.join("data"), Layout::Passes, |options| {
+        (options.index.folder, options.index.threads) = (Some(root.join("cache")), 3);
+        options.min_mean_abs = 0.1;
+        options.index.on_progress = Some(Arc::new(move |progress| {
+            log.lock().unwrap().push(progress);
+            on_progress(progress);
+        }));
+    });
+    let heard = heard.lock().unwrap();
+    let done = |phase| heard.iter().rfind(|it| it.phase == phase).map_or(0, |it| it.done);
+    (songs.unwrap(), [Phase::Headers, Phase::Loudness].map(done))
+}
+
+fn work_to_open(root: &Path) -> [usize; 2] {
+    open_counting(root, |_| ()).1
+}
+
+fn ledgers(root: &Path) -> Vec<PathBuf> {
+    let files = fs::read_dir(root.join("cache/index")).unwrap().map(|it| it.unwrap().path());
+    files.filter(|file| file.extension().is_none()).collect()
+}
+
+#[test]
+fn only_new_and_changed_files_are_read_again() {
+    let folder = project();
+    let root = folder.path();
+    assert_eq!(work_to_open(root), [6, 3]);
+    assert_eq!(work_to_open(&root.join("data/..")), [0, 0]);
+    write_level(root, "data/1/drums.wav", 0.5, 96);
+    write_song(root, "data/new", 8);
+    fs::remove_dir_all(root.join("data/0")).unwrap();
+    let (songs, work) = open_counting(root, |_| ());
+    assert_eq!(work, [3, 2]);
+    assert_eq!(songs.tracks().iter().map(|it| it.frames()).collect::<Vec<_>>(), [96, 100, 8]);
+    assert_eq!(songs.pass_chunks(), Some(47 + 49 + 3));
+    assert_eq!(work_to_open(root), [0, 0]);
+    assert_eq!(fs::read_dir(root.join("data")).unwrap().count(), 3);
+}
+
+#[test]
+fn a_damaged_index_or_one_of_another_version_is_built_again() {
+    let folder = project();
+    let root = folder.path();
+    let fingerprint = open_counting(root, |_| ()).0.fingerprint();
+    type Spoil = fn(&mut Vec<u8>);
+    let cases: [(Spoil, bool); 4] = [
+        (|bytes| bytes.clear(), true),
+        (|bytes| bytes.truncate(bytes.len() - 3), true),
+        (|bytes| *bytes.last_mut().unwrap() ^= 1, true),
+        (|bytes| bytes["consort index ".len()] = b'0', false),
+    ];
+    for (spoil, is_damage) in cases {
+        for ledger in ledgers(root) {
+            let mut bytes = fs::read(&ledger).unwrap();
+            spoil(&mut bytes);
+            fs::write(ledger, bytes).unwrap();
+        }
+        let ((songs, work), warnings) = with_warnings(|| open_counting(root, |_| ()));
+        assert_eq!((songs.fingerprint(), work), (fingerprint, [6, 3]));
+        assert_eq!(warnings.contains("is damaged"), is_damage);
+        assert_eq!(work_to_open(root), [0, 0]);
+    }
+}
+
+#[test]
+fn a_cache_folder_that_cannot_be_written_is_a_warning() {
+    let folder = project();
+    fs::write(folder.path().join("cache"), "a file in the way").unwrap();
+    let (work, warnings) = with_warnings(|| work_to_open(folder.path()));
+    assert_eq!(work, [6, 3]);
+    assert!(warnings.contains("cannot keep the index"), "{warnings}");
+}
+
+#[test]
+fn others_wait_for_the_first_and_read_its_index() {
+    let folder = project();
+    let root = folder.path();
+    let ((building, is_building), (waiting, is_waiting)) = (mpsc::channel(), mpsc::channel());
+    let is_waiting = Mutex::new(is_waiting);
+    std::thread::scope(|scope| {
+        let hold_up = move |progress: Progress| {
+            if (progress.phase, progress.done) == (Phase::Headers, 0) {
+                building.send(()).unwrap();
+                // Also ends if the other finishes without having waited.
+                is_waiting.lock().unwrap().recv().unwrap();
+            }
+        };
+        let first = scope.spawn(|| open_counting(root, hold_up).1);
+        is_building.recv().unwrap();
+        let tell = move |progress: Progress| {
+            if progress.phase == Phase::Waiting {
+                waiting.send(()).unwrap_or(());
+            }
+        };
+        let (second, first) = (open_counting(root, tell).1, first.join().unwrap());
+        assert_eq!((first[0], second[0], first[1] + second[1]), (6, 0, 3));
+    });
+}
+
+#[test]
+fn every_bad_file_is_listed_in_order_and_tried_again() {
+    let folder = tempdir().unwrap();
+    let root = folder.path();
+    let mut index = Index::default();
+    (index.folder, index.threads) = (Some(root.join("cache")), 4);
+    let files: Vec<_> =
+        (0..40).map(|i| write_level(root, &format!("{i}.wav"), 0.5, 1 + i)).collect();
+    files[10..].iter().for_each(|file| fs::write(file, "not audio").unwrap());
+    for _ in 0..2 {
+        let message = index.open(root, &files).unwrap_err().to_string();
+        let named = message.lines().skip(1).map(|line| line.trim().split_once(": ").unwrap().0);
+        assert!(named.map(Path::new).eq(&files[10..]), "{message}");
+    }
+    let opened = index.open(root, &files[..10]).unwrap();
+    assert!(opened.iter().map(|file| file.frames()).eq(1..=10));
+    write_level(root, "3.wav", 0.5, 50);
+    assert_refused(opened[3].read(MONO, 0, 1), &["3.wav", "has changed since it was indexed"]);
+}
+
+#[test]
+fn an_inventory_survives_a_move_and_tells_what_changed() {
+    let (folder, elsewhere) = (project(), project());
+    let inventory = |root: &Path| open(root, Layout::Songs, |_| ()).unwrap().inventory();
+    let json = serde_json::to_string(&inventory(&folder.path().join("data"))).unwrap();
+    let earlier: Inventory = serde_json::from_str(&json).unwrap();
+    let root = elsewhere.path().join("mounted");
+    fs::rename(elsewhere.path().join("data"), &root).unwrap();
+    assert_eq!(inventory(&root).changes_since(&earlier), None);
+
+    fs::remove_dir_all(root.join("0")).unwrap();
+    write_song(&root, "1", 99);
+    ["a", "b", "c", "d"].iter().for_each(|name| write_song(&root, name, 5));
+    assert_eq!(
+        inventory(&root).changes_since(&earlier).unwrap().to_string(),
+        "4 added (a, b, c and 1 more); 1 removed (0); 1 of another length (1)"
+    );
+}
+
+#[test]
+fn a_manifest_s_fingerprint_is_the_same_wherever_and_however_it_lists_the_files() {
+    let (first, second) = (project(), project());
+    let fingerprint = |root: &Path, prefix: &str, songs: [u8; 2]| {
+        let row = |song| format!("vocals,{prefix}{song}/vocals.wav\ndrums,{prefix}2/drums.wav\n");
+        let path = root.join("list.csv");
+        fs::write(&path, format!("instrum,path\n{}", songs.map(row).concat())).unwrap();
+        open(&path, Layout::Manifest, |_| ()).unwrap().fingerprint()
+    };
+    let (relative, prefix) = (fingerprint(first.path(), "data/", [0, 1]), second.path().display());
+    assert_eq!(fingerprint(second.path(), &format!("{prefix}/data/"), [1, 0]), relative);
+    assert_ne!(fingerprint(first.path(), "data/", [0, 2]), relative);
+}
