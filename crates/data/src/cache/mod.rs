@@ -15,7 +15,7 @@ use crate::{AudioFormat, Error, IndexedFile, Result, monitor};
 
 const SPARE_SAMPLES: usize = CHECKSUM_BYTES / size_of::<f32>();
 const BLOCK_SAMPLES: usize = SLOT_BYTES / size_of::<f32>() - SPARE_SAMPLES;
-const UNCOMPRESSED: [&str; 4] = ["wav", "aiff", "aif", "aifc"];
+const UNCOMPRESSED: [&str; 8] = ["wav", "wave", "bwf", "rf64", "w64", "aiff", "aif", "aifc"];
 
 /// Where an [`AudioCache`] is, and what it holds.
 #[derive(Debug, Clone)]

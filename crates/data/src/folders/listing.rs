@@ -8,15 +8,17 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Result};
 
 /// The extensions that count as audio, the preferred one first.
-const EXTENSIONS: [&str; 11] =
-    ["wav", "flac", "aiff", "aif", "aifc", "ogg", "oga", "opus", "mp3", "m4a", "aac"];
+const EXTENSIONS: &[&str] = &[
+    "wav", "wave", "bwf", "rf64", "w64", "aiff", "aif", "aifc", "flac", "ogg", "oga", "opus",
+    "m4a", "m4b", "mp4", "aac", "mp3", "mp2",
+];
 /// Common audio that cannot be decoded, which must not go missing without a word.
-const UNREAD_EXTENSIONS: [&str; 5] = ["wma", "wv", "ape", "caf", "w64"];
+const UNREAD_EXTENSIONS: [&str; 4] = ["wma", "wv", "ape", "caf"];
 /// Folders that systems make for themselves. The first holds the `._*` files of a macOS archive.
 const SYSTEM_FOLDERS: [&str; 5] =
     ["__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"];
 
-/// Every WAV, FLAC, AIFF, Ogg, Opus, MP3, M4A and AAC file at any depth below `folder`, sorted.
+/// Every file with an extension of audio at any depth below `folder`, sorted.
 ///
 /// Extensions match in any letter case and hidden names are skipped. Symbolic links are followed,
 /// but each folder is listed once. Audio of other formats brings a warning.

@@ -1,12 +1,14 @@
 //! Finding the files of a source by its layout, without opening them.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use super::{Layout, StemOptions};
 use crate::error::{Faults, list_some, warn_of_some};
 use crate::folders::listing::{Folder, Listing};
-use crate::folders::song::{MIXTURE, file_name, is_called, missing_stems, no_songs, pick_file};
+use crate::folders::song::{
+    MIXTURE, file_name, has_any_stem, is_called, missing_stems, no_songs, pick_file,
+};
 use crate::{Error, Phase, Result, Row, Table, find_audio_files};
 
 const MANIFEST_COLUMNS: [&[&str]; 2] = [&["instrum", "instrument", "stem"], &["path", "file"]];
@@ -63,17 +65,15 @@ impl Discovery<'_> {
         let visits = self.options.index.try_map(Phase::Listing, &root.folders, faults, visit);
         if !visits.iter().flatten().any(|visit| visit.has_stems) {
             let is_stem = |folder: &Folder| self.stem_called(&file_name(&folder.path)).is_some();
-            let problem = if self.has_stems(&root) {
-                "is a single song; give the folder above it, which holds a folder per song"
+            if self.has_stems(&root) {
+                let problem =
+                    "is a single song; give the folder above it, which holds a folder per song";
+                return Err(Error::folder(self.source, problem));
             } else if root.folders.iter().any(is_stem) {
-                "holds a folder per stem and not per song; choose dataset type 2"
+                let problem = "holds a folder per stem and not per song; choose dataset type 2";
+                return Err(Error::folder(self.source, problem));
             } else if visits.iter().flatten().all(|visit| visit.faults.is_empty()) {
                 return Err(no_songs(&root, self.stems));
-            } else {
-                ""
-            };
-            if !problem.is_empty() {
-                return Err(Error::folder(self.source, problem));
             }
         }
         let (mut songs, mut warnings) = (Vec::new(), Vec::new());
@@ -141,7 +141,7 @@ impl Discovery<'_> {
     }
 
     fn has_stems(&self, song: &Listing) -> bool {
-        crate::folders::song::has_any_stem(song, self.stems) || !self.unnamed_stems(song).is_empty()
+        has_any_stem(song, self.stems) || !self.unnamed_stems(song).is_empty()
     }
 
     fn stem_folders(&self, faults: &mut Faults) -> Result<Vec<Found>> {
@@ -150,8 +150,7 @@ impl Discovery<'_> {
         for Folder { path: folder, .. } in &root.folders {
             let Some(stem) = self.stem_called(&file_name(folder)) else { continue };
             for file in faults.note(find_audio_files(folder)).unwrap_or_default() {
-                let depth = file.strip_prefix(folder).map_or(1, |below| below.iter().count());
-                found.push(self.single(stem, file, depth));
+                found.push(self.single(stem, &file, file.strip_prefix(folder).unwrap_or(&file)));
             }
         }
         if found.is_empty() {
@@ -183,19 +182,28 @@ impl Discovery<'_> {
             let path = self.source.display();
             tracing::warn!("{path}: rows for {others} are left out, as the stems are {stems}");
         }
-        // Named by the file and its folder, which stay the same wherever the data is mounted.
-        let find = |&(stem, row): &(usize, &Row)| Ok(self.single(stem, table.path_in(row, 1)?, 2));
-        let found = self.options.index.try_map(Phase::Listing, &rows, faults, find);
-        Ok(found.into_iter().flatten().collect())
+        let find = |&(stem, row): &(usize, &Row)| {
+            let file = table.path_in(row, 1)?;
+            Ok((stem, path::absolute(&file).unwrap_or(file)))
+        };
+        let files = self.options.index.try_map(Phase::Listing, &rows, faults, find);
+        let files: Vec<_> = files.into_iter().flatten().collect();
+        // Named by the file and its folder, unless all files are in that: it may be a mount point.
+        let first_folder = files.first().and_then(|(_, file)| file.parent());
+        let mut above = first_folder.into_iter().flat_map(Path::ancestors);
+        let common = above.find(|folder| files.iter().all(|(_, file)| file.starts_with(folder)));
+        let single = |(stem, file): &(usize, PathBuf)| {
+            let base = if file.parent() == common { common } else { file.ancestors().nth(2) };
+            let end = base.and_then(|base| file.strip_prefix(base).ok());
+            self.single(*stem, file, end.unwrap_or(file))
+        };
+        Ok(files.iter().map(single).collect())
     }
 
-    /// A track of one file, named by its stem and the last `depth` parts of its path.
-    fn single(&self, stem: usize, file: PathBuf, depth: usize) -> Found {
-        let below = file.strip_prefix(self.source.parent().unwrap_or(self.source)).unwrap_or(&file);
-        let mut parts: Vec<_> =
-            below.iter().rev().take(depth).map(|it| it.to_string_lossy()).collect();
-        parts.push(self.stems[stem].as_str().into());
-        parts.reverse();
-        Found { name: parts.join("/"), stems: vec![(stem, file)], mixture: None }
+    /// A track of one file, named by its stem and the `end` of its path.
+    fn single(&self, stem: usize, file: &Path, end: &Path) -> Found {
+        let parts: Vec<_> = end.iter().map(|part| part.to_string_lossy()).collect();
+        let name = format!("{}/{}", self.stems[stem], parts.join("/"));
+        Found { name, stems: vec![(stem, file.into())], mixture: None }
     }
 }

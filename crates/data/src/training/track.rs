@@ -20,7 +20,7 @@ pub struct Track {
 }
 
 impl Track {
-    /// The sound tracks of all sources, in an order that depends on neither their place nor order.
+    /// The sound tracks of all sources, sorted.
     pub(super) fn open_all(
         sources: &[Source],
         stems: &[String],
@@ -45,11 +45,13 @@ impl Track {
             }
         }
         warn_of_some(&warnings);
-        let path = |track: &Self| track.files().next().map(|file| file.shared_path().clone());
-        tracks.sort_by(|a, b| {
-            (&a.name, a.hash).cmp(&(&b.name, b.hash)).then_with(|| path(a).cmp(&path(b)))
-        });
+        tracks.sort_unstable_by(|a, b| a.order().cmp(&b.order()));
         tracks
+    }
+
+    /// Nothing here changes when a source is moved, and the order of sources only settles ties.
+    fn order(&self) -> impl Ord {
+        (&self.name, self.hash, self.source, self.stems.first().map(|(_, file)| file.path()))
     }
 
     /// Takes the files of `found` from `files`. Those that are `None` have had their fault noted.

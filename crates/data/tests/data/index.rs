@@ -180,4 +180,12 @@ fn a_manifest_s_fingerprint_is_the_same_wherever_and_however_it_lists_the_files(
     let (relative, prefix) = (fingerprint(first.path(), "data/", [0, 1]), second.path().display());
     assert_eq!(fingerprint(second.path(), &format!("{prefix}/data/"), [1, 0]), relative);
     assert_ne!(fingerprint(first.path(), "data/", [0, 2]), relative);
+
+    let flat = |song: &str| {
+        let (path, song) = (second.path().join("flat.csv"), first.path().join("data").join(song));
+        let row = |stem| format!("{stem},{}/{stem}.wav\n", song.display());
+        fs::write(&path, format!("instrum,path\n{}{}", row("vocals"), row("drums"))).unwrap();
+        open(&path, Layout::Manifest, |_| ()).unwrap().fingerprint()
+    };
+    assert_eq!(flat("0"), flat("1"));
 }
