@@ -52,6 +52,16 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
+    /// Write a web page about a run, or one that compares several, and print its path
+    #[command(after_help = "Example:\n  consort report runs/first runs/second --out both.html")]
+    Report {
+        /// Run folders, finished or still training
+        #[arg(value_name = "RUN", required = true)]
+        runs: Vec<PathBuf>,
+        /// The page [default: RUN/report.html for one run, comparison.html for several]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
     /// Print the config that `train` would start from, with the layer of each value
     #[command(
         after_help = "Example:\n  consort config config_vocals_mdx23c.yaml --set train.steps=500"

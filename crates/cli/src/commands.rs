@@ -21,6 +21,7 @@ pub(crate) fn run(command: Command) -> Result<(), Failure> {
         Command::Train { job, out, init, json } => train(&job, &out, init.as_deref(), json),
         Command::Validate { job, valid, json } => validate(&job, &valid, json).map_err(failure),
         Command::Separate { job, inputs, out } => separate(&job, &inputs, &out).map_err(failure),
+        Command::Report { runs, out } => report(&runs, out.as_deref()).map_err(failure),
         Command::Config { job, json } => config(&job, json).map_err(failure),
     }
 }
@@ -73,6 +74,10 @@ fn separate(job: &InferenceJob, inputs: &[PathBuf], out: &Path) -> Result<()> {
     // The stems matter more than the list of them.
     let show_file = |path: &Path| drop(print(path.display()));
     model.config().runtime.run(&Solo, || separation::separate_files(&model, inputs, out, show_file))
+}
+
+fn report(runs: &[PathBuf], out: Option<&Path>) -> Result<()> {
+    print(consort_train::write_report(runs, out)?.display())
 }
 
 fn config(job: &TrainingJob, json: bool) -> Result<()> {

@@ -69,6 +69,14 @@ pub enum Error {
         /// The first thing that differs, on both sides.
         difference: String,
     },
+    /// A report cannot be made of this folder, or written to this file.
+    #[error("cannot use {} for a report: {problem}", path.display())]
+    Report {
+        /// The folder or the file.
+        path: PathBuf,
+        /// Why, and the way out.
+        problem: String,
+    },
     /// A file of the run could not be written or read.
     #[error("cannot {action} {}: {cause}", path.display())]
     Io {
@@ -97,6 +105,7 @@ impl Error {
             self,
             Self::Setting { .. }
                 | Self::RunFolder { .. }
+                | Self::Report { .. }
                 | Self::DamagedCheckpoint { .. }
                 | Self::UnusableCheckpoint { .. }
         )

@@ -44,23 +44,29 @@ mod accumulator;
 mod agreement;
 mod buffers;
 mod checkpoint;
+mod clip;
 mod error;
 mod exchange;
+mod log;
 mod observer;
 mod optimizer;
+mod report;
 mod run_files;
 mod schedule;
 mod settings;
 mod task;
+mod tensorboard;
 mod terminal;
 mod trainer;
 mod validation;
 
 pub use accumulator::{Accumulator, Reduced, StepGradients};
 pub use checkpoint::{Best, Checkpoint, CheckpointStore, Progress};
+pub use clip::Clip;
 pub use error::{Error, Result};
 pub use observer::{Event, Observer, StepRecord, Summary};
 pub use optimizer::{Adam, Optimizer};
+pub use report::write_report;
 pub use schedule::{Constant, Plateau, Schedule};
 pub use settings::{
     CheckpointSettings, OptimizerName, OptimizerSettings, Precision, RunSettings, ScheduleName,

@@ -8,15 +8,21 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointStore, Error, Progress, Result, checkpoint::CONFIG};
+use crate::{
+    CheckpointStore, Clip, Error, Progress, Result,
+    checkpoint::CONFIG,
+    log::{METRICS, Moment, Stage},
+    report::{LiveReport, State, replace},
+};
 
-const METRICS: &str = "metrics.jsonl";
 const LOCK: &str = ".lock";
 
 /// The sole right to write a run folder.
 pub(crate) struct RunFiles {
     folder: PathBuf,
     metrics: File,
+    /// There from `begin` to `finish`.
+    report: Option<LiveReport>,
     /// The system releases it when the process ends, however it ends.
     _lock: File,
 }
@@ -48,17 +54,20 @@ impl RunFiles {
         Ok(Self {
             folder: folder.to_owned(),
             metrics: open(METRICS).map_err(unwritable)?,
+            report: None,
             _lock: lock,
         })
     }
 
     /// Writes the config, and drops the log's lines after `resumed`, whose work is to be redone.
+    /// From here on the report and TensorBoard's events follow the log.
     pub(crate) fn begin(&mut self, config: &str, resumed: Option<&Progress>) -> Result<()> {
-        let (path, unfinished) = (self.folder.join(CONFIG), self.folder.join(".config.unfinished"));
-        let replace = fs::write(&unfinished, config).and_then(|()| fs::rename(&unfinished, &path));
-        replace.map_err(Error::io("write", &path))?;
+        let path = self.folder.join(CONFIG);
+        replace(&path, "unfinished", config.as_bytes()).map_err(Error::io("write", &path))?;
         let rewind = bytes_up_to(&self.metrics, resumed).and_then(|len| self.metrics.set_len(len));
-        self.logged(rewind)
+        self.logged(rewind)?;
+        self.report = LiveReport::start(&self.folder, resumed.map(last_moment));
+        Ok(())
     }
 
     pub(crate) fn log(&mut self, record: &impl Serialize) -> Result<()> {
@@ -72,8 +81,47 @@ impl RunFiles {
         self.logged(self.metrics.sync_data())
     }
 
+    /// Hands over the clips of the validation at `step`, after its line has been logged.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the loop does not ask a task for clips"))]
+    pub(crate) fn clips(&self, step: u64, clips: Vec<Clip>) {
+        if let Some(report) = &self.report {
+            report.clips(step, clips);
+        }
+    }
+
+    /// Completes the report and the events of a run that has reached its end. Without this call,
+    /// dropping does the same, and the report says that the run was stopped.
+    pub(crate) fn finish(&mut self) {
+        // A run with nothing left to do may have been killed between its last save and its report.
+        if self.report.is_none() && State::of_run(&self.folder) != Some(State::Finished) {
+            let all = Moment { step: i64::MAX as u64 - 1, stage: Stage::Validation };
+            self.report = LiveReport::start(&self.folder, Some(all));
+        }
+        self.end_report(State::Finished);
+    }
+
+    fn end_report(&mut self, state: State) {
+        if let Some(report) = self.report.take() {
+            report.end(state);
+        }
+    }
+
     fn logged(&self, result: io::Result<()>) -> Result<()> {
         result.map_err(Error::io("write", &self.folder.join(METRICS)))
+    }
+}
+
+impl Drop for RunFiles {
+    fn drop(&mut self) {
+        self.end_report(State::Stopped);
+    }
+}
+
+/// The last thing that a checkpoint includes.
+fn last_moment(at: &Progress) -> Moment {
+    Moment {
+        step: at.step,
+        stage: if at.owes_validation { Stage::Step } else { Stage::Validation },
     }
 }
 

@@ -5,3 +5,4 @@ mod commands;
 #[cfg(unix)]
 mod devices;
 mod project;
+mod report;

@@ -277,6 +277,7 @@ impl<'a, T: Task> Trainer<'a, T> {
             best,
             last_checkpoint: self.store.path(step),
         };
+        self.files.iter_mut().for_each(RunFiles::finish);
         self.emit(Event::Finished(summary.clone()));
         summary
     }

@@ -4,5 +4,6 @@ mod checkpoints;
 mod faults;
 mod ranks;
 mod regression;
+mod reports;
 mod schedules;
 mod steps;

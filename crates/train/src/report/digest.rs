@@ -1,0 +1,175 @@
+//! All that a page shows of a log, in bounded memory.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::series::Series;
+use crate::log::{Line, Stage, Topic, entries, number, shortened};
+
+/// For the curves of each topic, the phases, and the scores of a validation.
+pub(super) const MAX_NAMES: usize = 128;
+const MAX_WORST: usize = 20;
+/// The first skipped steps tell how trouble began, and the latest how it stands.
+const FIRST_SKIPS: usize = 10;
+const MAX_SKIPS: usize = 30;
+/// For the faults of a step, and the examples of a fault.
+const MAX_LISTED: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Digest {
+    pub(super) step: u64,
+    pub(super) curves: BTreeMap<Topic, BTreeMap<String, Series>>,
+    /// Whether a topic had more than [`MAX_NAMES`].
+    pub(super) lacks_curves: bool,
+    pub(super) phase_secs: BTreeMap<String, f64>,
+    pub(super) examples: f64,
+    pub(super) skipped: u64,
+    pub(super) skips: Vec<Skip>,
+    pub(super) latest: Option<Validation>,
+    pub(super) best: Option<Validation>,
+}
+
+pub(super) struct Skip {
+    pub(super) step: u64,
+    pub(super) faults: Vec<Fault>,
+}
+
+pub(super) struct Fault {
+    pub(super) rank: Option<u64>,
+    pub(super) tensor: String,
+    pub(super) examples: Vec<String>,
+    pub(super) unlisted_examples: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Validation {
+    pub(super) step: u64,
+    pub(super) criterion: Option<String>,
+    pub(super) metrics: BTreeMap<String, f64>,
+    pub(super) worst: Vec<(String, f64)>,
+}
+
+impl Digest {
+    pub(super) fn add(&mut self, line: &Line) {
+        let (step, fields) = (line.moment.step, &line.fields);
+        match line.moment.stage {
+            // A run may be resumed, and its log rewound, while another process reads it.
+            Stage::Step if step <= self.step => return,
+            Stage::Step => self.add_step(line),
+            Stage::Validation => {
+                let validation = Validation::new(step, fields);
+                if fields["is_best"] == true {
+                    self.best = Some(validation.clone());
+                }
+                self.latest = Some(validation);
+            }
+        }
+        line.for_each_number(|topic, name, value| {
+            if topic == Topic::Phase {
+                return self.spend(name, value);
+            }
+            let curves = self.curves.entry(topic).or_default();
+            self.lacks_curves |= !update(curves, name, |series| series.push(step, value));
+        });
+    }
+
+    fn add_step(&mut self, line: &Line) {
+        let fields = &line.fields;
+        self.step = line.moment.step;
+        self.examples += fields["examples"].as_f64().unwrap_or(0.0);
+        if !fields["time"].is_object() {
+            let secs = |key: &str| fields[key].as_f64().unwrap_or(0.0);
+            self.spend("data", secs("data_wait"));
+            self.spend("computing", secs("seconds") - secs("data_wait"));
+        }
+        if line.is_skipped() {
+            self.skipped += 1;
+            if self.skips.len() == MAX_SKIPS {
+                self.skips.remove(FIRST_SKIPS);
+            }
+            let faults = list(&fields["faults"]).iter().take(MAX_LISTED).map(Fault::new);
+            self.skips.push(Skip { step: self.step, faults: faults.collect() });
+        }
+    }
+
+    fn spend(&mut self, phase: &str, secs: f64) {
+        if secs > 0.0 {
+            update(&mut self.phase_secs, phase, |total| *total += secs);
+        }
+    }
+
+    pub(super) fn total_secs(&self) -> f64 {
+        self.phase_secs.values().sum()
+    }
+
+    pub(super) fn curves_of(&self, topic: Topic) -> impl Iterator<Item = (&str, &Series)> {
+        self.curves.get(&topic).into_iter().flatten().map(|(name, series)| (name.as_str(), series))
+    }
+
+    /// Where the topic's main curve has got to, smoothed.
+    pub(super) fn recent(&self, topic: Topic) -> Option<f64> {
+        self.curves.get(&topic)?.get("")?.smoothed().pop()
+    }
+}
+
+/// Returns whether there was room for the name.
+fn update<T: Default>(
+    map: &mut BTreeMap<String, T>,
+    name: &str,
+    change: impl FnOnce(&mut T),
+) -> bool {
+    if let Some(value) = map.get_mut(name) {
+        change(value);
+        return true;
+    }
+    let name = shortened(name);
+    let has_room = map.len() < MAX_NAMES || map.contains_key(&name);
+    if has_room {
+        change(map.entry(name).or_default());
+    }
+    has_room
+}
+
+impl Fault {
+    fn new(fields: &Value) -> Self {
+        let examples = list(&fields["examples"]);
+        Self {
+            rank: fields["rank"].as_u64(),
+            tensor: text(&fields["tensor"]),
+            examples: examples.iter().take(MAX_LISTED).map(text).collect(),
+            unlisted_examples: examples.len().saturating_sub(MAX_LISTED),
+        }
+    }
+}
+
+impl Validation {
+    fn new(step: u64, fields: &Value) -> Self {
+        let criterion = fields["criterion"].as_str();
+        let metrics = entries(&fields["metrics"])
+            .enumerate()
+            .filter(|(index, (name, _))| *index < MAX_NAMES || Some(*name) == criterion)
+            .filter_map(|(_, (name, value))| Some((shortened(name), number(value)?)));
+        let item = |item: &Value| (text(&item["name"]), item["score"].as_f64().unwrap_or(f64::NAN));
+        Self {
+            step,
+            criterion: criterion.map(shortened),
+            metrics: metrics.collect(),
+            worst: list(&fields["worst"]).iter().take(MAX_WORST).map(item).collect(),
+        }
+    }
+
+    /// The criterion's name and value.
+    pub(super) fn score(&self) -> Option<(&str, f64)> {
+        let criterion = self.criterion.as_deref()?;
+        Some((criterion, *self.metrics.get(criterion)?))
+    }
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn text(value: &Value) -> String {
+    shortened(value.as_str().unwrap_or_default())
+}

@@ -1,0 +1,155 @@
+//! The page's frame and small parts, and how text and numbers are written in it.
+//!
+//! Every `String` that the report's functions return is markup. Users' text enters only as [`Text`].
+
+use std::{fmt, time::UNIX_EPOCH};
+
+use super::run::{STALE_AFTER, State};
+
+pub(super) const DOCTYPE: &str = "<!doctype html>";
+pub(super) const ABSENT: &str = "–";
+/// What the scores of the moving average begin with.
+pub(super) const EMA: &str = "ema/";
+/// How many the style sheet has.
+pub(super) const COLOURS: usize = 10;
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; \
+                      media-src data:; img-src data:";
+
+/// Shows as itself, in an element or in a quoted attribute.
+pub(super) struct Text<'a>(pub(super) &'a str);
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut start = 0;
+        for (index, byte) in self.0.bytes().enumerate() {
+            let escaped = match byte {
+                b'&' => "&amp;",
+                b'<' => "&lt;",
+                b'>' => "&gt;",
+                b'"' => "&quot;",
+                b'\'' => "&#39;",
+                b'\t' | b'\n' | b'\r' | b' '.. => continue,
+                _ => "\u{fffd}",
+            };
+            write!(out, "{}{escaped}", &self.0[start..index])?;
+            start = index + 1;
+        }
+        out.write_str(&self.0[start..])
+    }
+}
+
+/// `state` is that of the one run that the page is about.
+pub(super) fn document(title: &str, state: Option<State>, sections: &[String]) -> String {
+    let (title, badge) = (Text(title), state.map(badge).unwrap_or_default());
+    let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+    let (now, stale) = (UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), STALE_AFTER.as_secs());
+    let mut page = format!(
+        "{DOCTYPE}\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\
+         <link rel=\"icon\" href=\"data:,\"><title>{title} · Consort</title>\n\
+         <style>{style}</style></head>\n<body><header><h1>{title}</h1>{badge}\
+         <time data-written=\"{now}\" data-stale-after=\"{stale}\"></time></header><main>\n"
+    );
+    page.extend(sections.iter().map(String::as_str));
+    page + "</main><script>" + script + "</script></body></html>\n"
+}
+
+pub(super) fn badge(state: State) -> String {
+    format!("<span class=\"badge {0}\">{0}</span>", state.name())
+}
+
+/// Cards in a grid under a heading; nothing if there are none.
+pub(super) fn section(heading: &str, cards: impl IntoIterator<Item = String>) -> String {
+    let cards = String::from_iter(cards);
+    if cards.is_empty() {
+        return cards;
+    }
+    format!("<section><h2>{}</h2><div class=\"cards\">{cards}</div></section>\n", Text(heading))
+}
+
+/// `class` may be `wide`, for a whole row. Nothing if `body` is empty.
+pub(super) fn card(class: &str, title: &str, note: &str, body: &str) -> String {
+    if body.is_empty() {
+        return String::new();
+    }
+    let (title, note) = (Text(title), Text(note));
+    format!(
+        "<article class=\"card {class}\"><h3>{title} <small>{note}</small></h3>{body}</article>\n"
+    )
+}
+
+/// `class` may be `numbers`, to align all columns but the first to the right. Nothing without rows.
+pub(super) fn table(
+    class: &str,
+    head: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
+    let row = |cells: Vec<String>| format!("<tr><td>{}</td></tr>", cells.join("</td><td>"));
+    let rows: String = rows.into_iter().map(row).collect();
+    if rows.is_empty() {
+        return rows;
+    }
+    let head: String = head.iter().map(|cell| format!("<th>{}</th>", cell.as_ref())).collect();
+    format!(
+        "<div class=\"scroll\"><table class=\"{class}\"><thead><tr>{head}</tr></thead>\
+         <tbody>{rows}</tbody></table></div>"
+    )
+}
+
+/// The class that gives the `index`th of several things its colour.
+pub(super) fn colour(index: usize) -> String {
+    format!("c{}", index % COLOURS)
+}
+
+/// A name after a sample of its colour.
+pub(super) fn keyed(class: &str, name: &str) -> String {
+    format!("<i class=\"key {class}\"></i>{}", Text(name))
+}
+
+/// Four significant digits.
+pub(super) fn number(value: f64) -> String {
+    let size = value.abs();
+    if !value.is_finite() {
+        "NaN".to_owned()
+    } else if size == 0.0 {
+        "0".to_owned()
+    } else if (1e-3..1e6).contains(&size) {
+        format!("{value:.*}", (3.0 - size.log10().floor()).max(0.0) as usize)
+    } else {
+        format!("{value:.3e}")
+    }
+}
+
+/// With commas between the thousands.
+pub(super) fn count(value: u64) -> String {
+    match value {
+        0..1000 => value.to_string(),
+        _ => format!("{},{:03}", count(value / 1000), value % 1000),
+    }
+}
+
+pub(super) fn duration(secs: f64) -> String {
+    match secs.round() as u64 {
+        _ if secs < 0.9995 => format!("{:.0} ms", secs.abs() * 1e3),
+        0..60 => format!("{secs:.1} s"),
+        whole @ 60..3600 => format!("{} min {} s", whole / 60, whole % 60),
+        whole @ 3600..86_400 => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+        whole => format!("{} d {} h", whole / 86_400, whole / 3600 % 24),
+    }
+}
+
+/// The log has no units, but ratios such as `sdr`, `ema/si_sdr/vocals` and `snr` are in decibels.
+pub(super) fn unit_of(metric: &str) -> &'static str {
+    let is_ratio = |word: &str| ["sdr", "sir", "sar", "snr"].contains(&word);
+    let family = metric.trim_start_matches(EMA).split('/').next().unwrap_or_default();
+    if family.rsplit(['_', '-']).next().is_some_and(is_ratio) { "dB" } else { "" }
+}
+
+/// A metric's value with its unit.
+pub(super) fn score(metric: &str, value: f64) -> String {
+    match unit_of(metric) {
+        unit if unit.is_empty() || !value.is_finite() => number(value),
+        unit => format!("{value:.2} {unit}"),
+    }
+}

@@ -1,0 +1,137 @@
+//! The cards that a run's own page and a comparison have in common.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    digest::{Digest, Fault, MAX_NAMES, Skip, Validation},
+    html::{self, ABSENT, EMA, Text},
+    run::Run,
+};
+use crate::{
+    clip::EncodedClip,
+    log::{METRICS, Topic},
+};
+
+pub(super) const TRAINING: [Topic; 4] =
+    [Topic::Loss, Topic::Term, Topic::LearningRate, Topic::GradNorm];
+pub(super) const SPEED: [Topic; 3] = [Topic::Examples, Topic::Audio, Topic::Seconds];
+/// In the order of a step, so that a phase has the same colour in every run.
+const PHASES: [&str; 8] =
+    ["data", "forward", "backward", "communication", "optimizer", "validation", "saving", "other"];
+
+/// What the page leaves out of the run's log.
+pub(super) fn omissions(run: &Run) -> String {
+    let note = |text: String| format!("<p class=\"warning\">{}: {text}</p>", Text(&run.name));
+    let damaged = run.tail.damaged_lines;
+    let notes = [
+        (damaged > 0).then(|| format!("lines of {METRICS} that are not JSON: {damaged}.")),
+        run.digest.lacks_curves.then(|| format!("only {MAX_NAMES} curves of a kind are shown.")),
+    ];
+    notes.into_iter().flatten().map(note).collect()
+}
+
+pub(super) fn time(title: &str, digest: &Digest) -> String {
+    let total = digest.total_secs();
+    let rank = |name: &str| PHASES.iter().position(|phase| *phase == name).unwrap_or(PHASES.len());
+    let mut phases = Vec::from_iter(&digest.phase_secs);
+    phases.sort_by_key(|(name, _)| rank(name));
+    let rows = phases.into_iter().map(|(name, &secs)| {
+        let (class, share) = (html::colour(rank(name)), 100.0 * secs / total);
+        let per_step = secs / digest.step.max(1) as f64;
+        vec![
+            Text(name).to_string(),
+            format!("<span class=\"bar {class}\"><i style=\"width:{share:.1}%\"></i></span>"),
+            format!("{share:.1}%"),
+            html::duration(secs),
+            format!("{:.1} ms", per_step * 1e3),
+        ]
+    });
+    let table = html::table("numbers", &["Phase", "", "Share", "In all", "A step"], rows);
+    html::card("", title, &html::duration(total), &table)
+}
+
+pub(super) fn worst(title: &str, digest: &Digest) -> String {
+    let Some(latest) = &digest.latest else { return String::new() };
+    let metric = latest.criterion.as_deref().unwrap_or("Score");
+    let rows = (latest.worst.iter())
+        .map(|(name, score)| vec![Text(name).to_string(), html::score(metric, *score)]);
+    let table = html::table("numbers", &["Item", &Text(metric).to_string()], rows);
+    html::card("", title, &format!("at step {}", html::count(latest.step)), &table)
+}
+
+pub(super) fn skips(title: &str, digest: &Digest) -> String {
+    let rows = |skip: &Skip| {
+        let row = |fault: &Fault| {
+            let mut examples = Vec::from_iter(fault.examples.iter().map(|it| Text(it).to_string()));
+            if fault.unlisted_examples > 0 {
+                examples.push(format!("and {} more", fault.unlisted_examples));
+            }
+            let rank = fault.rank.map_or(ABSENT.to_owned(), |rank| rank.to_string());
+            [rank, Text(&fault.tensor).to_string(), examples.join("<br>")]
+        };
+        let unexplained = skip.faults.is_empty().then(|| [ABSENT; 3].map(str::to_owned));
+        let rows = skip.faults.iter().map(row).chain(unexplained);
+        Vec::from_iter(rows.map(|cells| [&[html::count(skip.step)], &cells[..]].concat()))
+    };
+    let head = ["Step", "Rank", "First to go bad", "Examples"];
+    let table = html::table("faults", &head, digest.skips.iter().flat_map(rows));
+    let mut note = format!("{} in all", html::count(digest.skipped));
+    if digest.skipped > digest.skips.len() as u64 {
+        note += &format!("; the first and the latest are here, and all are in {METRICS}");
+    }
+    html::card("wide", title, &note, &table)
+}
+
+/// A card for each group of clips, titled by `prefix` and the group's name.
+pub(super) fn clips(prefix: &str, run: &Run) -> String {
+    let Some(set) = &run.clips else { return String::new() };
+    let mut groups = BTreeMap::<&str, String>::new();
+    for clip in &set.clips {
+        let (group, name) = clip.name.rsplit_once('/').unwrap_or(("Audio", &clip.name));
+        *groups.entry(group).or_default() += &player(name, clip);
+    }
+    let note = format!("at step {}", html::count(set.step));
+    let card =
+        |(group, body): (&str, String)| html::card("", &format!("{prefix}{group}"), &note, &body);
+    groups.into_iter().map(card).collect()
+}
+
+fn player(name: &str, clip: &EncodedClip) -> String {
+    let bar = |(x, &peak): (usize, &u8)| {
+        let height = i32::from(peak.max(2));
+        format!("M{x}.5,{}v{}", 100 - height, 2 * height)
+    };
+    let outline: String = clip.outline.iter().enumerate().map(bar).collect();
+    let mut notes = vec![format!("{} kHz", f64::from(clip.sample_rate) / 1e3)];
+    if clip.peak > 1.0 {
+        notes.push(format!("turned down from a peak of {}", html::number(clip.peak.into())));
+    }
+    if clip.non_finite > 0 {
+        notes.push(format!("samples that are not finite: {}", html::count(clip.non_finite as u64)));
+    }
+    format!(
+        "<figure class=\"clip\"><figcaption>{} <small>{}</small></figcaption>\
+         <svg viewBox=\"0 0 {} 200\" preserveAspectRatio=\"none\"><path d=\"{outline}\"/></svg>\
+         <audio controls src=\"data:audio/wav;base64,{}\"></audio></figure>",
+        Text(name),
+        notes.join(" · "),
+        clip.outline.len(),
+        Text(&clip.wav),
+    )
+}
+
+/// A table of every metric, with a column for each validation under its title, which is markup.
+pub(super) fn scores(columns: &[(String, &Validation)]) -> String {
+    let title = |(title, scores): &(String, &Validation)| {
+        format!("{title}<br><small>step {}</small>", html::count(scores.step))
+    };
+    let head = Vec::from_iter(["Metric".to_owned()].into_iter().chain(columns.iter().map(title)));
+    let names = columns.iter().flat_map(|(_, scores)| scores.metrics.keys());
+    let names: BTreeSet<_> = names.map(|name| (name.starts_with(EMA), name)).collect();
+    let row = |(_, name): (bool, &String)| {
+        let values = columns.iter().map(|(_, scores)| scores.metrics.get(name));
+        let cells = values.map(|value| value.map_or(ABSENT.into(), |&it| html::score(name, it)));
+        [Text(name).to_string()].into_iter().chain(cells).collect()
+    };
+    html::table("numbers", &head, names.into_iter().map(row))
+}

@@ -1,0 +1,156 @@
+//! TensorBoard's event files, kept in step with the log.
+//!
+//! Each start cuts the earlier files back to where the run resumes, and begins a new one: a
+//! TensorBoard that is already open never reads the same part of a file twice.
+
+mod record;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader, BufWriter, Write},
+    path::Path,
+    time::UNIX_EPOCH,
+};
+
+use self::record::{Audio, Event, SessionLog, Summary, Value};
+use crate::{
+    clip::ClipSet,
+    log::{Line, Moment, Stage, Topic},
+};
+
+const FILE_PREFIX: &str = "events.out.tfevents.";
+const FILE_SUFFIX: &str = ".consort";
+const VALIDATION: &str = "validation";
+/// Past twice as many steps, this many are written for each doubling of the run's length.
+/// TensorBoard draws 1,000 of them.
+const STEPS_PER_DOUBLING: u64 = 1 << 13;
+
+pub(crate) struct EventWriter {
+    file: BufWriter<File>,
+    /// The last line of the log that earlier files hold.
+    inherited: Option<Moment>,
+    last_audio_step: Option<u64>,
+}
+
+impl EventWriter {
+    /// Drops the folder's events after `kept`, and any torn record.
+    pub(crate) fn open(folder: &Path, kept: Option<Moment>) -> io::Result<Self> {
+        let (mut inherited, mut last_audio_step) = (None, None);
+        let mut stamp = now() as u64;
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            let Some(earlier) = entry.file_name().to_str().and_then(stamp_of) else { continue };
+            // Files are read in the order of their names, whatever this host's clock says.
+            stamp = stamp.max(earlier.saturating_add(1));
+            rewind(&entry.path(), kept, |moment, is_audio| match is_audio {
+                true => last_audio_step = last_audio_step.max(Some(moment.step)),
+                false => inherited = inherited.max(Some(moment)),
+            })?;
+        }
+
+        let path = folder.join(format!("{FILE_PREFIX}{stamp:010}{FILE_SUFFIX}"));
+        let mut file = BufWriter::new(File::create_new(path)?);
+        let file_version = Some("brain.Event:2".to_owned());
+        Event { file_version, ..event_at(0) }.write(&mut file)?;
+        // Makes an open TensorBoard forget what it has read from this step on.
+        let first_step = kept.map_or(0, |kept| kept.step + 1);
+        Event { session_log: Some(SessionLog::START), ..event_at(first_step) }.write(&mut file)?;
+        Ok(Self { file, inherited, last_audio_step })
+    }
+
+    /// To be given the whole log: it takes up where the earlier files end, even after a kill.
+    pub(crate) fn add(&mut self, line: &Line) -> io::Result<()> {
+        let Moment { step, stage } = line.moment;
+        let stride = 1 << (step / STEPS_PER_DOUBLING).max(1).ilog2();
+        let is_due = stage == Stage::Validation || step % stride == 0 || line.is_skipped();
+        if !is_due || Some(line.moment) <= self.inherited {
+            return Ok(());
+        }
+        let mut values = Vec::new();
+        line.for_each_number(|topic, name, value| {
+            values.push(Value { tag: tag(topic, name), scalar: Some(value as f32), audio: None });
+        });
+        self.write(step, values)
+    }
+
+    /// Writes the run's last set, and otherwise one whenever the run has grown by a quarter.
+    pub(crate) fn offer_audio(&mut self, set: &ClipSet, is_last: bool) -> io::Result<()> {
+        let is_due = |last: u64| set.step > last && (is_last || set.step - last >= last / 4);
+        if !self.last_audio_step.is_none_or(is_due) {
+            return Ok(());
+        }
+        self.last_audio_step = Some(set.step);
+        let values = set.clips.iter().filter_map(|clip| {
+            let audio = Audio {
+                sample_rate: clip.sample_rate as f32,
+                channels: clip.channels.into(),
+                frames: clip.frames.into(),
+                encoded: clip.wav_bytes()?,
+                content_type: "audio/wav".to_owned(),
+            };
+            Some(Value { tag: format!("clips/{}", clip.name), scalar: None, audio: Some(audio) })
+        });
+        self.write(set.step, values.collect())
+    }
+
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+
+    fn write(&mut self, step: u64, values: Vec<Value>) -> io::Result<()> {
+        if values.is_empty() {
+            return Ok(());
+        }
+        Event { summary: Some(Summary { values }), ..event_at(step) }.write(&mut self.file)
+    }
+}
+
+/// Cuts a file at its first record that is torn or after `kept`, and shows `see` those before.
+fn rewind(path: &Path, kept: Option<Moment>, mut see: impl FnMut(Moment, bool)) -> io::Result<()> {
+    let file = File::options().read(true).write(true).open(path)?;
+    let (mut reader, mut whole_len) = (BufReader::new(&file), 0);
+    while let Some((event, len)) = Event::read(&mut reader)? {
+        if let Some(first) = event.summary.as_ref().and_then(|summary| summary.values.first()) {
+            let is_validation = first.audio.is_some() || first.tag.starts_with(VALIDATION);
+            let stage = if is_validation { Stage::Validation } else { Stage::Step };
+            let moment = Moment { step: event.step, stage };
+            if Some(moment) > kept {
+                break;
+            }
+            see(moment, first.audio.is_some());
+        }
+        whole_len += len;
+    }
+    if whole_len < file.metadata()?.len() { file.set_len(whole_len) } else { Ok(()) }
+}
+
+/// The time in the name of an event file, if it is one of ours.
+fn stamp_of(file_name: &str) -> Option<u64> {
+    file_name.strip_prefix(FILE_PREFIX)?.strip_suffix(FILE_SUFFIX)?.parse().ok()
+}
+
+/// TensorBoard groups its charts by what precedes the first `/`.
+fn tag(topic: Topic, name: &str) -> String {
+    let topic = match topic {
+        Topic::Loss => "train/loss",
+        Topic::Term => "terms",
+        Topic::LearningRate => "train/lr",
+        Topic::GradNorm => "train/grad_norm",
+        Topic::Metric => VALIDATION,
+        Topic::Examples => "speed/examples_per_sec",
+        Topic::Audio => "speed/audio_secs_per_sec",
+        Topic::Seconds => "speed/step_secs",
+        Topic::Phase => "time",
+    };
+    if name.is_empty() { topic.to_owned() } else { format!("{topic}/{name}") }
+}
+
+fn event_at(step: u64) -> Event {
+    Event { wall_time: now(), step, ..Event::default() }
+}
+
+fn now() -> f64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}

@@ -1,0 +1,96 @@
+//! The event file's format: the fields of its messages that are used here, and their framing.
+
+use std::io::{self, Read, Write};
+
+use prost::Message;
+
+/// Far more than a clip. A longer record is not one of ours.
+const MAX_RECORD_BYTES: u64 = 64 << 20;
+
+#[derive(Message)]
+pub(super) struct Event {
+    #[prost(double, tag = "1")]
+    pub(super) wall_time: f64,
+    #[prost(uint64, tag = "2")]
+    pub(super) step: u64,
+    #[prost(string, optional, tag = "3")]
+    pub(super) file_version: Option<String>,
+    #[prost(message, optional, tag = "5")]
+    pub(super) summary: Option<Summary>,
+    #[prost(message, optional, tag = "7")]
+    pub(super) session_log: Option<SessionLog>,
+}
+
+#[derive(Message)]
+pub(super) struct SessionLog {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
+
+impl SessionLog {
+    pub(super) const START: Self = Self { status: 1 };
+}
+
+#[derive(Message)]
+pub(super) struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    pub(super) values: Vec<Value>,
+}
+
+/// TensorBoard derives the plugin and its metadata from which of the two fields is set.
+#[derive(Message)]
+pub(super) struct Value {
+    #[prost(string, tag = "1")]
+    pub(super) tag: String,
+    #[prost(float, optional, tag = "2")]
+    pub(super) scalar: Option<f32>,
+    #[prost(message, optional, tag = "6")]
+    pub(super) audio: Option<Audio>,
+}
+
+#[derive(Message)]
+pub(super) struct Audio {
+    #[prost(float, tag = "1")]
+    pub(super) sample_rate: f32,
+    #[prost(int64, tag = "2")]
+    pub(super) channels: i64,
+    #[prost(int64, tag = "3")]
+    pub(super) frames: i64,
+    #[prost(bytes = "vec", tag = "4")]
+    pub(super) encoded: Vec<u8>,
+    #[prost(string, tag = "5")]
+    pub(super) content_type: String,
+}
+
+impl Event {
+    /// A record is the message's length and the message, each followed by its checksum.
+    pub(super) fn write(&self, file: &mut impl Write) -> io::Result<()> {
+        let message = self.encode_to_vec();
+        for part in [&(message.len() as u64).to_le_bytes(), message.as_slice()] {
+            file.write_all(part)?;
+            file.write_all(&checksum(part))?;
+        }
+        Ok(())
+    }
+
+    /// The next event with its record's length; none at the end, or at a torn or damaged record.
+    pub(super) fn read(file: &mut impl Read) -> io::Result<Option<(Self, u64)>> {
+        let len = read_checked(file, 8)?.and_then(|bytes| bytes.try_into().ok());
+        let Some(len) = len.map(u64::from_le_bytes).filter(|&len| len <= MAX_RECORD_BYTES) else {
+            return Ok(None);
+        };
+        let event = read_checked(file, len)?.and_then(|bytes| Self::decode(bytes.as_slice()).ok());
+        Ok(event.map(|event| (event, len + 16)))
+    }
+}
+
+fn read_checked(file: &mut impl Read, len: u64) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    file.take(len + 4).read_to_end(&mut bytes)?;
+    let found = bytes.split_off(bytes.len().min(len as usize));
+    Ok((found == checksum(&bytes)).then_some(bytes))
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
