@@ -1,20 +1,18 @@
 //! A custom trainer: a small network of ordinary Candle layers learns to take noise off tones.
 //!
-//! `cargo run -p consort-examples --bin denoiser -- RUN_FOLDER [DEVICES]`. Running it again resumes.
+//! `cargo run -p consort-examples --bin denoiser -- RUN [DEVICES]`. Running it again resumes.
 
-use std::{f32::consts::TAU, path::PathBuf};
+use std::{env, f32::consts::TAU, path::PathBuf};
 
 use anyhow::Context;
-use candle_core::{Device, Module, Tensor};
-use candle_nn::{Linear, loss::mse};
+use candle_core::{DType, Device, Module, Tensor};
+use candle_nn::{Linear, linear, loss::mse};
 use consort_data::{Key, RandomSampler, Sampler};
-use consort_ops::{Initializer, Parameters, Tape};
-use consort_train::{
-    Batches, Loss, Metrics, Settings, Share, StepBatches, Task, TaskResult, Terminal, Trainer,
-};
+use consort_ops::{Parameters, Tape};
+use consort_train::{Batches, Loss, Metrics, Share, StepBatches, Task, TaskResult};
+use consort_train::{SeededVarMap, Settings, Terminal, Trainer};
 
 const SAMPLES: usize = 64;
-const HIDDEN: usize = 128;
 
 struct Denoiser {
     seed: u64,
@@ -24,12 +22,10 @@ struct Denoiser {
 
 impl Denoiser {
     fn new(seed: u64) -> candle_core::Result<Self> {
-        let mut parameters = Parameters::new();
-        let mut init = Initializer::new(&mut parameters, seed, &Device::Cpu);
-        let first = init.layer_weight("first.weight", &[HIDDEN, SAMPLES])?;
-        let second = init.layer_weight("second.weight", &[SAMPLES, HIDDEN])?;
-        let layers = [first, second].map(|weight| Linear::new(weight.into_inner(), None));
-        Ok(Self { seed, parameters, layers })
+        let variables = SeededVarMap::new(seed);
+        let root = variables.builder(DType::F32, &Device::Cpu);
+        let layers = [linear(SAMPLES, 128, root.pp("in"))?, linear(128, SAMPLES, root.pp("out"))?];
+        Ok(Self { seed, parameters: variables.parameters()?, layers })
     }
 
     fn error(&self, [noisy, clean]: &[Tensor; 2]) -> candle_core::Result<Tensor> {
@@ -85,8 +81,7 @@ impl Task for Denoiser {
 }
 
 fn main() -> anyhow::Result<()> {
-    let folder: PathBuf =
-        std::env::args_os().nth(1).context("usage: denoiser RUN_FOLDER [DEVICES]")?.into();
+    let folder = PathBuf::from(env::args_os().nth(1).context("usage: denoiser RUN [DEVICES]")?);
     // Shows the libraries' warnings. `consort_dist::relay_message` can show each rank's once.
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let mut settings = Settings::default();
@@ -94,11 +89,10 @@ fn main() -> anyhow::Result<()> {
     (settings.validation.every, settings.validation.at_start) = (200, true);
 
     let mut dist = consort_dist::Settings::default();
-    dist.devices = std::env::args().nth(2).map_or(Ok(1), |count| count.parse())?;
-    consort_dist::launch(&dist, |world| {
+    dist.devices = env::args().nth(2).map_or(Ok(1), |count| count.parse())?;
+    Ok(consort_dist::launch(&dist, |world| {
         let (task, mut terminal) = (Denoiser::new(settings.train.seed)?, Terminal::new());
         Trainer::new(&task, &settings, &folder).collective(world).observer(&mut terminal).run()?;
         Ok(())
-    })?;
-    Ok(())
+    })?)
 }

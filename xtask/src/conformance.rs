@@ -13,7 +13,7 @@ use consort_recipes::{
     config::Layer,
     separation::{Config, Model},
 };
-use consort_train::{Accumulator, Adam, Loss, Optimizer, OptimizerSettings};
+use consort_train::{Accumulator, Loss, OptimizerSettings};
 
 const OUTPUT_BOUND: f64 = 1e-4;
 const LOSS_BOUND: f64 = 1e-4;
@@ -162,7 +162,8 @@ impl Case {
     }
 
     fn losses(&self, model: &Model) -> Result<Check> {
-        let (mut optimizer, mut checks) = (Adam::new(&OptimizerSettings::default()), Vec::new());
+        let mut optimizer = OptimizerSettings::default().build(model.network().parameters())?;
+        let mut checks = Vec::new();
         for (expected, step) in
             self.tensor("losses")?.to_dtype(DType::F64)?.to_vec1::<f64>()?.into_iter().zip(1..)
         {

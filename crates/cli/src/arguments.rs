@@ -95,6 +95,9 @@ pub(crate) struct TrainingJob {
     /// The processes to train on, which share the cores [default: 1]
     #[arg(long, value_name = "N")]
     devices: Option<usize>,
+    /// Load the part of --init that fits the model, and draw the rest from the seed
+    #[arg(long)]
+    init_partial: bool,
     #[command(flatten)]
     overrides: Overrides,
 }
@@ -113,6 +116,9 @@ impl TrainingJob {
             folders("--valid", "data.valid", &self.valid)?,
             self.devices
                 .map(|count| Layer::flag("--devices", "dist.devices", count))
+                .transpose()?,
+            self.init_partial
+                .then(|| Layer::flag("--init-partial", "init.partial", true))
                 .transpose()?,
         ];
         self.overrides.stack(

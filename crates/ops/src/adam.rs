@@ -30,6 +30,16 @@ pub enum WeightDecay {
     Decoupled(f64),
 }
 
+impl WeightDecay {
+    /// The multiple of the weight that is added to the gradient, and the share of it that is kept.
+    pub fn terms(self, lr: f64) -> (f64, f64) {
+        match self {
+            Self::Coupled(decay) => (decay, 1.0),
+            Self::Decoupled(decay) => (0.0, 1.0 - lr * decay),
+        }
+    }
+}
+
 /// The settings of one update.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -58,12 +68,8 @@ impl AdamStep {
         self.betas.map(|beta| 1.0 - beta.powf(self.number as f64))
     }
 
-    /// The multiple of the weight that is added to the gradient, and the share of it that is kept.
     pub(crate) fn decay_terms(&self) -> (f64, f64) {
-        match self.weight_decay {
-            WeightDecay::Coupled(decay) => (decay, 1.0),
-            WeightDecay::Decoupled(decay) => (0.0, 1.0 - self.lr * decay),
-        }
+        self.weight_decay.terms(self.lr)
     }
 }
 

@@ -42,9 +42,18 @@ impl<'a> Initializer<'a> {
 
     /// A trainable variable drawn uniformly between `-bound` and `bound`.
     pub fn uniform(&mut self, name: &str, dims: &[usize], bound: f32) -> Result<Var> {
-        let seed = xxh3_64_with_seed(self.full_name(name).as_bytes(), self.seed);
-        let mut random = fastrand::Rng::with_seed(seed);
+        let mut random = self.random(name);
         self.trainable(name, dims, || (2.0 * random.f32() - 1.0) * bound)
+    }
+
+    /// A trainable variable drawn from a normal distribution around zero.
+    pub fn normal(&mut self, name: &str, dims: &[usize], deviation: f32) -> Result<Var> {
+        let mut random = self.random(name);
+        // The Box-Muller transform.
+        self.trainable(name, dims, || {
+            let radius = (-2.0 * (1.0 - random.f64()).ln()).sqrt();
+            (radius * (std::f64::consts::TAU * random.f64()).cos()) as f32 * deviation
+        })
     }
 
     /// A trainable variable filled with `value`.
@@ -64,6 +73,10 @@ impl<'a> Initializer<'a> {
         let var = Var::from_vec(values, dims, self.device)?;
         self.parameters.add_trainable(&self.full_name(name), &var)?;
         Ok(var)
+    }
+
+    fn random(&self, name: &str) -> fastrand::Rng {
+        fastrand::Rng::with_seed(xxh3_64_with_seed(self.full_name(name).as_bytes(), self.seed))
     }
 
     fn full_name(&self, name: &str) -> String {

@@ -33,11 +33,15 @@ mod cpu;
 mod initializer;
 mod kernels;
 mod linear;
+mod loading;
 mod norm;
+mod orthogonal;
 mod parameters;
+mod pattern;
 mod shape;
 mod stft;
 mod tape;
+mod update;
 
 pub use activation::{Activation, activate};
 pub use adam::{AdamMoments, AdamStep, WeightDecay, adam_update};
@@ -46,10 +50,14 @@ pub use conv::{ConvOptions, conv_transpose2d, conv2d};
 pub use initializer::Initializer;
 pub use kernels::Kernels;
 pub use linear::linear;
+pub use loading::{LoadError, LoadOptions, LoadReport, ShapeMismatch};
 pub use norm::{NormOptions, RunningStatistics, batch_norm, group_norm, instance_norm};
+pub use orthogonal::orthogonalized;
 pub use parameters::{Parameter, Parameters, WeightMismatch, Weights};
+pub use pattern::{UnmatchedPattern, matching_names};
 pub use stft::Stft;
 pub use tape::{Gradients, Tape, Traced};
+pub use update::{Elements, UpdateRule, update_in_place};
 
 /// Returns a Candle error without the backtrace that `candle_core::bail!` puts into its message.
 macro_rules! refuse {

@@ -1,6 +1,6 @@
 //! A model's named variables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::{Result, Tensor, Var};
 
@@ -68,6 +68,11 @@ impl Parameters {
         Ok(())
     }
 
+    /// The variable of this name.
+    pub fn get(&self, name: &str) -> Option<&Parameter> {
+        self.by_name.get(name)
+    }
+
     /// Every variable, buffers included.
     pub fn iter(&self) -> impl Iterator<Item = &Parameter> {
         self.by_name.values()
@@ -90,32 +95,30 @@ impl Parameters {
 
     /// Sets every variable from `weights`, which must hold just these names, in these shapes.
     pub fn load(&self, weights: &Weights) -> std::result::Result<(), WeightMismatch> {
-        let (mut misshapen, mut missing, mut values) = (Vec::new(), Vec::new(), Vec::new());
-        for Parameter { name, var, .. } in self.iter() {
-            let Some(value) = weights.get(name) else {
-                missing.push(format!("{name} is missing"));
-                continue;
-            };
-            let (found, expected) = (value.dims(), var.dims());
-            if found != expected {
-                misshapen.push(format!("{name} has shape {found:?}; the model's is {expected:?}"));
-                continue;
-            }
-            // A copy, since `value` may be this very variable.
-            match value.to_dtype(var.dtype()).and_then(|v| v.to_device(var.device())?.copy()) {
-                Ok(value) => values.push((name, var, value)),
-                Err(error) => misshapen.push(format!("{name} cannot be converted: {error}")),
-            }
+        let report = self.compare(weights, &BTreeSet::new());
+        match report.is_complete() {
+            true => self.set(&report.loaded, weights),
+            false => Err(WeightMismatch { faults: report.faults().concat() }),
         }
-        let unused = weights.keys().filter(|name| !self.by_name.contains_key(*name));
-        let unused = unused.map(|name| format!("{name} is not in the model"));
-        let faults: Vec<String> = misshapen.into_iter().chain(missing).chain(unused).collect();
-        if !faults.is_empty() {
-            return Err(WeightMismatch { faults });
+    }
+
+    /// Sets the variables of these names, which `weights` has in the right shapes.
+    pub(crate) fn set(
+        &self,
+        names: &[String],
+        weights: &Weights,
+    ) -> std::result::Result<(), WeightMismatch> {
+        let fault =
+            |name, error| WeightMismatch { faults: vec![format!("{name} cannot be set: {error}")] };
+        let mut values = Vec::new();
+        for name in names {
+            let var = &self.by_name[name].var;
+            // A copy, since the value may be this very variable.
+            let value = weights[name].to_dtype(var.dtype());
+            let value = value.and_then(|value| value.to_device(var.device())?.copy());
+            values.push((name, var, value.map_err(|error| fault(name, error))?));
         }
-        values.into_iter().try_for_each(|(name, var, value)| {
-            let fault = |error| vec![format!("{name} cannot be set: {error}")];
-            var.set(&value).map_err(|error| WeightMismatch { faults: fault(error) })
-        })
+        let mut values = values.into_iter();
+        values.try_for_each(|(name, var, value)| var.set(&value).map_err(|e| fault(name, e)))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use consort_ops::{Parameters, Weights};
+use consort_ops::{LoadError, LoadOptions, LoadReport, Parameters, Weights};
 use consort_train::{Checkpoint, CheckpointStore};
 
 use crate::{Error, Result, config::Layer};
@@ -68,14 +68,38 @@ impl Trained {
     /// Sets all of `parameters`, or names what does not fit and sets none.
     pub fn load_into(&self, parameters: &Parameters) -> Result<()> {
         let path = self.path.display();
-        for (name, tensor) in &self.weights {
+        self.check_finite(self.weights.keys())?;
+        parameters.load(&self.weights).map_err(|mismatch| {
+            Error::Input(format!("{path}: {mismatch}\nUse the config that they were trained with."))
+        })
+    }
+
+    /// Sets those of `parameters` that fit, if `options` let the others be left out. After an
+    /// error, their values are not to be used.
+    pub fn initialize(&self, parameters: &Parameters, options: &LoadOptions) -> Result<LoadReport> {
+        let report = parameters.load_matching(&self.weights, options).map_err(|error| {
+            let path = self.path.display();
+            Error::Input(match error {
+                LoadError::Pattern(error) => format!("init.skip is wrong: {error}"),
+                LoadError::Partial(_) => format!(
+                    "{path}: {error}\nUse the config that they were trained with, name what to \
+                     leave out in init.skip, or add --init-partial to load what fits."
+                ),
+                _ => format!("{path}: {error}\nUse the config that they were trained with."),
+            })
+        })?;
+        self.check_finite(&report.loaded)?;
+        Ok(report)
+    }
+
+    fn check_finite<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Result<()> {
+        for name in names {
+            let (path, tensor) = (self.path.display(), &self.weights[name]);
             if tensor.dtype().is_float() && !consort_ops::sum_of_squares(tensor)?.is_finite() {
                 let advice = "the run that wrote it had diverged, so use an earlier checkpoint";
                 return Err(Error::Input(format!("{path}: {name} is not finite; {advice}")));
             }
         }
-        parameters.load(&self.weights).map_err(|mismatch| {
-            Error::Input(format!("{path}: {mismatch}\nUse the config that they were trained with."))
-        })
+        Ok(())
     }
 }

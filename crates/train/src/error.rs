@@ -41,6 +41,12 @@ pub enum Error {
         /// Why, and the way out.
         problem: String,
     },
+    /// The saved state of an optimizer or a moving average does not suit the one that is to go on.
+    #[error("{problem}")]
+    SavedState {
+        /// Why, and the way out.
+        problem: String,
+    },
     /// Too many steps in a row were not finite.
     #[error(
         "the loss, its gradient or a buffer was not finite in {count} steps in a row, up to step {step}; \
@@ -108,6 +114,7 @@ impl Error {
                 | Self::Report { .. }
                 | Self::DamagedCheckpoint { .. }
                 | Self::UnusableCheckpoint { .. }
+                | Self::SavedState { .. }
         )
     }
 

@@ -42,6 +42,7 @@
 
 mod accumulator;
 mod agreement;
+mod average;
 mod buffers;
 mod checkpoint;
 mod clip;
@@ -50,9 +51,12 @@ mod exchange;
 mod log;
 mod observer;
 mod optimizer;
+mod patterns;
+mod ranges;
 mod report;
 mod run_files;
 mod schedule;
+mod seeded;
 mod settings;
 mod task;
 mod tensorboard;
@@ -61,17 +65,16 @@ mod trainer;
 mod validation;
 
 pub use accumulator::{Accumulator, Reduced, StepGradients};
+pub use average::{EmaSettings, MovingAverage};
 pub use checkpoint::{Best, Checkpoint, CheckpointStore, Progress};
 pub use clip::Clip;
 pub use error::{Error, Result};
 pub use observer::{Event, Observer, StepRecord, Summary};
-pub use optimizer::{Adam, Optimizer};
+pub use optimizer::{MuonScaling, Optimizer, OptimizerName, OptimizerSettings, ParameterGroup};
 pub use report::write_report;
-pub use schedule::{Constant, Plateau, Schedule};
-pub use settings::{
-    CheckpointSettings, OptimizerName, OptimizerSettings, Precision, RunSettings, ScheduleName,
-    ScheduleSettings, Settings, ValidationSettings,
-};
+pub use schedule::{Constant, Plateau, Schedule, ScheduleName, ScheduleSettings};
+pub use seeded::SeededVarMap;
+pub use settings::{CheckpointSettings, Precision, RunSettings, Settings, ValidationSettings};
 pub use task::{Batches, Criterion, Loss, Metrics, Share, StepBatches, Task, TaskResult};
 pub use terminal::Terminal;
 pub use trainer::Trainer;

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{
+    EmaSettings, OptimizerSettings, Result, ScheduleSettings,
+    ranges::{self, COUNT},
+};
 
 /// Declares a section: a struct that refuses unknown keys, with each default beside its field.
 macro_rules! section {
@@ -22,6 +25,7 @@ macro_rules! section {
         }
     };
 }
+pub(crate) use section;
 
 section! {
     /// Everything that a [`Trainer`](crate::Trainer) can be told.
@@ -32,6 +36,8 @@ section! {
         optimizer: OptimizerSettings = OptimizerSettings::default(),
         /// The learning rate over time.
         schedule: ScheduleSettings = ScheduleSettings::default(),
+        /// The moving average of the weights.
+        ema: EmaSettings = EmaSettings::default(),
         /// When to score the model.
         validation: ValidationSettings = ValidationSettings::default(),
         /// When to save it.
@@ -63,58 +69,6 @@ pub enum Precision {
 }
 
 section! {
-    /// The `optimizer` section.
-    OptimizerSettings {
-        /// The algorithm.
-        name: OptimizerName = OptimizerName::Adam,
-        /// The learning rate, before the schedule scales it.
-        lr: f64 = 1e-4,
-        /// How much of each of Adam's two moments is kept at each step.
-        betas: [f64; 2] = [0.9, 0.999],
-        /// What is added to the root of the second moment.
-        eps: f64 = 1e-8,
-        /// The pull towards zero. Unset, it is PyTorch's: 0 for Adam and 0.01 for AdamW.
-        weight_decay: Option<f64> = None,
-        /// The largest L2 norm of all gradients together; 0 for no limit.
-        grad_clip: f64 = 0.0,
-    }
-}
-
-/// The built-in optimizers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum OptimizerName {
-    /// Adam, with weight decay added to the gradient.
-    Adam,
-    /// Adam with decoupled weight decay.
-    AdamW,
-}
-
-section! {
-    /// The `schedule` section.
-    ScheduleSettings {
-        /// The rule.
-        name: ScheduleName = ScheduleName::Plateau,
-        /// How many validations without progress the plateau schedule lets pass.
-        patience: u64 = 2,
-        /// What it then multiplies the rate by.
-        factor: f64 = 0.95,
-    }
-}
-
-/// The built-in schedules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum ScheduleName {
-    /// [`Constant`](crate::Constant).
-    Constant,
-    /// [`Plateau`](crate::Plateau).
-    Plateau,
-}
-
-section! {
     /// The `validation` section.
     ValidationSettings {
         /// The steps from one validation to the next. The last step always has one.
@@ -137,36 +91,16 @@ section! {
 impl Settings {
     /// Refuses the first value that is out of range.
     pub fn check(&self) -> Result<()> {
-        type Rule = (fn(f64) -> bool, &'static str);
-        const COUNT: Rule = (|value| value >= 1.0, "at least 1");
-        const POSITIVE: Rule = (|value| value > 0.0, "above 0");
-        const NOT_NEGATIVE: Rule = (|value| value >= 0.0, "0 or more");
-        const BETA: Rule = (|value| (0.0..1.0).contains(&value), "at least 0 and below 1");
-        const FACTOR: Rule = (|value| value > 0.0 && value <= 1.0, "above 0 and at most 1");
-
-        let Self { train, optimizer, schedule, validation, checkpoint } = self;
-        let values = [
+        let Self { train, optimizer, schedule, ema, validation, checkpoint } = self;
+        optimizer.check()?;
+        schedule.check()?;
+        ema.check()?;
+        ranges::check([
             ("train.steps", train.steps as f64, COUNT),
             ("train.max_skipped", train.max_skipped as f64, COUNT),
-            ("optimizer.lr", optimizer.lr, NOT_NEGATIVE),
-            ("optimizer.betas", optimizer.betas[0], BETA),
-            ("optimizer.betas", optimizer.betas[1], BETA),
-            ("optimizer.eps", optimizer.eps, POSITIVE),
-            ("optimizer.weight_decay", optimizer.weight_decay.unwrap_or(0.0), NOT_NEGATIVE),
-            ("optimizer.grad_clip", optimizer.grad_clip, NOT_NEGATIVE),
-            ("schedule.factor", schedule.factor, FACTOR),
             ("validation.every", validation.every as f64, COUNT),
             ("checkpoint.every", checkpoint.every as f64, COUNT),
             ("checkpoint.keep", checkpoint.keep as f64, COUNT),
-        ];
-        for (key, value, (holds, rule)) in values {
-            if !(value.is_finite() && holds(value)) {
-                return Err(Error::Setting {
-                    key,
-                    problem: format!("is {value}, but must be {rule}"),
-                });
-            }
-        }
-        Ok(())
+        ])
     }
 }

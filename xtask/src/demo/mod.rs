@@ -23,7 +23,7 @@ pub(crate) fn is_wanted(arguments: &[OsString]) -> bool {
         let (flag, value) =
             argument.split_once('=').map_or((&*argument, None), |(f, v)| (f, Some(v.into())));
         match flag {
-            "--json" => {}
+            "--json" | "--init-partial" => {}
             "--out" | "--set" | "--model" | "--init" | "--devices" => {
                 if value
                     .or_else(|| arguments.next())

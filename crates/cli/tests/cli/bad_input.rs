@@ -78,7 +78,22 @@ fn weights_of_another_shape() {
     let train_wider = |project: &Project| {
         project.succeed(&TRAIN.replace("--out run", "--out wide --set model.num_channels=12"));
     };
-    check(train_wider, "--init wide", &["wide", "has shape [20]; the model's is [16]"]);
+    check(
+        train_wider,
+        "--init wide",
+        &["wide", "has shape [20]; the model's is [16]", "--init-partial"],
+    );
+}
+
+#[test]
+fn a_partial_start_without_weights() {
+    check(|_| (), "--init-partial", &["add --init WEIGHTS"]);
+}
+
+#[test]
+fn a_parameter_group_that_matches_nothing() {
+    let group = r#"--set optimizer.groups=[{"pattern":"frist_conv*"}]"#;
+    check(|_| (), group, &["optimizer.groups", "the nearest is `first_conv.weight`"]);
 }
 
 #[test]

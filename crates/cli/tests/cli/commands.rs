@@ -63,6 +63,26 @@ fn validate_repeats_the_runs_own_record_from_any_form_of_the_weights() {
 }
 
 #[test]
+fn a_run_starts_from_the_part_of_the_weights_that_it_is_asked_to() {
+    let project = Project::new();
+    project.succeed(TRAIN);
+    let tune = |out: &str, flags: &str| {
+        TRAIN
+            .replace("--out run", &format!("--out {out} --init run --set stems.target=low {flags}"))
+    };
+    project.is_refused(&tune("a", ""), &["1 mismatched", "final_conv.2.weight has shape"]);
+    project.is_refused(&tune("a", "--init-partial --set init.skip=*"), &["would set none"]);
+    project.is_refused(&tune("a", "--set init.skip=final_conv"), &["init.skip", "`final_conv."]);
+
+    let partial = project.succeed(&tune("a", "--init-partial")).stderr;
+    assert!(partial.contains("0 skipped, 0 missing, 1 mismatched, 0 unused"), "{partial}");
+    let skipping = project.succeed(&tune("b", "--set init.skip=final_conv.2.*")).stderr;
+    assert!(skipping.contains("final_conv.2.weight is skipped"), "{skipping}");
+    let weights = |run| fs::read(project.path(run).join("checkpoints/step-6/model.safetensors"));
+    assert!(weights("a").unwrap() == weights("b").unwrap());
+}
+
+#[test]
 fn separate_writes_float_stems_at_the_inputs_rate_and_length() {
     let project = Project::new();
     project.succeed(TRAIN);

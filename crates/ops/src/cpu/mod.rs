@@ -15,6 +15,7 @@ mod matrix;
 pub(crate) mod norm;
 pub(crate) mod stft;
 mod tile;
+pub(crate) mod update;
 mod winograd;
 
 use std::ops::Range;

@@ -5,4 +5,5 @@ mod cases;
 mod check;
 mod parameters;
 mod tape;
+mod update;
 mod values;

@@ -1,7 +1,7 @@
 //! Seeded initial values, and loading weights by name.
 
 use candle_core::{DType, Device, Tensor};
-use consort_ops::{Initializer, Parameters};
+use consort_ops::{Initializer, LoadError, LoadOptions, Parameters, matching_names};
 
 use crate::check::elements;
 
@@ -48,4 +48,53 @@ fn weights_that_do_not_fit_are_all_named_and_change_nothing() {
     assert_ne!(weight(&model, "a"), weight(&other, "a"));
     model.load(&other.weights()).unwrap();
     assert_eq!(weight(&model, "a"), weight(&other, "a"));
+}
+
+#[test]
+fn a_partial_load_sorts_every_name_and_must_be_asked_for() {
+    let names = ["fits", "misshapen", "missing", "skipped"];
+    let (model, fresh, other) = (layers(1, &names), layers(1, &names), layers(2, &names));
+    let mut weights = layers(2, &["fits", "skipped", "skipped.too", "unused"]).weights();
+    weights.insert("misshapen.weight".into(), Tensor::zeros(3, DType::F32, &Device::Cpu).unwrap());
+    let load = |partial, skip: &str| {
+        let mut options = LoadOptions::default();
+        (options.partial, options.skip) = (partial, vec![skip.to_owned()]);
+        model.load_matching(&weights, &options)
+    };
+
+    assert!(matches!(load(false, "skipped.*"), Err(LoadError::Partial(_))));
+    assert!(matches!(load(true, "*"), Err(LoadError::NothingFits(_))));
+    assert!(matches!(load(true, "skiped.*"), Err(LoadError::Pattern(_))));
+    assert_eq!(weight(&model, "fits"), weight(&fresh, "fits"));
+
+    let report = load(true, "skipped.*").unwrap();
+    assert_eq!(report.loaded, ["fits.weight"]);
+    assert_eq!(report.skipped, ["skipped.too.weight", "skipped.weight"]);
+    assert_eq!([report.missing, report.unused], [["missing.weight"], ["unused.weight"]]);
+    assert_eq!(report.mismatched[0].found, [3]);
+    for name in names {
+        let source = if name == "fits" { &other } else { &fresh };
+        assert_eq!(weight(&model, name), weight(source, name), "{name}");
+    }
+}
+
+#[test]
+fn a_pattern_covers_whole_names_or_is_told_the_nearest() {
+    let names = ["aba", "decoder.1.bias", "encoder.1.weight", "encoder.10.bias"];
+    let matches: [(&str, &[&str]); 5] = [
+        ("*", &names),
+        ("aba", &names[..1]),
+        ("encoder.1*", &names[2..]),
+        ("*.1.*", &names[1..3]),
+        ("*cod*1**s", &[names[1], names[3]]),
+    ];
+    for (pattern, expected) in matches {
+        assert_eq!(matching_names(pattern, names).unwrap(), expected, "{pattern}");
+    }
+    for (pattern, nearest) in
+        [("ab*ba", 0), ("", 0), ("decoder", 1), ("*.wieght", 2), ("Encoder.10.*", 3)]
+    {
+        let message = matching_names(pattern, names).unwrap_err().to_string();
+        assert!(message.contains(&format!("the nearest is `{}`", names[nearest])), "{message}");
+    }
 }

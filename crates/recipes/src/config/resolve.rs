@@ -177,15 +177,26 @@ fn summarise(mut faults: Vec<String>) -> String {
     faults.join("\n  ")
 }
 
+/// JSON's numbers and strings are also TOML's, but its tables are not.
+fn as_toml(value: &Value) -> String {
+    match value {
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(as_toml)).join(",")),
+        Value::Object(fields) => {
+            let fields = fields.iter().map(|(name, field)| format!("{name} = {}", as_toml(field)));
+            format!("{{ {} }}", Vec::from_iter(fields).join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
 impl<C> fmt::Display for Resolved<C> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut sections = BTreeMap::<&str, Vec<(String, &str)>>::new();
         for (key, Setting { value, layer }) in &self.settings {
             let (section, name) = key.rsplit_once('.').unwrap_or(("", key));
-            // JSON's numbers, strings and lists are also TOML's.
             let line = match value {
                 Value::Null => format!("# {name} is unset"),
-                value => format!("{name} = {value}"),
+                value => format!("{name} = {}", as_toml(value)),
             };
             sections.entry(section).or_default().push((line, layer));
         }

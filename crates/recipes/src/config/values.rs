@@ -41,6 +41,9 @@ pub(crate) fn coerce(value: &Value, like: &Value) -> Value {
         }
         (Value::Number(_) | Value::Bool(_), Value::String(_)) => Some(value.to_string().into()),
         (Value::Null, _) => None,
+        (Value::Object(fields), Value::Object(_)) => Some(
+            fields.iter().map(|(name, field)| (name.clone(), coerce(field, &like[name]))).collect(),
+        ),
         (_, Value::Array(examples)) => {
             let items = match value {
                 Value::Array(items) => items.clone(),

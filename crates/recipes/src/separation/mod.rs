@@ -11,7 +11,7 @@ mod training;
 
 pub use config::{
     AudioConfig, Augmentations, BatchConfig, Config, DataConfig, Effects, InferenceConfig,
-    LossConfig, LossName, Mixing, ModelConfig, StemsConfig, preset,
+    InitConfig, LossConfig, LossName, Mixing, ModelConfig, StemsConfig, preset,
 };
 pub use files::separate_files;
 pub use model::Model;

@@ -42,11 +42,17 @@ pub fn train(
     match (init, &earlier) {
         (Some(init), None) => {
             let trained = Trained::open(init)?;
-            trained.load_into(model.network().parameters())?;
-            tracing::info!("starting from the weights of {}", trained.path().display());
+            let report =
+                trained.initialize(model.network().parameters(), &config.init.options())?;
+            tracing::info!("starting from the weights of {}: {report}", trained.path().display());
         }
         (Some(init), Some(_)) => {
             tracing::info!("{} is not read, since the run has weights of its own", init.display());
+        }
+        (None, None) if config.init != Default::default() => {
+            let problem =
+                "init.partial or init.skip is set, but there are no weights to start from";
+            return Err(Error::Config(format!("{problem}; add --init WEIGHTS, or remove it")));
         }
         (None, _) => {}
     }

@@ -79,6 +79,53 @@ fn msst_keys_become_consorts() {
 }
 
 #[test]
+fn msst_optimizers_and_schedulers_become_consorts() {
+    let cases = [
+        ("", json!({"ema.decay": 0.999, "schedule.name": "plateau"})),
+        ("training.ema_momentum=null", json!({"ema.decay": 0.0})),
+        ("training.num_warmup_steps=10", json!({"schedule.warmup_steps": 0})),
+        (
+            "training.scheduler=linear_scheduler training.num_warmup_steps=10 training.patience=7",
+            json!({"schedule.name": "linear", "schedule.warmup_steps": 10}),
+        ),
+        (
+            "training.scheduler=cosine_scheduler training.restart_cycle_epochs=3",
+            json!({"schedule.name": "cosine", "schedule.cycles": 3}),
+        ),
+        (
+            "training.optimizer=prodigy optimizer.decouple=no optimizer.d_coef=2 optimizer.slice_p=11",
+            json!({"optimizer.decoupled_weight_decay": false, "optimizer.d_coef": 2.0}),
+        ),
+        (
+            "training.optimizer=rmsprop optimizer.centered=yes optimizer.foreach=true",
+            json!({"optimizer.name": "rmsprop", "optimizer.centered": true}),
+        ),
+        ("training.optimizer=muon", json!({"optimizer.lr": 0.001, "optimizer.adamw_lr": null})),
+        (
+            "training.optimizer=muon optimizer.muon_group.weight_decay=0.1 \
+             optimizer.muon_group.weight_decouple=true optimizer.adam_group.betas=0.8,0.9",
+            json!({
+                "optimizer.lr": 0.02, "optimizer.weight_decay": 0.1, "optimizer.betas": [0.8, 0.9],
+                "optimizer.adamw_lr": 3e-4, "optimizer.adamw_weight_decay": 0.0,
+            }),
+        ),
+        (
+            "training.optimizer=muon training.lr=1 optimizer.muon_group.lr=0.5 \
+             optimizer.muon_group.use_adjusted_lr=true optimizer.adam_group.lr=0.25",
+            json!({"optimizer.lr": 0.5, "optimizer.adamw_lr": 0.25, "optimizer.adjust_lr_fn": "original"}),
+        ),
+    ];
+    for (assignments, expected) in cases {
+        let resolved = msst_with(&Vec::from_iter(assignments.split_whitespace())).unwrap();
+        for (key, value) in expected.as_object().unwrap() {
+            assert_eq!(resolved.settings()[key].value, *value, "{assignments}: {key}");
+        }
+    }
+    let cosine = Layer::assignments(&["schedule.name=cosine"]).unwrap();
+    assert!(Config::for_training(&[preset("small").unwrap(), cosine]).is_ok());
+}
+
+#[test]
 fn counts_follow_later_layers_unless_the_result_is_set_outright() {
     let counts = |assignments: &[&str]| {
         let Config { batch, trainer, .. } = msst_with(assignments).unwrap().into_config();
@@ -127,8 +174,15 @@ fn each_layer_beats_those_below_it() {
 fn the_printed_config_reads_back_as_itself() {
     let names = r#"stems.names=["lead \"vox\"", bäss, no]"#;
     let printed = |assignments: &[&str]| msst_with(assignments).unwrap().to_string();
-    let assignments =
-        [names, "augmentations.bäss.random_inverse=1", "optimizer.eps=1e-20", "batch.global=6"];
+    let groups =
+        "optimizer.groups=[{pattern: '*.bias', weight_decay: 0}, {pattern: a, lr_factor: '1e-1'}]";
+    let assignments = [
+        names,
+        groups,
+        "augmentations.bäss.random_inverse=1",
+        "optimizer.eps=1e-20",
+        "batch.global=6",
+    ];
     let again =
         Config::for_training(&[file("printed.toml", printed(&assignments)).unwrap()]).unwrap();
     let config = again.into_config();
@@ -199,7 +253,25 @@ fn a_fault_is_named_with_its_layer_and_the_way_out() {
         ),
         (msst_with(&["train.steps=0"]), "train.steps (from --set) is 0, but must be at least 1"),
         (msst_with(&["optimizer.lr=0,001"]), "expected a number"),
-        (msst_with(&["training.optimizer=prodigy"]), "expected one of: adam, adamw"),
+        (msst_with(&["training.optimizer=lion"]), "expected one of: adam, adamw, sgd"),
+        (msst_with(&["training.optimizer=adamw8bit"]), "which Consort lacks; use adamw"),
+        (msst_with(&["training.scheduler=OneCycleLR"]), "expected one of: constant, linear"),
+        (msst_with(&["optimizer.amsgrad=true"]), "optimizer.amsgrad (from --set) is not supported"),
+        (
+            msst_with(&["optimizer.momentum=0.9"]),
+            "optimizer.momentum (from --set) is not read by adamw",
+        ),
+        (msst_with(&["optimizer.adam_group.lr=1"]), "is only read by muon"),
+        (
+            msst_with(&["training.optimizer=muon", "optimizer.muon_group.weight_decouple=false"]),
+            "must be true",
+        ),
+        (
+            msst_with(&["training.optimizer=muon", "optimizer.muon_group.momentun=0.9"]),
+            "did you mean optimizer.muon_group.momentum?",
+        ),
+        (msst_with(&["optimizer.groups=[{pattern: a, lr: 1}]"]), "lr_factor"),
+        (msst_with(&["optimizer.groups=bias"]), "a table of pattern"),
         (
             msst_with(&["training.lr=1", "optimizer.lr=2"]),
             "training.lr and optimizer.lr are one setting",
@@ -238,7 +310,7 @@ fn a_fault_is_named_with_its_layer_and_the_way_out() {
 
 #[test]
 fn inference_passes_over_what_only_training_would_refuse() {
-    let text = MSST.replace("optimizer: adamw", "optimizer: prodigy\n  normalize: true");
+    let text = MSST.replace("optimizer: adamw", "optimizer: adago\n  normalize: true");
     let layers = [file("msst.yaml", text).unwrap()];
     assert!(Config::for_training(&layers).is_err());
     assert_eq!(Config::for_inference(&layers).unwrap().into_config().audio.channels, 1);

@@ -14,10 +14,9 @@ use consort_dist::{Collective, Solo};
 use consort_ops::Tape;
 
 use crate::{
-    Accumulator, Adam, Batches, Best, CheckpointStore, Constant, Error, Event, Observer, Optimizer,
-    Plateau, Progress, Result, Schedule, ScheduleName, Settings, Share, StepBatches, StepRecord,
-    Summary, Task, agreement, buffers::BufferUpdate, exchange::gather, run_files::RunFiles,
-    validate,
+    Accumulator, Batches, Best, CheckpointStore, Error, Event, Observer, Optimizer, Progress,
+    Result, Schedule, Settings, Share, StepBatches, StepRecord, Summary, Task, agreement,
+    buffers::BufferUpdate, exchange::gather, run_files::RunFiles, validate,
 };
 
 /// The most steps between two comparisons of the ranks' weights. Each checkpoint has one too.
@@ -30,7 +29,8 @@ pub struct Trainer<'a, T> {
     folder: PathBuf,
     config: String,
     collective: &'a dyn Collective,
-    optimizer: Box<dyn Optimizer + 'a>,
+    /// Unless it is replaced, it is built when the run starts.
+    optimizer: Option<Box<dyn Optimizer + 'a>>,
     schedule: Box<dyn Schedule + 'a>,
     observers: Vec<&'a mut dyn Observer>,
     store: CheckpointStore,
@@ -42,18 +42,14 @@ pub struct Trainer<'a, T> {
 impl<'a, T: Task> Trainer<'a, T> {
     /// A trainer on one rank, with the optimizer and the schedule that `settings` name.
     pub fn new(task: &'a T, settings: &Settings, folder: &Path) -> Self {
-        let plateau = Plateau::new(settings.schedule.patience, settings.schedule.factor);
         Self {
             task,
             settings: settings.clone(),
             folder: folder.to_owned(),
             config: toml::to_string(settings).expect("TOML holds any numbers and names"),
             collective: &Solo,
-            optimizer: Box::new(Adam::new(&settings.optimizer)),
-            schedule: match settings.schedule.name {
-                ScheduleName::Constant => Box::new(Constant),
-                ScheduleName::Plateau => Box::new(plateau),
-            },
+            optimizer: None,
+            schedule: settings.schedule.build(settings.train.steps),
             observers: Vec::new(),
             store: CheckpointStore::of_run(folder),
             files: None,
@@ -69,7 +65,7 @@ impl<'a, T: Task> Trainer<'a, T> {
 
     /// Replaces the optimizer.
     pub fn optimizer(self, optimizer: impl Optimizer + 'a) -> Self {
-        Self { optimizer: Box::new(optimizer), ..self }
+        Self { optimizer: Some(Box::new(optimizer)), ..self }
     }
 
     /// Replaces the schedule.
@@ -91,6 +87,9 @@ impl<'a, T: Task> Trainer<'a, T> {
     /// Trains until the run has `train.steps` steps.
     pub fn run(mut self) -> Result<Summary> {
         self.settings.check()?;
+        if self.optimizer.is_none() {
+            self.optimizer = Some(self.settings.optimizer.build(self.task.parameters())?);
+        }
         let Settings { train, validation, checkpoint, .. } = self.settings.clone();
         self.open()?;
         self.check_agreement()?;
@@ -183,7 +182,7 @@ impl<'a, T: Task> Trainer<'a, T> {
         let update = reduced.gradients.zip(buffers.reduce(self.collective)?);
         let skipped = update.is_none();
         if let Some((gradients, buffers)) = update {
-            self.optimizer.step(gradients, lr)?;
+            self.optimizer.as_mut().expect("`run` has built it").step(gradients, lr)?;
             buffers.iter().try_for_each(|(buffer, value)| buffer.set(value))?;
         }
         Ok(StepRecord {

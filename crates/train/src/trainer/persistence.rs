@@ -34,7 +34,8 @@ impl<T: Task> Trainer<'_, T> {
         let unusable = |problem| Error::UnusableCheckpoint { path: path.to_owned(), problem };
         let parameters = self.task.parameters();
         parameters.load(&checkpoint.weights()?).map_err(|error| unusable(error.to_string()))?;
-        self.optimizer.restore(parameters, &checkpoint.optimizer_state()?)?;
+        let optimizer = self.optimizer.as_mut().expect("`run` has built it");
+        optimizer.restore(parameters, &checkpoint.optimizer_state()?)?;
         self.progress = checkpoint.progress().clone();
         self.saved_step = Some(self.progress.step);
         let restored = self.schedule.restore(&self.progress.schedule);
@@ -76,8 +77,8 @@ impl<T: Task> Trainer<'_, T> {
             self.collective.announce(step, "saving");
             files.sync()?;
             let parameters = self.task.parameters();
-            let path =
-                self.store.save(&self.progress, parameters, &*self.optimizer, &self.config)?;
+            let optimizer = self.optimizer.as_ref().expect("`run` has built it");
+            let path = self.store.save(&self.progress, parameters, optimizer, &self.config)?;
             if self.progress.skipped_in_a_row == 0 {
                 self.store.prune(self.settings.checkpoint.keep)?;
             }

@@ -1,9 +1,12 @@
 //! Tests of the loop and its pieces, on a small regression task.
 
 mod checkpoints;
+mod counterparts;
 mod faults;
+mod optimizers;
 mod ranks;
 mod regression;
 mod reports;
 mod schedules;
+mod seeded;
 mod steps;

@@ -1,6 +1,7 @@
-//! When the plateau schedule lowers the rate.
+//! When the plateau schedule lowers the rate, and the edges of the others.
 
-use consort_train::{Plateau, Schedule};
+use consort_train::{Plateau, Schedule, ScheduleSettings};
+use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use crate::regression::{Regression, numbers, settings};
@@ -39,4 +40,61 @@ fn the_loop_tells_the_schedule_of_each_regular_validation_once() {
 
     assert_eq!(numbers(run.path(), "validation", "/step"), [2.0, 3.0, 4.0, 6.0, 7.0]);
     assert_eq!(numbers(run.path(), "step", "/lr"), [0.05, 0.05, 0.05, 0.05, 0.025, 0.025, 0.0125]);
+}
+
+fn section(keys: Value) -> ScheduleSettings {
+    serde_json::from_value(keys).unwrap()
+}
+
+#[test]
+fn a_schedule_depends_on_the_length_of_the_run_just_when_it_says_so() {
+    for name in ["constant", "linear", "cosine", "polynomial", "exponential", "step", "plateau"] {
+        for steps in [None, Some(8)] {
+            let settings = section(json!({"name": name, "steps": steps}));
+            let differs = settings.build(10).factor(5) != settings.build(20).factor(5);
+            assert_eq!(settings.depends_on_run_length(), differs, "{settings:?}");
+        }
+    }
+}
+
+#[test]
+fn the_rate_stays_on_the_floor_and_a_warm_up_may_outlast_the_run() {
+    for keys in [
+        json!({"name": "cosine", "steps": 10, "floor": 0.25}),
+        json!({"name": "exponential", "gamma": 0.5, "floor": 0.25}),
+    ] {
+        let schedule = section(keys).build(100);
+        assert_eq!([11, 16, u64::MAX].map(|step| schedule.factor(step)), [0.25; 3]);
+    }
+    assert_eq!(section(json!({"name": "linear", "warmup_steps": 8})).build(5).factor(5), 0.5);
+}
+
+#[test]
+fn a_run_goes_on_under_another_schedule() {
+    let (task, run) = (Regression::new(), tempdir().unwrap());
+    for (steps, name) in [(2, "plateau"), (4, "linear"), (5, "plateau")] {
+        let mut settings = settings(steps, 2);
+        settings.schedule = section(json!({"name": name}));
+        task.train(&settings, run.path()).unwrap();
+    }
+    assert_eq!(numbers(run.path(), "step", "/lr"), [0.05, 0.05, 0.025, 0.0125, 0.05]);
+
+    let mut plateau = Plateau::new(0, 0.5);
+    plateau.restore(&json!({"of": "a custom schedule"})).unwrap();
+    assert_eq!(plateau.factor(1), 1.0);
+}
+
+#[test]
+fn a_key_that_is_missing_or_not_read_is_named() {
+    for (keys, expected) in [
+        (json!({"name": "exponential"}), "needs schedule.gamma"),
+        (json!({"name": "step"}), "needs schedule.step_size"),
+        (json!({"name": "cosine", "power": 2}), "schedule.power is not read by cosine"),
+        (json!({"name": "linear", "factor": 0.5}), "only by plateau"),
+        (json!({"name": "linear", "steps": 5, "warmup_steps": 5}), "above the warm-up's 5"),
+        (json!({"floor": 1}), "schedule.floor is 1"),
+    ] {
+        let message = section(keys).check().unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
 }

@@ -3,9 +3,7 @@
 use candle_core::{Device, Tensor, Var};
 use consort_dist::Solo;
 use consort_ops::{Parameters, Tape};
-use consort_train::{
-    Accumulator, Adam, Loss, Optimizer, OptimizerName, OptimizerSettings, Reduced,
-};
+use consort_train::{Accumulator, Loss, OptimizerName, OptimizerSettings, Reduced};
 use tempfile::tempdir;
 
 use crate::regression::{Regression, assert_close, numbers, settings};
@@ -85,7 +83,9 @@ fn adam_decays_through_the_gradient_and_adamw_beside_it() {
         let mut settings = OptimizerSettings::default();
         (settings.name, settings.weight_decay) = (name, weight_decay);
         let (var, reduced) = reduce(&[([0.2, -0.2], 1.0)], None);
-        Adam::new(&settings).step(reduced.gradients.unwrap(), 0.1).unwrap();
+        let mut parameters = Parameters::new();
+        parameters.add_trainable("weight", &var).unwrap();
+        settings.build(&parameters).unwrap().step(reduced.gradients.unwrap(), 0.1).unwrap();
         assert_close(&var.to_vec1::<f32>().unwrap(), &expected);
     }
 }

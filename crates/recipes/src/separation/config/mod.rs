@@ -2,15 +2,16 @@
 
 mod check;
 mod msst;
+mod msst_optimizer;
 mod sections;
 
-use consort_train::Settings;
+use consort_train::{MuonScaling, ParameterGroup, Settings};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::sections::ALL_STEMS;
 pub use self::sections::{
-    AudioConfig, Augmentations, BatchConfig, DataConfig, Effects, InferenceConfig, LossConfig,
-    LossName, Mixing, ModelConfig, StemsConfig,
+    AudioConfig, Augmentations, BatchConfig, DataConfig, Effects, InferenceConfig, InitConfig,
+    LossConfig, LossName, Mixing, ModelConfig, StemsConfig,
 };
 use crate::{
     Error, Result, Runtime,
@@ -28,6 +29,8 @@ pub struct Config {
     pub stems: StemsConfig,
     /// The network.
     pub model: ModelConfig,
+    /// How much of the weights that a run starts from must fit.
+    pub init: InitConfig,
     /// The songs, and how examples are drawn from them.
     pub data: DataConfig,
     /// How examples are varied.
@@ -36,7 +39,7 @@ pub struct Config {
     pub loss: LossConfig,
     /// The examples of a step.
     pub batch: BatchConfig,
-    /// The sections `train`, `optimizer`, `schedule`, `validation` and `checkpoint`.
+    /// The sections `train`, `optimizer`, `schedule`, `ema`, `validation` and `checkpoint`.
     #[serde(flatten)]
     pub trainer: Settings,
     /// How whole songs are separated.
@@ -85,6 +88,18 @@ pub fn preset(name: &str) -> Result<Layer> {
     Layer::toml(Kind::Preset, &format!("preset {name}"), text)
 }
 
+/// For [`Schema::example`].
+fn set_every_update_key(Settings { optimizer: o, schedule: s, .. }: &mut Settings) {
+    [o.weight_decay, o.eps, o.momentum, o.alpha, o.adamw_lr, o.adamw_weight_decay] = [Some(0.0); 6];
+    [o.d0, o.d_coef, o.growth_rate, o.beta3, s.power, s.gamma] = [Some(0.0); 6];
+    [o.decoupled_weight_decay, o.nesterov, o.centered] = [Some(false); 3];
+    [o.use_bias_correction, o.safeguard_warmup] = [Some(false); 2];
+    [s.steps, s.cycles, s.step_size] = [Some(0); 3];
+    (o.betas, o.ns_steps, o.adjust_lr_fn) = (Some([0.0; 2]), Some(0), Some(MuonScaling::Original));
+    o.groups = vec![ParameterGroup::new("")];
+    o.groups[0].weight_decay = Some(0.0);
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
     Training,
@@ -102,7 +117,8 @@ impl Schema for Purpose {
         let effects = Effects { channel_shuffle, random_inverse, random_polarity };
         config.augmentations.effects.insert(ALL_STEMS.to_owned(), effects);
         config.batch.micro = Some(0);
-        config.trainer.optimizer.weight_decay = Some(0.0);
+        config.init.skip = vec![String::new()];
+        set_every_update_key(&mut config.trainer);
         config.inference.chunk_size = Some(0);
         config.runtime = Runtime { threads: Some(0), kernels: Some(String::new()) };
         config

@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::Purpose;
+use super::{
+    Purpose,
+    msst_optimizer::{self, Choice, RESTART_EPOCHS},
+};
 use crate::{
     Error, Result,
     config::{Entry, Kind, Layer, coerce},
 };
 
-const RENAMED: [(&str, &str); 18] = [
+const RENAMED: [(&str, &str); 12] = [
     ("audio.num_channels", "audio.channels"),
     ("audio.n_fft", "model.n_fft"),
     ("audio.hop_length", "model.hop_length"),
@@ -21,12 +24,6 @@ const RENAMED: [(&str, &str); 18] = [
     ("training.model_type", "model.type"),
     ("training.other_fix", "data.other_fix"),
     (BATCH_SIZE, "batch.micro"),
-    ("training.lr", "optimizer.lr"),
-    ("training.optimizer", "optimizer.name"),
-    ("training.grad_clip", "optimizer.grad_clip"),
-    ("training.scheduler", "schedule.name"),
-    ("training.patience", "schedule.patience"),
-    ("training.reduce_factor", "schedule.factor"),
     ("training.q", "loss.quantile"),
     ("training.coarse_loss_clip", "loss.coarse"),
 ];
@@ -53,33 +50,33 @@ const NEVER_READ: [&str; 10] = [
 ];
 
 /// Keys that change nothing here: they steer MSST's own machinery, or what its flags turn on.
-const WITHOUT_EFFECT: [&str; 15] = [
+const WITHOUT_EFFECT: [&str; 17] = [
     "training.use_amp",
     "training.read_metadata_procs",
     "training.precompute_*",
     "training.num_precompute_chunks",
     "training.max_class_presence_ratio",
     "training.single_target_from_mixture",
-    "training.num_warmup_steps",
     "training.k_sdr",
     "training.bypass_filter",
     "training.samplerate",
     "training.segment",
     "training.channels",
+    "optimizer.foreach",
+    "optimizer.fused",
+    "optimizer.capturable",
     "inference.extension",
     "loss_multistft.*",
     "lora.*",
 ];
 
 /// Switches whose absence would give wrong results, so they are refused when on.
-const REFUSED: [&str; 2] = ["training.normalize", "inference.normalize"];
+const REFUSED: [&str; 4] =
+    ["training.normalize", "inference.normalize", "optimizer.amsgrad", "optimizer.maximize"];
 
 /// What Consort lacks but can train without. Longer keys that start alike are their parameters.
-const LACKING: [&str; 3] = [
-    "training.ema_momentum",
-    "augmentations.mp3_compression_on_mixture",
-    "augmentations.chunk_size_augm",
-];
+const LACKING: [&str; 2] =
+    ["augmentations.mp3_compression_on_mixture", "augmentations.chunk_size_augm"];
 const LACKING_PARAMETERS: [&str; 3] = [
     "augmentations.mp3_compression_on_mixture_*",
     "augmentations.chunk_size_min",
@@ -102,9 +99,13 @@ const LACKING_EFFECTS: [&str; 14] = [
     "pedalboard_mp3_compressor",
 ];
 
+fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
+    RENAMED.into_iter().chain(msst_optimizer::RENAMED)
+}
+
 /// The keys that a misspelt one may be meant as.
 pub(super) fn keys() -> Vec<String> {
-    let renamed = RENAMED.map(|(upstream, _)| upstream);
+    let renamed = Vec::from_iter(renamed().map(|(upstream, _)| upstream).chain([RESTART_EPOCHS]));
     let lists: [&[&str]; 7] =
         [&renamed, &COUNTS, &NEVER_READ, &WITHOUT_EFFECT, &REFUSED, &LACKING, &LACKING_PARAMETERS];
     let effects = LACKING_EFFECTS.map(|effect| format!("augmentations.all.{effect}"));
@@ -122,7 +123,11 @@ pub(super) fn is_count(origin: &str) -> bool {
     COUNTS.iter().any(|count| origin.ends_with(count))
 }
 
-pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entry>> {
+pub(super) fn translate(mut layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entry>> {
+    for layer in layers.iter_mut().filter(|_| purpose == Purpose::Inference) {
+        layer.entries.retain(|entry| !msst_optimizer::is_of_update(&entry.key));
+    }
+    let choice = Choice::of(&layers)?;
     let mut given =
         layers.iter().filter(|layer| layer.kind != Kind::Preset).flat_map(|layer| &layer.entries);
     let has_global_batch = given.any(|entry| entry.key == "batch.global");
@@ -131,10 +136,11 @@ pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entr
         // What a layer states outright comes after what is worked out from it, and so wins.
         let derived = counts.update(&layer.entries)?.into_iter();
         entries.extend(derived.filter(|entry| entry.key != "batch.global" || !has_global_batch));
+        entries.extend(choice.defaults_for(&layer));
         let mut stated = BTreeMap::new();
         for entry in layer.entries {
             let key = entry.key.clone();
-            let Some(entry) = unread.sift(entry).and_then(rename) else { continue };
+            let Some(entry) = unread.sift(entry, &choice).and_then(rename) else { continue };
             if let Some(other) = stated.insert(entry.key.clone(), key.clone()) {
                 let origin = entry.origin;
                 return Err(Error::Config(format!(
@@ -145,9 +151,7 @@ pub(super) fn translate(layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entr
         }
     }
     count_devices(&mut entries)?;
-    if purpose == Purpose::Inference {
-        entries.retain(|entry| !["optimizer.name", "schedule.name"].contains(&entry.key.as_str()));
-    }
+    msst_optimizer::count_cycles(&mut entries, counts.epoch_steps())?;
     let is_augmenting = (entries.iter().rfind(|entry| entry.key == "augmentations.enable"))
         .is_none_or(|entry| is_on(&entry.value));
     unread.report(purpose, is_augmenting)?;
@@ -174,17 +178,13 @@ fn count_devices(entries: &mut [Entry]) -> Result<()> {
 /// `None` for a key that only [`Counts`] reads.
 fn rename(entry: Entry) -> Option<Entry> {
     let Entry { key, value, origin } = entry;
-    let Some((_, own)) = RENAMED.iter().find(|(upstream, _)| *upstream == key) else {
+    let Some((_, own)) = renamed().find(|(upstream, _)| *upstream == key) else {
         // HTDemucs configs name their architecture this way.
         let key = if key == "model" && value.is_string() { "model.type".to_owned() } else { key };
         return (!COUNTS.contains(&key.as_str())).then_some(Entry { key, value, origin });
     };
-    let value = match (*own, value.as_str()) {
-        ("schedule.name", Some("ReduceLROnPlateau")) => "plateau".into(),
-        ("optimizer.grad_clip", _) if value.is_null() || value == false => 0.into(),
-        _ => value,
-    };
-    Some(Entry { key: (*own).to_owned(), value, origin: format!("{origin}: {key}") })
+    let value = msst_optimizer::convert(&key, value);
+    Some(Entry { key: own.to_owned(), value, origin: format!("{origin}: {key}") })
 }
 
 /// The values of [`COUNTS`] so far. A later layer may change just one of them.
@@ -192,6 +192,11 @@ fn rename(entry: Entry) -> Option<Entry> {
 struct Counts(BTreeMap<&'static str, u64>);
 
 impl Counts {
+    /// MSST also updates after an epoch's last batch, however few have gathered.
+    fn epoch_steps(&self) -> Option<u64> {
+        Some(self.0.get(EPOCH_BATCHES)?.div_ceil(*self.0.get(ACCUMULATION).unwrap_or(&1)))
+    }
+
     /// Takes in a layer, and returns the settings that its counts bear on.
     fn update(&mut self, entries: &[Entry]) -> Result<Vec<Entry>> {
         let mut origins = BTreeMap::new();
@@ -208,8 +213,7 @@ impl Counts {
         }
         let count = |key| self.0.get(key).copied();
         let accumulation = count(ACCUMULATION).unwrap_or(1);
-        // MSST also updates after an epoch's last batch, however few have gathered.
-        let epoch_steps = count(EPOCH_BATCHES).map(|batches| batches.div_ceil(accumulation));
+        let epoch_steps = self.epoch_steps();
         let product = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_mul(b?));
         let derived: [(&str, Option<u64>, &[&str]); 4] = [
             (
@@ -264,7 +268,7 @@ struct Unread {
 
 impl Unread {
     /// Returns the entry unless it is one that Consort does not read.
-    fn sift(&mut self, entry: Entry) -> Option<Entry> {
+    fn sift(&mut self, entry: Entry, choice: &Choice) -> Option<Entry> {
         let key = entry.key.as_str();
         let is_in = |patterns: &[&str]| {
             patterns.iter().any(|pattern| {
@@ -277,11 +281,12 @@ impl Unread {
             .and_then(|effect| LACKING_EFFECTS.iter().find_map(|name| effect.strip_prefix(name)));
         if is_in(&NEVER_READ) {
             self.never_read.insert(entry.key);
-        } else if is_in(&WITHOUT_EFFECT) {
+        } else if is_in(&WITHOUT_EFFECT) || choice.passes_over(key) {
             self.without_effect.extend((entry.value != false).then_some(entry.key));
         } else if is_in(&REFUSED) || is_in(&LACKING) || ending == Some("") {
             self.switches.insert(entry.key.clone(), entry);
         } else if !is_in(&LACKING_PARAMETERS)
+            && msst_optimizer::group_key(key) != Some("weight_decouple")
             && !ending.is_some_and(|ending| ending.starts_with('_'))
         {
             return Some(entry);

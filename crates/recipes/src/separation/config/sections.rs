@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use consort_data::AudioFormat;
 use consort_models::{Mdx23cConfig, WaveformLoss};
+use consort_ops::LoadOptions;
 use serde::{Deserialize, Serialize};
 
 /// The name in `augmentations` whose effects apply to every stem.
@@ -61,6 +62,25 @@ impl ModelConfig {
 impl Default for ModelConfig {
     fn default() -> Self {
         Self::Mdx23c(Mdx23cConfig::default())
+    }
+}
+
+/// The `init` section: what may be left out of the weights that a new run starts from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct InitConfig {
+    /// Whether to go on when tensors are missing, mismatched or unused.
+    pub partial: bool,
+    /// Patterns of names that are not loaded. A `*` stands for any text.
+    pub skip: Vec<String>,
+}
+
+impl InitConfig {
+    pub(crate) fn options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        (options.partial, options.skip) = (self.partial, self.skip.clone());
+        options
     }
 }
 

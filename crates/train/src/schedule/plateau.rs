@@ -1,42 +1,9 @@
-//! Schedules: what the base learning rate is multiplied by as a run goes on.
+//! The schedule that follows the validation scores.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// The course of the learning rate.
-///
-/// It has no method to advance it: it is asked about a step by number, and told each score once,
-/// after that has been reduced over the ranks. So the number of devices cannot change it.
-pub trait Schedule {
-    /// The multiplier of the base rate at `step`, which counts from 1.
-    fn factor(&self, step: u64) -> f64;
-
-    /// Hears a validation's score, turned so that higher is better. It may be NaN.
-    fn observe(&mut self, _merit: f64) {}
-
-    /// Hears that the scores to come cannot be compared with the earlier ones.
-    fn forget_scores(&mut self) {}
-
-    /// What it has learnt from the scores.
-    fn state(&self) -> Value {
-        Value::Null
-    }
-
-    /// Takes up a saved state.
-    fn restore(&mut self, _state: &Value) -> serde_json::Result<()> {
-        Ok(())
-    }
-}
-
-/// The base rate throughout.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Constant;
-
-impl Schedule for Constant {
-    fn factor(&self, _step: u64) -> f64 {
-        1.0
-    }
-}
+use super::Schedule;
 
 /// Lowers the rate when the score stops improving, as PyTorch's `ReduceLROnPlateau`.
 #[derive(Clone, Debug)]
@@ -90,9 +57,9 @@ impl Schedule for Plateau {
     }
 
     fn restore(&mut self, state: &Value) -> serde_json::Result<()> {
-        // Null is what a run that began on a schedule without state has saved.
-        if !state.is_null() {
-            self.state = PlateauState::deserialize(state)?;
+        // Another schedule's state says nothing to this one.
+        if let Ok(state) = PlateauState::deserialize(state) {
+            self.state = state;
         }
         Ok(())
     }

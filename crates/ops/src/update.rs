@@ -1,0 +1,177 @@
+//! Element-wise updates in place, written once for the CPU kernels and for any other device.
+
+use std::{
+    cell::RefCell,
+    ops::{Add, Div, Mul, Sub},
+};
+
+use candle_core::{DType, Device, Result, Tensor, Var};
+
+use crate::{cpu, kernels::fast_path, refuse};
+
+/// What an [`UpdateRule`] computes with: some elements of a tensor, or all of them.
+pub trait Elements:
+    Copy
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Add<f64, Output = Self>
+    + Mul<f64, Output = Self>
+    + sealed::Sealed
+{
+    /// The square roots.
+    fn sqrt(self) -> Self;
+
+    /// The magnitudes.
+    fn abs(self) -> Self;
+
+    /// The point that lies `share` of the way to `target`.
+    #[inline(always)]
+    fn towards(self, target: Self, share: f64) -> Self {
+        self + (target - self) * share
+    }
+}
+
+pub(crate) mod sealed {
+    pub trait Sealed {}
+}
+
+/// A formula that changes `CHANGED` tensors, reads `READ` more, and gives `SUMS` terms to add up.
+///
+/// ```
+/// use candle_core::{Device, Tensor, Var};
+/// use consort_ops::{Elements, UpdateRule, update_in_place};
+///
+/// struct Descent(f64);
+///
+/// impl UpdateRule<1, 1> for Descent {
+///     #[inline(always)]
+///     fn apply<T: Elements>(&self, [weight]: &mut [T; 1], [gradient]: [T; 1]) -> [T; 0] {
+///         *weight = *weight - gradient * self.0;
+///         []
+///     }
+/// }
+///
+/// let weight = Var::new(&[1f32, 2.0], &Device::Cpu)?;
+/// update_in_place(&Descent(0.5), [&weight], [&Tensor::new(&[2f32, 2.0], &Device::Cpu)?])?;
+/// assert_eq!(weight.to_vec1::<f32>()?, [0.0, 1.0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub trait UpdateRule<const CHANGED: usize, const READ: usize, const SUMS: usize = 0>: Sync {
+    /// The formula. Only with `#[inline(always)]` is it compiled for the vector instructions.
+    fn apply<T: Elements>(&self, changed: &mut [T; CHANGED], read: [T; READ]) -> [T; SUMS];
+}
+
+/// Applies `rule` to tensors of one shape, and returns the sum of each of its terms.
+///
+/// For `f32` on the CPU this is one pass over memory.
+pub fn update_in_place<const CHANGED: usize, const READ: usize, const SUMS: usize>(
+    rule: &impl UpdateRule<CHANGED, READ, SUMS>,
+    changed: [&Var; CHANGED],
+    read: [&Tensor; READ],
+) -> Result<[f64; SUMS]> {
+    const { assert!(CHANGED > 0, "a rule must change something") };
+    let tensors: Vec<&Tensor> = changed.into_iter().map(Var::as_tensor).chain(read).collect();
+    check(&tensors, CHANGED)?;
+    if let Some(isa) = fast_path(&tensors) {
+        return cpu::update::run(isa, rule, changed.map(Var::as_tensor), read);
+    }
+
+    let values = RefCell::new(Ok(tensors.iter().map(|tensor| tensor.detach()).collect()));
+    let whole = |index| Whole { index, values: &values };
+    let mut results = std::array::from_fn(whole);
+    let terms = rule.apply(&mut results, std::array::from_fn(|index| whole(CHANGED + index)));
+    let (results, terms) = (results.map(|each| each.index), terms.map(|each| each.index));
+    let mut sums = [0.0; SUMS];
+    finish(&values.into_inner()?, tensors.len(), (&changed, &results), (&mut sums, &terms))?;
+    Ok(sums)
+}
+
+fn check(tensors: &[&Tensor], changed: usize) -> Result<()> {
+    if tensors.iter().any(|tensor| tensor.dims() != tensors[0].dims()) {
+        let shapes: Vec<_> = tensors.iter().map(|tensor| tensor.dims()).collect();
+        refuse!("update_in_place: the tensors differ in shape: {shapes:?}");
+    }
+    let storage = |tensor: &&Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
+    let storages: Vec<_> = tensors.iter().map(storage).collect();
+    // Two locks on one storage would wait for each other for ever.
+    if (0..changed).any(|index| storages[index + 1..].contains(&storages[index])) {
+        refuse!("update_in_place: a tensor that is changed must share no memory with another");
+    }
+    Ok(())
+}
+
+/// Sums the terms and stores the results, both given as indices into `values`.
+fn finish(
+    values: &[Tensor],
+    inputs: usize,
+    (changed, results): (&[&Var], &[usize]),
+    (sums, terms): (&mut [f64], &[usize]),
+) -> Result<()> {
+    for (sum, &term) in sums.iter_mut().zip(terms) {
+        // Not every device has double precision.
+        let term = values[term].to_device(&Device::Cpu)?;
+        *sum = term.to_dtype(DType::F64)?.sum_all()?.to_scalar()?;
+    }
+    // A result that is one of the inputs may be overwritten before it is stored.
+    let own = |&index: &usize| match index < inputs {
+        true => values[index].copy(),
+        false => Ok(values[index].clone()),
+    };
+    let results = results.iter().map(own).collect::<Result<Vec<_>>>()?;
+    changed.iter().zip(results).try_for_each(|(var, result)| var.set(&result))
+}
+
+/// A whole tensor, as its place among those computed so far. The first failure replaces them all.
+#[derive(Clone, Copy)]
+struct Whole<'a> {
+    index: usize,
+    values: &'a RefCell<Result<Vec<Tensor>>>,
+}
+
+impl Whole<'_> {
+    fn derive(self, compute: impl FnOnce(&Tensor, &[Tensor]) -> Result<Tensor>) -> Self {
+        let mut outcome = self.values.borrow_mut();
+        let Ok(values) = &mut *outcome else { return self };
+        let index = values.len();
+        match compute(&values[self.index], values) {
+            Ok(value) => values.push(value),
+            Err(error) => *outcome = Err(error),
+        }
+        Self { index, ..self }
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident<$right:ty> $method:ident: |$own:ident, $other:ident, $all:pat_param| $body:expr;)*) => {$(
+        impl $trait<$right> for Whole<'_> {
+            type Output = Self;
+
+            fn $method(self, $other: $right) -> Self {
+                self.derive(|$own, $all| $body)
+            }
+        }
+    )*};
+}
+
+operators! {
+    Add<Self> add: |own, other, all| own + &all[other.index];
+    Sub<Self> sub: |own, other, all| own - &all[other.index];
+    Mul<Self> mul: |own, other, all| own * &all[other.index];
+    Div<Self> div: |own, other, all| own / &all[other.index];
+    Add<f64> add: |own, term, _| own + term;
+    Mul<f64> mul: |own, factor, _| own * factor;
+}
+
+impl sealed::Sealed for Whole<'_> {}
+
+impl Elements for Whole<'_> {
+    fn sqrt(self) -> Self {
+        self.derive(|own, _| own.sqrt())
+    }
+
+    fn abs(self) -> Self {
+        self.derive(|own, _| own.abs())
+    }
+}

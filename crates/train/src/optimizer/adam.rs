@@ -1,0 +1,43 @@
+//! Adam and AdamW, as in PyTorch.
+
+use candle_core::Var;
+use consort_ops::{AdamMoments, AdamStep, adam_update};
+
+use super::{Decay, Method, OptimizerSettings, Slots, Update};
+use crate::Result;
+
+/// Its settings are also those of the optimizers that build on it.
+pub(super) struct Adam {
+    pub(super) betas: [f64; 2],
+    pub(super) eps: f64,
+    pub(super) decay: Decay,
+}
+
+impl Adam {
+    pub(super) fn new(settings: &OptimizerSettings) -> Self {
+        Self {
+            betas: settings.betas.unwrap_or([0.9, 0.999]),
+            eps: settings.eps.unwrap_or(1e-8),
+            decay: Decay::new(settings),
+        }
+    }
+
+    pub(super) fn moments(slots: &mut Slots, weight: &Var) -> Result<AdamMoments> {
+        let (first, second) = (slots.get("exp_avg", weight)?, slots.get("exp_avg_sq", weight)?);
+        Ok(AdamMoments { first, second })
+    }
+
+    /// What each moment is divided by at update `number`, to make up for its start at zero.
+    pub(super) fn corrections(&self, number: u64) -> [f64; 2] {
+        self.betas.map(|beta| 1.0 - beta.powf(number as f64))
+    }
+}
+
+impl Method for Adam {
+    fn update(&self, Update { weight, gradient, slots, lr, weight_decay }: Update) -> Result<()> {
+        let mut step = AdamStep::new(slots.updates, lr);
+        (step.betas, step.epsilon) = (self.betas, self.eps);
+        step.weight_decay = self.decay.unless(weight_decay);
+        Ok(adam_update(weight, &Self::moments(slots, weight)?, gradient, &step)?)
+    }
+}

@@ -1,0 +1,176 @@
+//! Prodigy (Mishchenko and Defazio, 2024), with the options of the authors' `prodigyopt`.
+//!
+//! It is Adam at the rate `lr * d`, where `d` estimates from below how far the solution is from the
+//! start: the way travelled along the gradients, over the L1 norm of their sum.
+
+use candle_core::{Device, Tensor, Var};
+use consort_ops::{Elements, Parameters, UpdateRule, Weights, update_in_place};
+
+use super::{Adam, Groups, Optimizer, OptimizerSettings, State};
+use crate::{Error, Result, StepGradients};
+
+/// The name under which the [`Estimate`] is saved.
+const ESTIMATE: &str = "estimate";
+
+pub(super) struct Prodigy {
+    adam: Adam,
+    settings: OptimizerSettings,
+    groups: Groups,
+    state: State,
+    estimate: Estimate,
+}
+
+#[derive(Clone, Copy)]
+struct Estimate {
+    /// The `d` that the sums are in units of, since they would be tiny otherwise.
+    first: f64,
+    d: f64,
+    /// The largest estimate so far, which `d` lags if its growth is limited.
+    largest: f64,
+    travelled: f64,
+    updates: u64,
+}
+
+impl Estimate {
+    fn new(settings: &OptimizerSettings) -> Self {
+        let d = settings.d0.unwrap_or(1e-6);
+        Self { first: d, d, largest: d, travelled: 0.0, updates: 0 }
+    }
+
+    fn raise(&mut self, candidate: f64, growth_rate: Option<f64>) {
+        self.largest = self.largest.max(candidate);
+        // The first rise is free, since the starting value is no more than a guess.
+        let base = if self.d == self.first { self.d.max(candidate) } else { self.d };
+        self.d = growth_rate.map_or(self.largest, |rate| self.largest.min(base * rate));
+    }
+}
+
+impl Prodigy {
+    pub(super) fn new(settings: &OptimizerSettings, groups: Groups) -> Self {
+        if settings.lr < 0.1 {
+            let lr = settings.lr;
+            tracing::warn!("prodigy multiplies its own rate by optimizer.lr = {lr}; 1 is usual");
+        }
+        let (adam, estimate) = (Adam::new(settings), Estimate::new(settings));
+        Self {
+            adam,
+            settings: settings.clone(),
+            groups,
+            state: State::new(settings.name),
+            estimate,
+        }
+    }
+}
+
+impl Optimizer for Prodigy {
+    fn step(&mut self, gradients: StepGradients, lr: f64) -> Result<()> {
+        let Self { adam, settings, groups, state, estimate } = self;
+        let Estimate { first, d, updates, .. } = *estimate;
+        let mut rate = d * lr;
+        if settings.use_bias_correction == Some(true) {
+            let corrections = adam.corrections(updates + 1);
+            rate *= corrections[1].sqrt() / corrections[0];
+        }
+        let sums_kept = settings.beta3.unwrap_or(adam.betas[1].sqrt());
+        let mut gather = Gather {
+            kept: [adam.betas[0], adam.betas[1], sums_kept],
+            added: [
+                d * (1.0 - adam.betas[0]),
+                d * d * (1.0 - adam.betas[1]),
+                d / first * if settings.safeguard_warmup == Some(true) { d } else { rate },
+            ],
+            pull: 0.0,
+        };
+
+        let (mut reached, mut travelled, mut norm) = (Vec::new(), 0.0, 0.0);
+        gradients.consume(|parameter, gradient| {
+            let (weight, (lr_factor, decay)) = (&parameter.var, groups.of(&parameter.name));
+            if lr * lr_factor == 0.0 {
+                return Ok(());
+            }
+            let (slots, (pull, kept)) = (state.of(&parameter.name), adam.decay.terms(decay, rate));
+            let start = slots.get_or("p0", || Var::from_tensor(&weight.detach()))?;
+            let (moments, sum) = (Adam::moments(slots, weight)?, slots.get("s", weight)?);
+            (slots.updates, gather.pull) = (slots.updates + 1, pull);
+            let read = [&gradient, weight.as_tensor(), start.as_tensor()];
+            let terms = update_in_place(&gather, [&moments.first, &moments.second, &sum], read)?;
+            (travelled, norm) = (travelled + terms[0], norm + terms[1]);
+            reached.push((weight.clone(), moments, 1.0 - kept));
+            Ok(())
+        })?;
+        if norm == 0.0 {
+            return Ok(());
+        }
+
+        estimate.travelled = estimate.travelled * sums_kept + d / first * rate * travelled;
+        let candidate = settings.d_coef.unwrap_or(1.0) * estimate.travelled / norm;
+        estimate.raise(candidate, settings.growth_rate);
+        estimate.updates += 1;
+        // Without momentum, prodigyopt weighs the gradient by the new estimate.
+        let size = if adam.betas[0] == 0.0 { rate * estimate.d / d } else { rate };
+        for (weight, moments, shrinkage) in reached {
+            let step = Step { size, shrinkage, eps: estimate.d * adam.eps };
+            let read = [moments.first.as_tensor(), moments.second.as_tensor()];
+            update_in_place(&step, [&weight], read)?;
+        }
+        Ok(())
+    }
+
+    fn state(&self) -> Result<Weights> {
+        let Estimate { first, d, largest, travelled, updates } = self.estimate;
+        let estimate = Tensor::new(&[first, d, largest, travelled, updates as f64], &Device::Cpu)?;
+        let mut state = self.state.save()?;
+        state.insert(ESTIMATE.to_owned(), estimate);
+        Ok(state)
+    }
+
+    fn restore(&mut self, parameters: &Parameters, state: &Weights) -> Result<()> {
+        self.state.restore(parameters, state)?;
+        let saved = state.get(ESTIMATE).and_then(|estimate| estimate.to_vec1::<f64>().ok());
+        self.estimate = match saved.as_deref() {
+            Some(&[first, d, largest, travelled, updates]) => {
+                Estimate { first, d, largest, travelled, updates: updates as u64 }
+            }
+            None if state.is_empty() => Estimate::new(&self.settings),
+            _ => {
+                let problem = format!("the saved state of prodigy lacks its `{ESTIMATE}`");
+                return Err(Error::SavedState { problem });
+            }
+        };
+        Ok(())
+    }
+}
+
+/// Takes the gradient into the two moments and the sum. Its terms are those of the estimate.
+struct Gather {
+    kept: [f64; 3],
+    added: [f64; 3],
+    pull: f64,
+}
+
+impl UpdateRule<3, 3, 2> for Gather {
+    #[inline(always)]
+    fn apply<T: Elements>(&self, changed: &mut [T; 3], read: [T; 3]) -> [T; 2] {
+        let ([first, second, sum], [gradient, weight, start]) = (changed, read);
+        let gradient = gradient + weight * self.pull;
+        *first = *first * self.kept[0] + gradient * self.added[0];
+        *second = *second * self.kept[1] + gradient * self.added[1] * gradient;
+        *sum = *sum * self.kept[2] + gradient * self.added[2];
+        [gradient * (start - weight), sum.abs()]
+    }
+}
+
+struct Step {
+    size: f64,
+    shrinkage: f64,
+    eps: f64,
+}
+
+impl UpdateRule<1, 2> for Step {
+    #[inline(always)]
+    fn apply<T: Elements>(&self, [weight]: &mut [T; 1], [first, second]: [T; 2]) -> [T; 0] {
+        let shrunk = *weight - *weight * self.shrinkage;
+        *weight = shrunk - first * self.size / (second.sqrt() + self.eps);
+        []
+    }
+}
