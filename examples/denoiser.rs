@@ -8,8 +8,8 @@ use anyhow::Context;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{Linear, linear, loss::mse};
 use consort_data::{Key, RandomSampler, Sampler};
-use consort_ops::{Parameters, Tape};
-use consort_train::{Batches, Loss, Metrics, Share, StepBatches, Task, TaskResult};
+use consort_ops::Parameters;
+use consort_train::{Batches, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult};
 use consort_train::{SeededVarMap, Settings, Terminal, Trainer};
 
 const SAMPLES: usize = 64;
@@ -65,8 +65,8 @@ impl Task for Denoiser {
         })))
     }
 
-    fn loss(&self, tape: &Tape, batch: &Self::Batch) -> TaskResult<Loss> {
-        Ok(Loss::mean_of(tape.trace(&self.error(batch)?)?, batch[0].dim(0)?))
+    fn loss(&self, pass: &Pass, batch: &Self::Batch) -> TaskResult<Loss> {
+        Ok(Loss::mean_of(pass.trace(&self.error(batch)?)?, batch[0].dim(0)?))
     }
 
     fn validation_items(&self) -> usize {

@@ -1,17 +1,68 @@
 //! The examples run, and learn.
 
-use std::process::Command;
+use std::{fs, process::Command};
 
+use consort_data::{AudioFile, write_wav};
 use consort_train::CheckpointStore;
+use ndarray::Array2;
+use tempfile::TempDir;
+
+/// Runs it in a folder with one song of two stems, and returns that with its standard output.
+fn run(program: &str, arguments: &str) -> (TempDir, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let song = folder.path().join("songs/one");
+    fs::create_dir_all(&song).unwrap();
+    for (stem, pitch) in [("low.wav", 0.02), ("high.wav", 0.3)] {
+        let tone =
+            Array2::from_shape_fn((2, 100_000), |(_, frame)| 0.2 * (pitch * frame as f32).sin());
+        write_wav(song.join(stem), tone.view(), 44_100).unwrap();
+    }
+    let mut command = Command::new(program);
+    command.args(arguments.split(' ')).current_dir(&folder).env("XDG_CACHE_HOME", folder.path());
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    (folder, String::from_utf8(output.stdout).unwrap())
+}
+
+fn best_score(folder: &TempDir) -> f64 {
+    let last = CheckpointStore::of_run(&folder.path().join("run")).last().unwrap().unwrap();
+    last.progress().bests[0].score
+}
 
 #[test]
 fn the_denoiser_removes_most_of_the_noise_on_two_devices() {
-    let run = tempfile::tempdir().unwrap();
-    let output =
-        Command::new(env!("CARGO_BIN_EXE_denoiser")).arg(run.path()).arg("2").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-
-    let last = CheckpointStore::of_run(run.path()).last().unwrap().unwrap();
-    let (error, noise_power) = (last.progress().best.as_ref().unwrap().score, 1.0 / 3.0);
+    let (error, noise_power) =
+        (best_score(&run(env!("CARGO_BIN_EXE_denoiser"), "run 2").0), 1.0 / 3.0);
     assert!(error < noise_power / 4.0, "{error}");
+    assert!(include_str!("../denoiser.rs").lines().count() < 100);
+}
+
+#[test]
+fn the_gan_finds_the_cloud() {
+    let distance = best_score(&run(env!("CARGO_BIN_EXE_gan"), "run").0);
+    assert!(distance < 0.25, "{distance}");
+}
+
+#[test]
+fn the_own_loop_fits_the_same_on_one_and_three_devices() {
+    let [one, three] = ["run 1", "run 3"].map(|arguments| {
+        let output = run(env!("CARGO_BIN_EXE_own_loop"), arguments).1;
+        output.rsplit_once("step 400: loss ").unwrap().1.trim().parse::<f64>().unwrap()
+    });
+    assert!(one < 1e-3 && (one - three).abs() < 1e-5, "{one} {three}");
+}
+
+#[test]
+fn the_observer_prints_each_validation() {
+    let output =
+        run(env!("CARGO_BIN_EXE_observer"), "songs run train.steps=4 validation.every=2").1;
+    let steps = Vec::from_iter(output.lines().filter_map(|line| line.split(',').next()));
+    assert!(steps[0] == "step" && steps.ends_with(&["2", "4"]), "{output}");
+}
+
+#[test]
+fn mixes_are_written() {
+    let folder = run(env!("CARGO_BIN_EXE_mixes"), "songs out low high").0;
+    assert_eq!(fs::read_dir(folder.path().join("out")).unwrap().count(), 6);
+    assert_eq!(AudioFile::open(folder.path().join("out/step-3-1.wav")).unwrap().frames(), 88_200);
 }

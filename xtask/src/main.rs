@@ -11,6 +11,10 @@ use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
+// As in the `consort` binary, so that what is timed here holds there.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 #[command(name = "cargo xtask", bin_name = "cargo xtask")]
 enum Task {
@@ -27,10 +31,30 @@ enum Task {
         /// The cases to run; by default, all that Consort has a model for
         cases: Vec<String>,
     },
-    /// Time a training step against PyTorch's
+    /// Time training, against PyTorch
     Bench(bench::Options),
+    #[command(hide = true)]
+    TimeAllReduce,
+    /// Kill runs on 1 and 2 ranks at random moments, and compare them with unbroken ones
+    Stress {
+        /// How often each is killed
+        #[arg(long, default_value_t = 100)]
+        kills: u32,
+        /// The seed of the moments
+        #[arg(long, default_value_t = 0)]
+        seed: u64,
+    },
     /// Check the dependencies between crates, and the source files' form
     Tidy,
+}
+
+/// The long form of one of the command line's tests.
+fn stress(kills: u32, seed: u64) -> anyhow::Result<()> {
+    let mut cargo = consort::cargo();
+    cargo.args("test --workspace --test cli killed_at_random -- --nocapture".split(' '));
+    cargo.envs([("STRESS_KILLS", kills.to_string()), ("STRESS_SEED", seed.to_string())]);
+    anyhow::ensure!(cargo.status()?.success(), "a killed run differs from the unbroken one");
+    Ok(())
 }
 
 fn main() -> ExitCode {
@@ -42,6 +66,8 @@ fn main() -> ExitCode {
         }
         Task::Conformance { folder, cases } => conformance::run(&folder, &cases).map(done),
         Task::Bench(options) => bench::run(&options).map(done),
+        Task::TimeAllReduce => bench::devices::time_all_reduce().map(done),
+        Task::Stress { kills, seed } => stress(kills, seed).map(done),
         Task::Tidy => tidy::run().map(done),
     };
     result.unwrap_or_else(|error| {

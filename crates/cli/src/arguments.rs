@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser};
-use consort_recipes::{Result, config::Layer, separation};
+use consort_recipes::{Result, Trained, config::Layer, separation};
 
 /// Train, score and run audio source separators.
 ///
-/// Exit status: 0 done, 2 wrong input or usage, 1 a failed run.
+/// Exit status: 0 done, 2 wrong input or usage, 1 a failed run, 128+N saved and stopped on signal N.
 #[derive(Parser)]
 #[command(name = "consort", version)]
 pub(crate) enum Command {
@@ -61,6 +61,36 @@ pub(crate) enum Command {
         /// The page [default: RUN/report.html for one run, comparison.html for several]
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
+    },
+    /// Write a model's weights for other programs
+    #[command(after_help = "Example:\n  consort export runs/first --out model.ckpt")]
+    Export {
+        #[command(flatten)]
+        weights: WeightsChoice,
+        /// A .safetensors file, or else a PyTorch state dict such as MSST loads
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Write a step's examples as audio, and run the step again
+    #[command(after_help = "Example:\n  consort replay runs/first --step 1234")]
+    Replay {
+        /// The run folder
+        run: PathBuf,
+        /// The step, from 1
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+        step: u64,
+        /// Where to write EXAMPLE/STEM.wav [default: RUN/replay/step-N]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// The most steps to run from the checkpoint before it [default: checkpoint.every]
+        #[arg(long, value_name = "N")]
+        max_steps: Option<u64>,
+        /// The weights that the run started from, if no checkpoint is before the step
+        #[arg(long, value_name = "WEIGHTS")]
+        init: Option<PathBuf>,
+        /// Print one JSON record
+        #[arg(long)]
+        json: bool,
     },
     /// Print the config that `train` would start from, with the layer of each value
     #[command(
@@ -130,9 +160,25 @@ impl TrainingJob {
 }
 
 #[derive(Args)]
-pub(crate) struct InferenceJob {
+pub(crate) struct WeightsChoice {
     /// A run folder (its best checkpoint), a checkpoint folder, or an upstream file with --config
-    pub(crate) weights: PathBuf,
+    weights: PathBuf,
+    /// Take the checkpoint's moving average of the weights
+    #[arg(long)]
+    ema: bool,
+}
+
+impl WeightsChoice {
+    pub(crate) fn open(&self) -> Result<Trained> {
+        let trained = Trained::open(&self.weights)?;
+        if self.ema { trained.averaged() } else { Ok(trained) }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct InferenceJob {
+    #[command(flatten)]
+    pub(crate) weights: WeightsChoice,
     /// The config of an upstream file, or changes to a checkpoint's own
     #[arg(long = "config", value_name = "FILE")]
     pub(crate) configs: Vec<PathBuf>,

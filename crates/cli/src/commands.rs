@@ -6,39 +6,54 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_dist::{Collective, Failure, Solo, launch};
+use consort_dist::{Collective, Error::Job, Failure, Solo, launch};
 use consort_recipes::{
-    Error, Result, Trained,
-    separation::{self, Config, Model},
+    Error, Result,
+    separation::{self, Config, Model, ReplayOptions},
 };
 use consort_train::{Metrics, Summary, Terminal};
 use serde_json::json;
 
-use crate::arguments::{Command, InferenceJob, TrainingJob};
+use crate::arguments::{Command, InferenceJob, TrainingJob, WeightsChoice};
 
-pub(crate) fn run(command: Command) -> Result<(), Failure> {
-    match command {
-        Command::Train { job, out, init, json } => train(&job, &out, init.as_deref(), json),
-        Command::Validate { job, valid, json } => validate(&job, &valid, json).map_err(failure),
-        Command::Separate { job, inputs, out } => separate(&job, &inputs, &out).map_err(failure),
-        Command::Report { runs, out } => report(&runs, out.as_deref()).map_err(failure),
-        Command::Config { job, json } => config(&job, json).map_err(failure),
-    }
+pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
+    let outcome = match command {
+        Command::Train { job, out, init, json } => return train(&job, &out, init.as_deref(), json),
+        Command::Validate { job, valid, json } => validate(&job, &valid, json),
+        Command::Separate { job, inputs, out } => separate(&job, &inputs, &out),
+        Command::Export { weights, out } => export(&weights, &out),
+        Command::Replay { run, step, out, max_steps, init, json } => {
+            let mut options = ReplayOptions::default();
+            (options.out, options.max_steps, options.init) = (out, max_steps, init);
+            replay(&run, step, &options, json)
+        }
+        Command::Report { runs, out } => report(&runs, out.as_deref()),
+        Command::Config { job, json } => config(&job, json),
+    };
+    outcome.map_err(|error| Job(failure(error)))
 }
 
 fn failure(error: Error) -> Failure {
     let mut failure = Failure::new(&error);
     failure.is_bad_input = error.is_bad_input();
+    if let Error::Train(consort_train::Error::Stopped { signal, .. }) = error {
+        failure.signal = Some(signal);
+    }
     failure
 }
 
-fn train(job: &TrainingJob, out: &Path, init: Option<&Path>, json: bool) -> Result<(), Failure> {
+fn train(
+    job: &TrainingJob,
+    out: &Path,
+    init: Option<&Path>,
+    json: bool,
+) -> consort_dist::Result<()> {
     let resolved = job.layers().and_then(|layers| Config::for_training(&layers));
-    let config = resolved.map_err(failure)?.into_config();
+    let config = resolved.map_err(|error| Job(failure(error)))?.into_config();
     if let Some(path) = job.piped_config().filter(|_| config.dist.devices > 1) {
         let problem =
             format!("each device reads {}, so it must be a file and not a pipe", path.display());
-        return Err(failure(Error::Config(problem)));
+        return Err(Job(failure(Error::Config(problem))));
     }
     let on_each_rank = |world: &dyn Collective| {
         let train = || separation::train(&config, out, init, world, &mut Terminal::new());
@@ -49,18 +64,14 @@ fn train(job: &TrainingJob, out: &Path, init: Option<&Path>, json: bool) -> Resu
             _ => Ok(()),
         }
     };
-    launch(&config.dist, |world| on_each_rank(world).map_err(failure)).map_err(
-        |error| match error {
-            consort_dist::Error::Job(failure) => failure,
-            other => Failure::new(other),
-        },
-    )
+    launch(&config.dist, |world| on_each_rank(world).map_err(failure))
 }
 
 fn validate(job: &InferenceJob, valid: &[PathBuf], json: bool) -> Result<()> {
     let (model, step) = load(job, valid)?;
     let show_song = |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
-    let record = model.config().runtime.run(&Solo, || separation::validate(&model, step, show_song))?;
+    let record =
+        model.config().runtime.run(&Solo, || separation::validate(&model, step, show_song))?;
     match json {
         true => {
             print(serde_json::to_string(&record).map_err(|error| Error::Failed(error.to_string()))?)
@@ -76,6 +87,17 @@ fn separate(job: &InferenceJob, inputs: &[PathBuf], out: &Path) -> Result<()> {
     model.config().runtime.run(&Solo, || separation::separate_files(&model, inputs, out, show_file))
 }
 
+fn export(weights: &WeightsChoice, out: &Path) -> Result<()> {
+    let trained = weights.open()?;
+    tracing::info!("weights: {}", trained.path().display());
+    trained.export(out).and_then(|()| print(out.display()))
+}
+
+fn replay(run: &Path, step: u64, options: &ReplayOptions, json: bool) -> Result<()> {
+    let replay = separation::replay(run, step, options, &mut Terminal::new())?;
+    if json { print(json!(replay)) } else { print(replay) }
+}
+
 fn report(runs: &[PathBuf], out: Option<&Path>) -> Result<()> {
     print(consort_train::write_report(runs, out)?.display())
 }
@@ -87,7 +109,7 @@ fn config(job: &TrainingJob, json: bool) -> Result<()> {
 
 /// The model, and the steps that it was trained for.
 fn load(job: &InferenceJob, valid: &[PathBuf]) -> Result<(Model, u64)> {
-    let trained = Trained::open(&job.weights)?;
+    let trained = job.weights.open()?;
     let path = trained.path().display();
     if trained.config().is_none() && job.configs.is_empty() {
         return Err(Error::Input(format!(
@@ -102,6 +124,9 @@ fn load(job: &InferenceJob, valid: &[PathBuf]) -> Result<(Model, u64)> {
 
 fn describe(summary: &Summary, run: &Path) -> String {
     let mut lines = vec![match (summary.new_steps, summary.steps, run.display()) {
+        (_, steps, run) if summary.has_stopped_early => {
+            format!("{run} has stopped early, at step {steps}; raise train.early_stop to go on")
+        }
         (0, steps, run) => {
             format!("{run} is already finished, at step {steps}; raise train.steps to go on")
         }

@@ -7,6 +7,7 @@ mod messages;
 use std::process::ExitCode;
 
 use clap::Parser;
+use consort_dist::Failure;
 
 // The system's allocator returns large blocks at once, so each step would fault them in again.
 #[global_allocator]
@@ -14,12 +15,11 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let command = arguments::Command::parse();
-    messages::install();
-    match commands::run(command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            tracing::error!("{}", failure.message);
-            ExitCode::from(if failure.is_bad_input { 2 } else { 1 })
-        }
+    messages::install(matches!(command, arguments::Command::Train { .. }));
+    let Err(error) = commands::run(command) else { return ExitCode::SUCCESS };
+    match error {
+        consort_dist::Error::Job(Failure { signal: Some(_), .. }) => tracing::info!("{error}"),
+        _ => tracing::error!("{error}"),
     }
+    ExitCode::from(error.exit_status())
 }

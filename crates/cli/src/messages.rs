@@ -8,16 +8,18 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-pub(crate) fn install() {
+/// `may_be_rank` is whether this command launches a job, whose ranks speak with one voice.
+pub(crate) fn install(may_be_rank: bool) {
     tracing_subscriber::fmt()
         .with_max_level(Level::INFO)
         .with_writer(std::io::stderr)
         .log_internal_errors(false)
-        .event_format(PlainLine { is_terminal: std::io::stderr().is_terminal() })
+        .event_format(PlainLine { may_be_rank, is_terminal: std::io::stderr().is_terminal() })
         .init();
 }
 
 struct PlainLine {
+    may_be_rank: bool,
     is_terminal: bool,
 }
 
@@ -34,7 +36,7 @@ where
     ) -> fmt::Result {
         let (level, mut message) = (*event.metadata().level(), String::new());
         context.format_fields(Writer::new(&mut message), event)?;
-        if consort_dist::relay_message(level, &message) {
+        if self.may_be_rank && consort_dist::relay_message(level, &message) {
             return Ok(());
         }
         let label = match level {

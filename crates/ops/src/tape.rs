@@ -1,6 +1,11 @@
 //! The tape: traced values, the records that ops leave, and the backward pass over them.
 
-use std::{cell::RefCell, collections::HashMap, fmt, rc::Rc};
+use std::{
+    cell::RefCell,
+    collections::{HashMap, HashSet},
+    fmt,
+    rc::Rc,
+};
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
 
@@ -10,6 +15,8 @@ use crate::{arithmetic, refuse};
 #[derive(Clone)]
 pub struct Tape {
     recording: Option<Rc<RefCell<Recording>>>,
+    /// The variables that get gradients, if not all do.
+    chosen: Option<Rc<HashSet<TensorId>>>,
 }
 
 enum Recording {
@@ -34,12 +41,18 @@ enum Source {
 impl Tape {
     /// A tape for training: ops record their backward pass, and layers act in training mode.
     pub fn recording() -> Self {
-        Self { recording: Some(Rc::new(RefCell::new(Recording::Open(Vec::new())))) }
+        Self { recording: Some(Rc::new(RefCell::new(Recording::Open(Vec::new())))), chosen: None }
+    }
+
+    /// As [`Tape::recording`], but other variables than these are constants, which saves work.
+    pub fn recording_for<'a>(variables: impl IntoIterator<Item = &'a Var>) -> Self {
+        let chosen = variables.into_iter().map(|variable| variable.id()).collect();
+        Self { chosen: Some(Rc::new(chosen)), ..Self::recording() }
     }
 
     /// A tape for inference: it keeps nothing, and layers act in evaluation mode.
     pub fn inference() -> Self {
-        Self { recording: None }
+        Self { recording: None, chosen: None }
     }
 
     /// Whether this tape came from [`Tape::recording`].
@@ -55,7 +68,8 @@ impl Tape {
         if self.is_recording() && tensor.track_op() && !tensor.is_variable() {
             return self.candle([], |[]| Ok(tensor.clone()));
         }
-        let is_tracked = self.is_recording() && tensor.is_variable();
+        let is_chosen = self.chosen.as_ref().is_none_or(|chosen| chosen.contains(&tensor.id()));
+        let is_tracked = self.is_recording() && tensor.is_variable() && is_chosen;
         let source = is_tracked.then(|| Source::Variable(tensor.id()));
         Ok(Traced { value: tensor.detach(), tape: self.clone(), source })
     }
@@ -134,7 +148,8 @@ impl Traced {
         self.value.clone()
     }
 
-    pub(crate) fn needs_gradient(&self) -> bool {
+    /// Whether a variable on a recording tape led to this value.
+    pub fn needs_gradient(&self) -> bool {
         self.source.is_some()
     }
 
@@ -150,6 +165,28 @@ impl Traced {
 
     /// As [`Traced::backward`], for a value of any shape whose own gradient is known.
     pub fn backward_from(&self, gradient: &Tensor) -> Result<Gradients> {
+        let mut gradients = Gradients::default();
+        self.backward_each(gradient, |variable, gradient| gradients.add(variable, gradient))?;
+        Ok(gradients)
+    }
+
+    /// The variables on this value's tape, in the order in which their gradients will be complete.
+    pub fn gradient_order(&self) -> Vec<TensorId> {
+        match self.tape.recording.as_deref().map(RefCell::borrow).as_deref() {
+            Some(Recording::Open(records)) => {
+                first_uses(records).rev().map(|pair| pair.1).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// As [`Traced::backward_from`], but hands over each variable's gradient once it is complete,
+    /// so that it can travel to other devices while the pass goes on.
+    pub fn backward_each(
+        &self,
+        gradient: &Tensor,
+        mut take: impl FnMut(TensorId, Tensor) -> Result<()>,
+    ) -> Result<()> {
         if gradient.dims() != self.dims() {
             refuse!(
                 "a gradient of shape {:?} cannot be that of {:?}",
@@ -164,28 +201,58 @@ impl Traced {
             refuse!("{SPENT}");
         };
 
-        let mut pending = HashMap::from([(source, gradient.detach())]);
-        for (index, record) in records.into_iter().enumerate().rev() {
-            let Some(gradient) = pending.remove(&Source::Record(index)) else { continue };
-            let wanted: Vec<bool> = record.inputs.iter().map(Option::is_some).collect();
-            let input_gradients = (record.backward)(&gradient, &wanted)?;
-            drop(gradient);
-            for pair in record.inputs.into_iter().zip(input_gradients) {
-                let (Some(input), Some(gradient)) = pair else { continue };
-                let total = match pending.remove(&input) {
-                    Some(earlier) => arithmetic::add(&earlier, &gradient)?,
-                    None => gradient,
-                };
-                pending.insert(input, total);
-            }
+        if let Source::Variable(variable) = source {
+            return take(variable, gradient.detach());
         }
 
-        let by_variable = pending.into_iter().filter_map(|(source, gradient)| match source {
-            Source::Variable(id) => Some((id, gradient)),
-            Source::Record(_) => None,
-        });
-        Ok(Gradients { by_variable: by_variable.collect() })
+        let mut unfinished: Vec<_> = first_uses(&records).collect();
+        let mut pending = HashMap::from([(source, gradient.detach())]);
+        for (index, record) in records.into_iter().enumerate().rev() {
+            if let Some(gradient) = pending.remove(&Source::Record(index)) {
+                record.run(gradient, &mut pending)?;
+            }
+            while let Some((_, variable)) = unfinished.pop_if(|(first_use, _)| *first_use == index)
+            {
+                if let Some(gradient) = pending.remove(&Source::Variable(variable)) {
+                    take(variable, gradient)?;
+                }
+            }
+        }
+        Ok(())
     }
+}
+
+impl Record {
+    /// Adds its part to the gradient of each of its inputs.
+    fn run(self, gradient: Tensor, pending: &mut HashMap<Source, Tensor>) -> Result<()> {
+        let wanted: Vec<bool> = self.inputs.iter().map(Option::is_some).collect();
+        let input_gradients = (self.backward)(&gradient, &wanted)?;
+        drop(gradient);
+        for pair in self.inputs.into_iter().zip(input_gradients) {
+            let (Some(input), Some(gradient)) = pair else { continue };
+            let total = match pending.remove(&input) {
+                Some(earlier) => arithmetic::add(&earlier, &gradient)?,
+                None => gradient,
+            };
+            pending.insert(input, total);
+        }
+        Ok(())
+    }
+}
+
+/// Each variable, after the index of the first record that took it, in the order of the records.
+fn first_uses(records: &[Record]) -> std::vec::IntoIter<(usize, TensorId)> {
+    let (mut seen, mut uses) = (HashSet::new(), Vec::new());
+    for (index, record) in records.iter().enumerate() {
+        for input in record.inputs.iter().flatten() {
+            if let Source::Variable(variable) = *input
+                && seen.insert(variable)
+            {
+                uses.push((index, variable));
+            }
+        }
+    }
+    uses.into_iter()
 }
 
 impl fmt::Debug for Traced {
@@ -206,15 +273,13 @@ impl Gradients {
         self.by_variable.remove(&variable.id())
     }
 
-    /// Adds the gradients of another pass to these.
-    pub fn accumulate(&mut self, other: Self) -> Result<()> {
-        for (id, gradient) in other.by_variable {
-            let total = match self.by_variable.get(&id) {
-                Some(earlier) => arithmetic::add(earlier, &gradient)?,
-                None => gradient,
-            };
-            self.by_variable.insert(id, total);
-        }
+    /// Adds to a variable's gradient, as from another pass.
+    pub fn add(&mut self, variable: TensorId, gradient: Tensor) -> Result<()> {
+        let total = match self.by_variable.get(&variable) {
+            Some(earlier) => arithmetic::add(earlier, &gradient)?,
+            None => gradient,
+        };
+        self.by_variable.insert(variable, total);
         Ok(())
     }
 }

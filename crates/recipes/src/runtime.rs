@@ -28,9 +28,12 @@ impl Runtime {
     ) -> Result<T> {
         let (kernels, threads) = (self.kernels()?, self.threads.unwrap_or_else(|| world.threads()));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(8 << 20);
-        let pool = pool.thread_name(|index| format!("kernel-{index}")).build().map_err(|error| {
-            Error::Failed(format!("cannot start {threads} threads: {error}; lower runtime.threads"))
-        })?;
+        let pool =
+            pool.thread_name(|index| format!("kernel-{index}")).build().map_err(|error| {
+                Error::Failed(format!(
+                    "cannot start {threads} threads: {error}; lower runtime.threads"
+                ))
+            })?;
         pool.install(|| kernels.scope(job))?
     }
 

@@ -50,6 +50,32 @@ impl Trained {
         })
     }
 
+    /// Takes the moving average that was saved beside them in their place.
+    pub fn averaged(self) -> Result<Self> {
+        let checkpoint = self.config.as_ref().map(|_| Checkpoint::open(&self.path)).transpose()?;
+        match checkpoint.map(|checkpoint| checkpoint.average()).transpose()?.flatten() {
+            Some(weights) => Ok(Self { weights, ..self }),
+            None => Err(Error::Input(format!(
+                "{} has no moving average; a run keeps one if ema.decay is above 0",
+                self.path.display()
+            ))),
+        }
+    }
+
+    /// Writes them under upstream's names: as safetensors, or else as a PyTorch state dict.
+    pub fn export(&self, file: &Path) -> Result<()> {
+        self.check_finite(self.weights.keys())?;
+        let unwritable =
+            |problem| Error::Input(format!("cannot write {}: {problem}", file.display()));
+        let folder = file.parent().unwrap_or(file);
+        if Checkpoint::is_at(folder) {
+            return Err(unwritable("it is within a checkpoint; choose another --out".to_owned()));
+        }
+        std::fs::create_dir_all(folder)
+            .and_then(|()| consort_models::write_weights(file, &self.weights))
+            .map_err(|error| unwritable(error.to_string()))
+    }
+
     /// The checkpoint folder or the file that they were read from.
     pub fn path(&self) -> &Path {
         &self.path

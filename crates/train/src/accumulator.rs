@@ -1,12 +1,17 @@
 //! From micro-batch losses to the one set of gradients, and the one verdict, of a step.
 
-use candle_core::{DType, Tensor};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Instant,
+};
+
+use candle_core::{Tensor, TensorId};
 use consort_dist::Collective;
 use consort_ops::{Gradients, Parameter, Parameters, scaled, sum_of_squares};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Loss, Result,
+    Loss, Metrics, Result, buckets,
     exchange::{Float, gather},
 };
 
@@ -15,31 +20,38 @@ use crate::{
 pub struct Accumulator {
     gradients: Gradients,
     loss: f64,
+    terms: Metrics,
     weight: f64,
     examples: usize,
 }
 
-/// What the ranks tell each other before they sum their gradients.
+/// What the ranks tell each other beside their gradients.
 #[derive(Serialize, Deserialize)]
 struct Totals {
     loss: Float,
+    terms: BTreeMap<String, Float>,
     weight: Float,
     examples: usize,
-    has_gradient: Vec<bool>,
+    /// The indices of the parameters that got no gradient, in order.
+    unreached: Vec<usize>,
 }
 
-/// A step over the whole global batch. It is the same on every rank.
+/// A step over the whole global batch. Its values are the same on every rank.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Reduced {
     /// The weighted mean of the losses.
     pub loss: f64,
-    /// The L2 norm of its gradient, before clipping.
+    /// The same of each named term.
+    pub terms: Metrics,
+    /// The L2 norm of the loss's gradient, before clipping.
     pub grad_norm: f64,
     /// The examples of all ranks.
     pub examples: usize,
-    /// The ranks whose own loss is not finite.
-    pub non_finite_ranks: Vec<usize>,
+    /// The trainable parameters that got no gradient on any rank.
+    pub unreached: Vec<String>,
+    /// How long this rank waited for the others and for their gradients.
+    pub communication_secs: f64,
     /// The gradients; `None` if they or the loss are not finite, so that they cannot be applied.
     pub gradients: Option<StepGradients>,
 }
@@ -52,60 +64,95 @@ impl Accumulator {
 
     /// Runs the backward pass of one micro-batch.
     pub fn add(&mut self, loss: Loss) -> Result<()> {
-        let value = loss.value.detach();
-        self.loss += loss.factor * value.to_dtype(DType::F64)?.reshape(())?.to_scalar::<f64>()?;
-        self.weight += loss.weight;
-        self.examples += loss.examples;
-        let gradients = loss.value.backward_from(&(value.ones_like()? * loss.factor)?)?;
-        Ok(self.gradients.accumulate(gradients)?)
+        self.count(&loss)?;
+        Ok(loss.backward(|variable, gradient| self.gradients.add(variable, gradient))?)
     }
 
     /// Sums over the ranks, divides by the global weight, and limits the norm to `max_norm`.
+    ///
+    /// Give the `last` micro-batch's loss here instead of adding it, and the gradients travel
+    /// while its backward pass still runs.
     pub fn reduce(
         mut self,
+        last: Option<Loss>,
         parameters: &Parameters,
         collective: &dyn Collective,
         max_norm: Option<f64>,
     ) -> Result<Reduced> {
-        let own: Vec<_> =
-            parameters.trainable().map(|each| self.gradients.take(&each.var)).collect();
+        let parameters: Vec<_> = parameters.trainable().collect();
+        let indices: HashMap<TensorId, usize> =
+            parameters.iter().map(|parameter| parameter.var.id()).zip(0..).collect();
+        let order = last.iter().flat_map(|loss| loss.value.gradient_order());
+        let order = Vec::from_iter(order.filter_map(|variable| indices.get(&variable).copied()));
+        last.iter().try_for_each(|loss| self.count(loss))?;
+
+        let mut sums = buckets::sum_over_ranks(&parameters, &order, collective, |hand_over| {
+            let mut finish = |gradients: &mut Gradients, index: usize| {
+                let total = gradients.take(&parameters[index].var);
+                total.map_or(Ok(()), |total| hand_over(index, total))
+            };
+            if let Some(loss) = last {
+                loss.backward(|variable, gradient| {
+                    let Some(&index) = indices.get(&variable) else { return Ok(()) };
+                    self.gradients.add(variable, gradient)?;
+                    finish(&mut self.gradients, index)
+                })?;
+            }
+            (0..parameters.len()).try_for_each(|index| finish(&mut self.gradients, index))
+        })?;
+
         let totals = Totals {
             loss: Float::new(self.loss),
+            terms: self.terms.into_iter().map(|(name, sum)| (name, Float::new(sum))).collect(),
             weight: Float::new(self.weight),
             examples: self.examples,
-            has_gradient: own.iter().map(Option::is_some).collect(),
+            unreached: sums.unreached,
         };
+        let began = Instant::now();
         let ranks = gather(collective, &totals)?;
-
-        let (mut reached, mut sums) = (Vec::new(), Vec::new());
-        for (index, (parameter, gradient)) in parameters.trainable().zip(own).enumerate() {
-            if ranks.iter().any(|rank| rank.has_gradient.get(index) == Some(&true)) {
-                sums.push(gradient.map_or_else(|| parameter.var.zeros_like(), Ok)?);
-                reached.push(parameter.clone());
-            }
-        }
-        collective.all_reduce(&mut sums)?;
+        sums.waited += began.elapsed();
 
         let weight: f64 = ranks.iter().map(|rank| rank.weight.get()).sum();
         let loss = ranks.iter().map(|rank| rank.loss.get()).sum::<f64>() / weight;
-        let squares: f64 = sums.iter().map(sum_of_squares).sum::<candle_core::Result<_>>()?;
+        let mut terms = Metrics::new();
+        for (name, sum) in ranks.iter().flat_map(|rank| &rank.terms) {
+            *terms.entry(name.clone()).or_default() += sum.get() / weight;
+        }
+        let (mut reached, mut unreached, mut squares) = (Vec::new(), Vec::new(), 0.0);
+        for (index, (parameter, sum)) in parameters.into_iter().zip(sums.tensors).enumerate() {
+            match sum
+                .filter(|_| ranks.iter().any(|rank| rank.unreached.binary_search(&index).is_err()))
+            {
+                Some(sum) => {
+                    squares += sum_of_squares(&sum)?;
+                    reached.push((parameter.clone(), sum));
+                }
+                None => unreached.push(parameter.name.clone()),
+            }
+        }
         let grad_norm = squares.sqrt() / weight;
         // The small term is PyTorch's.
         let clip = max_norm.map_or(1.0, |max_norm| (max_norm / (grad_norm + 1e-6)).min(1.0));
         // Optimizers square gradients in single precision, so the squares must be finite too.
         let is_finite = loss.is_finite() && ((grad_norm * clip) as f32).powi(2).is_finite();
-
-        let gradients = StepGradients { parameters: reached, sums, factor: clip / weight };
-        let examples = ranks.iter().map(|rank| rank.examples).sum();
-        let non_finite_ranks =
-            (0..ranks.len()).filter(|&rank| !ranks[rank].loss.get().is_finite()).collect();
         Ok(Reduced {
             loss,
+            terms,
             grad_norm,
-            examples,
-            non_finite_ranks,
-            gradients: is_finite.then_some(gradients),
+            examples: ranks.iter().map(|rank| rank.examples).sum(),
+            unreached,
+            communication_secs: sums.waited.as_secs_f64(),
+            gradients: is_finite.then_some(StepGradients { sums: reached, factor: clip / weight }),
         })
+    }
+
+    fn count(&mut self, loss: &Loss) -> Result<()> {
+        let (sum, terms) = loss.sums()?;
+        self.loss += sum;
+        terms.into_iter().for_each(|(name, sum)| *self.terms.entry(name).or_default() += sum);
+        self.weight += loss.weight;
+        self.examples += loss.examples;
+        Ok(())
     }
 }
 
@@ -141,8 +188,7 @@ impl Accumulator {
 #[derive(Debug)]
 #[must_use = "gradients change nothing until an optimizer takes them"]
 pub struct StepGradients {
-    parameters: Vec<Parameter>,
-    sums: Vec<Tensor>,
+    sums: Vec<(Parameter, Tensor)>,
     /// Applied to one sum at a time, which is then still in cache for its update.
     factor: f64,
 }
@@ -150,7 +196,7 @@ pub struct StepGradients {
 impl StepGradients {
     /// Hands over each parameter that the step reached, with its gradient.
     pub fn consume(self, mut update: impl FnMut(&Parameter, Tensor) -> Result<()>) -> Result<()> {
-        let mut pairs = self.parameters.iter().zip(self.sums);
-        pairs.try_for_each(|(parameter, sum)| update(parameter, scaled(&sum, self.factor)?))
+        let mut pairs = self.sums.into_iter();
+        pairs.try_for_each(|(parameter, sum)| update(&parameter, scaled(&sum, self.factor)?))
     }
 }

@@ -15,9 +15,6 @@ pub(crate) fn check(
     mut facts: Vec<(String, String)>,
     parameters: &Parameters,
 ) -> Result<()> {
-    if collective.world_size() == 1 {
-        return Ok(());
-    }
     for parameter in parameters.iter() {
         let mut hasher = Xxh3::new();
         let values =

@@ -4,14 +4,14 @@
 //! mean of what the passes of all ranks made of them. So the result does not depend on which rank
 //! ran which pass, and a step that is skipped leaves no trace.
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Device, Tensor};
 use consort_dist::Collective;
-use consort_ops::{Parameters, sum_of_squares};
+use consort_ops::{Parameter, Parameters, sum_of_squares};
 
 use crate::Result;
 
 pub(crate) struct BufferUpdate<'a> {
-    buffers: Vec<(&'a Var, Tensor)>,
+    buffers: Vec<(&'a Parameter, Tensor)>,
     /// The sum of each buffer's changes.
     changes: Vec<Tensor>,
     passes: usize,
@@ -21,7 +21,7 @@ impl<'a> BufferUpdate<'a> {
     pub(crate) fn begin(parameters: &'a Parameters) -> Result<Self> {
         let (mut buffers, mut changes) = (Vec::new(), Vec::new());
         for buffer in parameters.iter().filter(|parameter| !parameter.is_trainable) {
-            buffers.push((&buffer.var, buffer.var.detach().copy()?));
+            buffers.push((buffer, buffer.var.detach().copy()?));
             changes.push(Tensor::zeros(buffer.var.shape(), DType::F32, buffer.var.device())?);
         }
         Ok(Self { buffers, changes, passes: 0 })
@@ -29,7 +29,7 @@ impl<'a> BufferUpdate<'a> {
 
     /// Notes what a pass did to the buffers, and undoes it.
     pub(crate) fn collect(&mut self) -> Result<()> {
-        for ((var, before), sum) in self.buffers.iter().zip(&mut self.changes) {
+        for ((Parameter { var, .. }, before), sum) in self.buffers.iter().zip(&mut self.changes) {
             // An infinity that stayed as it was has not changed by NaN.
             let change = (var.detach() - before)?.to_dtype(DType::F32)?;
             *sum = var.detach().eq(before)?.where_cond(sum, &(&*sum + change)?)?;
@@ -39,11 +39,21 @@ impl<'a> BufferUpdate<'a> {
         Ok(())
     }
 
+    /// The first buffer that the passes so far have changed by something that is not finite.
+    pub(crate) fn first_not_finite(&self) -> Result<Option<&'a str>> {
+        for ((buffer, _), change) in self.buffers.iter().zip(&self.changes) {
+            if !sum_of_squares(change)?.is_finite() {
+                return Ok(Some(&buffer.name));
+            }
+        }
+        Ok(None)
+    }
+
     /// Each buffer with its value after the step; `None` if a change is not finite.
     pub(crate) fn reduce(
         mut self,
         collective: &dyn Collective,
-    ) -> Result<Option<Vec<(&'a Var, Tensor)>>> {
+    ) -> Result<Option<Vec<(&'a Parameter, Tensor)>>> {
         if self.buffers.is_empty() {
             return Ok(Some(Vec::new()));
         }

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use consort_dist::StopSignal;
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -49,15 +51,42 @@ pub enum Error {
     },
     /// Too many steps in a row were not finite.
     #[error(
-        "the loss, its gradient or a buffer was not finite in {count} steps in a row, up to step {step}; \
-         none of them reached the weights. Lower optimizer.lr or set optimizer.grad_clip, \
-         and check the data"
+        "{count} steps in a row were not finite, up to step {step}. None reached the weights, \
+         which are saved in {}; remove that to resume from the checkpoint before it. Lower \
+         optimizer.lr, set optimizer.grad_clip, or check the examples that the log names",
+        saved.display()
     )]
+    #[non_exhaustive]
     Diverged {
         /// The last of those steps.
         step: u64,
         /// How many there were.
         count: u64,
+        /// The checkpoint with the weights from before them.
+        saved: PathBuf,
+    },
+    /// Trainable parameters got no gradient in the first steps, and so would never learn.
+    #[error(
+        "no gradient reached {} in {steps} steps. Either the loss does not use it, or an op on the \
+         way drops gradients, as candle-nn's softmax_last_dim, rms_norm and rope do. If that is \
+         meant, name it in train.freeze, or in the task's `frozen` or `optional`",
+        some_of(names)
+    )]
+    #[non_exhaustive]
+    CutGradient {
+        /// The parameters.
+        names: Vec<String>,
+        /// The steps that were watched.
+        steps: u64,
+    },
+    /// A signal asked the run to stop. It has saved, and is not finished.
+    #[error("stopped by {signal} after step {step}; the same command goes on from there")]
+    #[non_exhaustive]
+    Stopped {
+        /// The signal.
+        signal: StopSignal,
+        /// The last step that was done.
+        step: u64,
     },
     /// A weight is not finite, so the checkpoint was not written.
     #[error("{name} is not finite after step {step}, so nothing was saved; lower optimizer.lr")]
@@ -102,6 +131,15 @@ pub enum Error {
     /// A failure within Candle.
     #[error(transparent)]
     Candle(#[from] candle_core::Error),
+}
+
+fn some_of(names: &[String]) -> String {
+    const SHOWN: usize = 8;
+    let shown = Vec::from_iter(names.iter().take(SHOWN).map(|name| format!("`{name}`"))).join(", ");
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
 }
 
 impl Error {

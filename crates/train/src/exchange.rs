@@ -3,19 +3,35 @@
 use consort_dist::Collective;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// Every rank's message, in the order of the ranks.
 pub(crate) fn gather<T: Serialize + DeserializeOwned>(
     collective: &dyn Collective,
     message: &T,
 ) -> Result<Vec<T>> {
-    let garbled = |error: serde_json::Error| consort_dist::Error::Transport {
-        rank: collective.rank(),
-        cause: error.into(),
-    };
-    let messages = collective.all_gather(&serde_json::to_vec(message).map_err(garbled)?)?;
-    messages.iter().map(|bytes| Ok(serde_json::from_slice(bytes).map_err(garbled)?)).collect()
+    let messages = collective.all_gather(&encode(collective, message)?)?;
+    messages.iter().map(|bytes| decode(collective, bytes)).collect()
+}
+
+/// Rank 0's message.
+pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
+    collective: &dyn Collective,
+    message: &T,
+) -> Result<T> {
+    decode(collective, &collective.broadcast(0, &encode(collective, message)?)?)
+}
+
+fn encode(collective: &dyn Collective, message: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(message).map_err(|error| garbled(collective, error))
+}
+
+fn decode<T: DeserializeOwned>(collective: &dyn Collective, bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| garbled(collective, error))
+}
+
+fn garbled(collective: &dyn Collective, error: serde_json::Error) -> Error {
+    consort_dist::Error::Transport { rank: collective.rank(), cause: error.into() }.into()
 }
 
 /// A float that travels as its bits, since JSON has no NaN.

@@ -6,8 +6,10 @@
 //!
 //! ```
 //! use candle_core::{Device, Var};
-//! use consort_ops::{Parameters, Tape};
-//! use consort_train::{Batches, Loss, Settings, Share, StepBatches, Task, TaskResult, Trainer};
+//! use consort_ops::Parameters;
+//! use consort_train::{
+//!     Batches, Loss, Pass, Settings, Share, StepBatches, Task, TaskResult, Trainer,
+//! };
 //!
 //! /// Moves one number towards 3.
 //! struct Guess(Parameters, Var);
@@ -23,9 +25,9 @@
 //!         Ok(Box::new(share.steps.map(|step| Ok(StepBatches::new(vec![3.0], step)))))
 //!     }
 //!
-//!     fn loss(&self, tape: &Tape, target: &f64) -> TaskResult<Loss> {
+//!     fn loss(&self, pass: &Pass, target: &f64) -> TaskResult<Loss> {
 //!         let error = (self.1.as_tensor() - *target)?.sqr()?;
-//!         Ok(Loss::mean_of(tape.trace(&error)?, 1))
+//!         Ok(Loss::mean_of(pass.trace(&error)?, 1))
 //!     }
 //! }
 //!
@@ -43,12 +45,17 @@
 mod accumulator;
 mod agreement;
 mod average;
+mod buckets;
 mod buffers;
+mod changes;
 mod checkpoint;
 mod clip;
 mod error;
 mod exchange;
+mod fault;
 mod log;
+mod loss;
+mod objective;
 mod observer;
 mod optimizer;
 mod patterns;
@@ -61,6 +68,7 @@ mod settings;
 mod task;
 mod tensorboard;
 mod terminal;
+mod times;
 mod trainer;
 mod validation;
 
@@ -69,13 +77,17 @@ pub use average::{EmaSettings, MovingAverage};
 pub use checkpoint::{Best, Checkpoint, CheckpointStore, Progress};
 pub use clip::Clip;
 pub use error::{Error, Result};
+pub use fault::Fault;
+pub use loss::Loss;
+pub use objective::Objective;
 pub use observer::{Event, Observer, StepRecord, Summary};
 pub use optimizer::{MuonScaling, Optimizer, OptimizerName, OptimizerSettings, ParameterGroup};
 pub use report::write_report;
 pub use schedule::{Constant, Plateau, Schedule, ScheduleName, ScheduleSettings};
 pub use seeded::SeededVarMap;
 pub use settings::{CheckpointSettings, Precision, RunSettings, Settings, ValidationSettings};
-pub use task::{Batches, Criterion, Loss, Metrics, Share, StepBatches, Task, TaskResult};
+pub use task::{Batches, Criterion, Metrics, Pass, Share, StepBatches, Task, TaskResult};
 pub use terminal::Terminal;
+pub use times::Times;
 pub use trainer::Trainer;
 pub use validation::{ValidationRecord, validate};

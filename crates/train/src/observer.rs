@@ -1,10 +1,10 @@
 //! What a run reports as it goes.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::Serialize;
 
-use crate::{Best, ValidationRecord};
+use crate::{Best, Fault, Metrics, Times, ValidationRecord};
 
 /// Something that follows a run. Observers are called on rank 0 only, and cannot reach the others.
 pub trait Observer {
@@ -31,7 +31,7 @@ pub enum Event {
         steps: u64,
     },
     /// A step has ended.
-    Step(StepRecord),
+    Step(Box<StepRecord>),
     /// A validation item is about to be scored.
     #[non_exhaustive]
     Validating {
@@ -50,12 +50,16 @@ pub enum Event {
     },
     /// A checkpoint is safely in this folder.
     Saved(PathBuf),
+    /// Training is over for now, however it ended, and this is where its time went.
+    Ended(Times),
     /// The run is complete.
     Finished(Summary),
 }
 
 /// One step. It serialises as its line of `metrics.jsonl`, with `null` for what is not finite.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+///
+/// With several objectives, the loss, the rate and the norm are those of the last that ran.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(tag = "event", rename = "step")]
 #[non_exhaustive]
 pub struct StepRecord {
@@ -75,12 +79,23 @@ pub struct StepRecord {
     pub batch: String,
     /// The examples in the global batch.
     pub examples: usize,
+    /// Their length together, if the task tells it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audio_secs: Option<f64>,
+    /// The loss's named terms.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub terms: Metrics,
+    /// The `loss`, `lr` and `grad_norm` of each named objective.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub objectives: BTreeMap<String, Metrics>,
+    /// Where the time since the step before went.
+    pub time: Times,
     /// Whether it was not finite, and so left the weights alone.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
-    /// The ranks whose own loss was not finite.
+    /// Why: the first thing that went bad on each rank where something did.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub non_finite_ranks: Vec<usize>,
+    pub faults: Vec<Fault>,
 }
 
 /// How a run ended.
@@ -91,6 +106,8 @@ pub struct Summary {
     pub steps: u64,
     /// How many of them this call did; none if the run was already finished.
     pub new_steps: u64,
+    /// Whether `train.early_stop` has ended it before `train.steps`.
+    pub has_stopped_early: bool,
     /// The best validation, if any had a finite score.
     pub best: Option<Best>,
     /// The folder of the best checkpoint.

@@ -4,6 +4,8 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, BufRead, BufReader, Write},
     path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
@@ -16,6 +18,7 @@ use crate::{
 };
 
 const LOCK: &str = ".lock";
+const LOCK_WAIT: Duration = Duration::from_secs(2);
 
 /// The sole right to write a run folder.
 pub(crate) struct RunFiles {
@@ -41,6 +44,13 @@ impl RunFiles {
         }
         fs::create_dir_all(folder).map_err(unwritable)?;
         let lock = open(LOCK).map_err(unwritable)?;
+        // The processes of a run that was just killed take a moment to let go.
+        let began = Instant::now();
+        while matches!(lock.try_lock(), Err(TryLockError::WouldBlock))
+            && began.elapsed() < LOCK_WAIT
+        {
+            thread::sleep(LOCK_WAIT / 100);
+        }
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
@@ -76,13 +86,7 @@ impl RunFiles {
         self.logged(written)
     }
 
-    /// To be called before a checkpoint is saved, so that the log never lags behind one.
-    pub(crate) fn sync(&self) -> Result<()> {
-        self.logged(self.metrics.sync_data())
-    }
-
     /// Hands over the clips of the validation at `step`, after its line has been logged.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the loop does not ask a task for clips"))]
     pub(crate) fn clips(&self, step: u64, clips: Vec<Clip>) {
         if let Some(report) = &self.report {
             report.clips(step, clips);

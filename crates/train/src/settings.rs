@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     EmaSettings, OptimizerSettings, Result, ScheduleSettings,
-    ranges::{self, COUNT},
+    ranges::{self, COUNT, NOT_NEGATIVE},
 };
 
 /// Declares a section: a struct that refuses unknown keys, with each default beside its field.
@@ -56,6 +56,10 @@ section! {
         precision: Precision = Precision::F32,
         /// How many steps in a row may be skipped as not finite before the run stops.
         max_skipped: u64 = 10,
+        /// After how many validations in a row without a new best the run ends; 0 for never.
+        early_stop: u64 = 0,
+        /// Patterns, such as `encoder.*`, of the parameters that are not updated.
+        freeze: Vec<String> = Vec::new(),
     }
 }
 
@@ -75,6 +79,8 @@ section! {
         every: u64 = 1000,
         /// Whether to validate before the first step as well.
         at_start: bool = false,
+        /// The score to go by, such as `ema/sdr`. Unset, it is the task's own criterion.
+        metric: Option<String> = None,
     }
 }
 
@@ -83,8 +89,12 @@ section! {
     CheckpointSettings {
         /// The steps from one checkpoint to the next. The last step and each new best have one.
         every: u64 = 1000,
+        /// The minutes after which there is one in any case; 0 for no limit.
+        minutes: f64 = 30.0,
         /// How many of the latest checkpoints are kept, beside the best.
         keep: usize = 2,
+        /// How many of the best are kept.
+        keep_best: usize = 1,
     }
 }
 
@@ -101,6 +111,8 @@ impl Settings {
             ("validation.every", validation.every as f64, COUNT),
             ("checkpoint.every", checkpoint.every as f64, COUNT),
             ("checkpoint.keep", checkpoint.keep as f64, COUNT),
+            ("checkpoint.keep_best", checkpoint.keep_best as f64, COUNT),
+            ("checkpoint.minutes", checkpoint.minutes, NOT_NEGATIVE),
         ])
     }
 }

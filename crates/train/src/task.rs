@@ -1,8 +1,15 @@
 //! What the loop needs to know about the thing that it trains.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{
+    collections::BTreeMap,
+    ops::{Deref, RangeInclusive},
+};
 
-use consort_ops::{Parameters, Tape, Traced};
+use candle_core::Tensor;
+use consort_dist::Background;
+use consort_ops::{Parameters, Tape};
+
+use crate::{Clip, Loss};
 
 /// A result whose error is the task's own.
 pub type TaskResult<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -27,8 +34,44 @@ pub trait Task {
     /// iterator began: that is what makes a resumed run equal an unbroken one.
     fn batches(&self, share: Share) -> TaskResult<Batches<'_, Self::Batch>>;
 
-    /// One forward pass. Ordinary Candle code can end with `tape.trace(&loss)`.
-    fn loss(&self, tape: &Tape, batch: &Self::Batch) -> TaskResult<Loss>;
+    /// One forward pass. Ordinary Candle code can end with `pass.trace(&loss)`.
+    ///
+    /// It must depend on the weights, the batch and `pass` alone: the passes of a step that is not
+    /// finite are run again, to find the cause.
+    fn loss(&self, pass: &Pass, batch: &Self::Batch) -> TaskResult<Loss>;
+
+    /// Patterns, such as `encoder.*`, of the parameters that are never updated.
+    fn frozen(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Patterns of the parameters that the loss need not reach. Any other that gets no gradient in
+    /// the first steps is an error.
+    fn optional(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// A micro-batch's tensors by name, to be searched if its step is not finite.
+    fn inputs(&self, _batch: &Self::Batch) -> Vec<(String, Tensor)> {
+        Vec::new()
+    }
+
+    /// Where each example of a micro-batch is from, for the log of such a step.
+    fn examples(&self, _batch: &Self::Batch) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Facts about the training data by name, such as each file's length. The ranks must agree on
+    /// them, and a resumed run shows those that have changed.
+    fn data_facts(&self) -> BTreeMap<String, String> {
+        BTreeMap::new()
+    }
+
+    /// A way to ask what the loader is reading, for the report of a stall. It is fetched after
+    /// [`Task::batches`].
+    fn loading(&self) -> Option<Background> {
+        None
+    }
 
     /// How many items the validation set has; with none, the run is not validated.
     fn validation_items(&self) -> usize {
@@ -38,6 +81,11 @@ pub trait Task {
     /// How long an item takes to score, in any unit, so that the ranks get equal shares.
     fn validation_cost(&self, _item: usize) -> u64 {
         1
+    }
+
+    /// What an item is called in the list of the worst.
+    fn validation_name(&self, item: usize) -> String {
+        format!("item {item}")
     }
 
     /// Identifies the validation set. If a resumed run has another, its best is chosen anew.
@@ -53,6 +101,30 @@ pub trait Task {
     /// The score that picks the best checkpoint and drives the schedule.
     fn criterion(&self) -> Criterion {
         Criterion::Lowest("loss".to_owned())
+    }
+
+    /// Short sounds for the report and TensorBoard, made on rank 0 after each validation.
+    fn clips(&self) -> TaskResult<Vec<Clip>> {
+        Ok(Vec::new())
+    }
+}
+
+/// One forward pass: its tape, which it dereferences to, and what it is for.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Pass<'a> {
+    /// The step, from 1.
+    pub step: u64,
+    /// The name of the [`Objective`](crate::Objective); empty if the trainer was given none.
+    pub objective: &'a str,
+    pub(crate) tape: Tape,
+}
+
+impl Deref for Pass<'_> {
+    type Target = Tape;
+
+    fn deref(&self) -> &Tape {
+        &self.tape
     }
 }
 
@@ -73,35 +145,18 @@ pub struct Share {
 pub struct StepBatches<B> {
     pub(crate) micro_batches: Vec<B>,
     pub(crate) fingerprint: u64,
+    pub(crate) audio_secs: Option<f64>,
 }
 
 impl<B> StepBatches<B> {
     /// `fingerprint` identifies the whole global batch, and is logged so that runs can be compared.
     pub fn new(micro_batches: Vec<B>, fingerprint: u64) -> Self {
-        Self { micro_batches, fingerprint }
-    }
-}
-
-/// A micro-batch's loss with its weight, so that micro-batches of any sizes add up to the exact
-/// mean of the global batch.
-#[derive(Debug)]
-pub struct Loss {
-    pub(crate) value: Traced,
-    /// What turns `value` into a sum.
-    pub(crate) factor: f64,
-    pub(crate) weight: f64,
-    pub(crate) examples: usize,
-}
-
-impl Loss {
-    /// A loss that is a mean over `examples` examples of equal weight.
-    pub fn mean_of(mean: Traced, examples: usize) -> Self {
-        Self { value: mean, factor: examples as f64, weight: examples as f64, examples }
+        Self { micro_batches, fingerprint, audio_secs: None }
     }
 
-    /// A loss that is a sum of `weight` terms, such as valid frames, from `examples` examples.
-    pub fn sum_of(sum: Traced, weight: f64, examples: usize) -> Self {
-        Self { value: sum, factor: 1.0, weight, examples }
+    /// Tells the length of all their examples, so that speed can be shown in hours of audio.
+    pub fn with_audio_secs(self, audio_secs: f64) -> Self {
+        Self { audio_secs: Some(audio_secs), ..self }
     }
 }
 
@@ -119,6 +174,14 @@ impl Criterion {
     pub fn metric(&self) -> &str {
         let (Self::Highest(metric) | Self::Lowest(metric)) = self;
         metric
+    }
+
+    /// The same end of another metric.
+    pub(crate) fn of_metric(&self, metric: &str) -> Self {
+        match self {
+            Self::Highest(_) => Self::Highest(metric.to_owned()),
+            Self::Lowest(_) => Self::Lowest(metric.to_owned()),
+        }
     }
 
     /// `score`, turned so that higher is better.

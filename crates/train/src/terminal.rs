@@ -7,7 +7,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{Event, Observer, StepRecord, ValidationRecord};
+use crate::{Event, Observer, StepRecord, Times, ValidationRecord};
 
 /// The time between progress lines when there is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -24,6 +24,8 @@ pub struct Terminal {
     last_line: Option<Instant>,
     loss: Option<f64>,
     step_seconds: Option<f64>,
+    examples: Option<f64>,
+    audio_secs: Option<f64>,
 }
 
 impl Terminal {
@@ -54,22 +56,31 @@ impl Terminal {
         let StepRecord { step, lr, .. } = *record;
         if record.skipped {
             let (loss, norm) = (record.loss, record.grad_norm);
-            let ranks = record.non_finite_ranks.iter().map(|rank| format!(", from rank {rank}"));
-            let ranks: String = ranks.collect();
+            let faults: String = record.faults.iter().map(|fault| format!("\n{fault}")).collect();
             self.line(&format!(
-                "warning: step {step} skipped: loss {loss}, gradient norm {norm}{ranks}"
+                "warning: step {step} skipped: loss {loss}, gradient norm {norm}{faults}"
             ));
         } else {
             smooth(&mut self.loss, record.loss);
         }
-        let speed = record.examples as f64 / smooth(&mut self.step_seconds, record.seconds);
+        let seconds = smooth(&mut self.step_seconds, record.seconds);
+        let examples = smooth(&mut self.examples, record.examples as f64);
+        let audio_secs = record.audio_secs.map(|secs| smooth(&mut self.audio_secs, secs));
         // By the clock, so that validation and saving count too.
         let began = || (Instant::now() - Duration::from_secs_f64(record.seconds), step - 1);
         let (since, steps_before) = *self.start.get_or_insert_with(began);
         let pace = since.elapsed().as_secs_f64() / (step - steps_before) as f64;
-        let left = clock(pace * (self.steps - step) as f64);
+        let (steps_left, speed) = ((self.steps - step) as f64, examples / seconds);
+        let (left, examples_left) = (clock(pace * steps_left), examples * steps_left);
+        let (audio_speed, audio_left) = audio_secs.map_or_else(Default::default, |secs| {
+            let hours_left = secs * steps_left / 3600.0;
+            (format!(", {:.1} audio h/h", secs / seconds), format!(", {hours_left:.2} audio h"))
+        });
         let loss = significant(self.loss.unwrap_or(f64::NAN));
-        let status = format!("loss {loss}  lr {lr:.2e}  {speed:.1} examples/s  {left} left");
+        let status = format!(
+            "loss {loss}  lr {lr:.2e}  {speed:.1} examples/s{audio_speed}  \
+             {left} left ({examples_left:.0} examples{audio_left})"
+        );
 
         if let Some(bar) = &self.bar {
             bar.set_position(step);
@@ -90,6 +101,14 @@ impl Terminal {
             self.line("warning: a score that is not finite never counts as the best");
         }
     }
+
+    fn end(&mut self, times: &Times) {
+        self.bar.take().iter().for_each(ProgressBar::finish_and_clear);
+        let total: f64 = times.by_name().map(|(_, secs)| secs).sum();
+        let shares =
+            times.by_name().map(|(name, secs)| format!("{name} {:.1}%", 100.0 * secs / total));
+        self.line(&format!("time: {}; {}", clock(total), Vec::from_iter(shares).join(", ")));
+    }
 }
 
 impl Observer for Terminal {
@@ -102,8 +121,8 @@ impl Observer for Terminal {
                 self.bar.iter().for_each(|bar| bar.set_message(message.clone()));
             }
             Event::Validated { record, is_best } => self.validated(record, *is_best),
-            Event::Saved(_) => {}
-            Event::Finished(_) => self.bar.take().iter().for_each(ProgressBar::finish_and_clear),
+            Event::Ended(times) => self.end(times),
+            Event::Saved(_) | Event::Finished(_) => {}
         }
     }
 }

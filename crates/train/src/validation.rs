@@ -21,6 +21,9 @@ pub struct ValidationRecord {
     pub items: usize,
     /// The mean of each metric over the items that have it. One NaN makes it NaN.
     pub metrics: Metrics,
+    /// Each item's own scores.
+    #[serde(skip)]
+    pub by_item: Vec<Metrics>,
 }
 
 /// Deals items of these `costs` to the ranks and averages their scores. The sums run in the order of
@@ -37,15 +40,18 @@ pub fn validate(
         own.push((item, scores.map(|(name, value)| (name, Float::new(value))).collect()));
     }
     let by_item: BTreeMap<_, _> = gather(collective, &own)?.into_iter().flatten().collect();
+    let numbers = |scores: BTreeMap<String, Float>| {
+        scores.into_iter().map(|(name, value)| (name, value.get())).collect::<Metrics>()
+    };
+    let by_item: Vec<Metrics> = by_item.into_values().map(numbers).collect();
 
-    let items = by_item.len();
     let mut by_name = BTreeMap::<String, Vec<f64>>::new();
-    for (name, value) in by_item.into_values().flatten() {
-        by_name.entry(name).or_default().push(value.get());
+    for (name, value) in by_item.iter().flatten() {
+        by_name.entry(name.clone()).or_default().push(*value);
     }
     let mean = |values: Vec<f64>| values.iter().sum::<f64>() / values.len() as f64;
     let metrics = by_name.into_iter().map(|(name, values)| (name, mean(values))).collect();
-    Ok(ValidationRecord { step, items, metrics })
+    Ok(ValidationRecord { step, items: by_item.len(), metrics, by_item })
 }
 
 /// One rank's items, in order, when each from the dearest down goes to the rank that has least.

@@ -147,3 +147,50 @@ fn a_run_that_diverges_fails_with_status_1_and_saves_no_nan() {
     assert_eq!(project.run("separate run song.wav --out stems").status, Some(1));
     assert!(!project.path("stems/song/low.wav").exists());
 }
+
+#[test]
+fn the_moving_average_is_scored_and_exported_beside_the_weights() {
+    let project = Project::new();
+    project.succeed(&format!("{TRAIN} --set ema.decay=0.8 --set validation.every=6"));
+    let logged = project.log("run").pop().unwrap()["metrics"].clone();
+    assert_ne!(logged["sdr"], logged["ema/sdr"]);
+    for (flag, metric, file) in [("", "sdr", "out/raw.safetensors"), ("--ema", "ema/sdr", "ema.ckpt")] {
+        project.succeed(&format!("export run {flag} --out {file}"));
+        for weights in [format!("run {flag}"), format!("{file} --config tiny.yaml")] {
+            let printed = project.succeed(&format!("validate {weights} --valid valid --json")).stdout;
+            let record: serde_json::Value = serde_json::from_str(&printed).unwrap();
+            assert_eq!(record["metrics"]["sdr"], logged[metric], "{weights}");
+        }
+    }
+    project.is_refused("export ema.ckpt --ema --out x.ckpt", &["no moving average", "ema.decay"]);
+    project.is_refused("export run --out run/checkpoints/step-6/model.safetensors", &["within a"]);
+}
+
+#[test]
+fn a_step_is_replayed_with_its_examples_as_audio() {
+    let project = Project::new();
+    project.succeed(&format!("{TRAIN} --set augmentations.enable=true --set augmentations.loudness=true"));
+    let printed = project.succeed("replay run --step 5 --json").stdout;
+    let replay: serde_json::Value = serde_json::from_str(&printed).unwrap();
+    for field in ["loss", "batch", "grad_norm"] {
+        assert!(!replay["logged"][field].is_null() && replay["replayed"][field] == replay["logged"][field]);
+    }
+    let origin = replay["examples"][1][1].as_str().unwrap();
+    assert!(origin.contains("/low.wav at 0.") && origin.contains("gain"), "{origin}");
+    let [mixture, low, high] = ["mixture", "low", "high"].map(|name| {
+        let file = hound::WavReader::open(project.path(&format!("run/replay/step-5/2/{name}.wav")));
+        file.unwrap().into_samples().collect::<Result<Vec<f32>, _>>().unwrap()
+    });
+    assert_eq!(mixture, Vec::from_iter(low.iter().zip(high).map(|(low, high)| low + high)));
+    let printed = project.succeed("replay run --step 900 --out far").stdout;
+    assert!(printed.contains("far/2") && printed.contains("not run again"), "{printed}");
+}
+
+#[test]
+fn changed_data_is_shown_on_resuming() {
+    let project = Project::new();
+    project.succeed(TRAIN);
+    std::fs::rename(project.path("train/two"), project.path("train/other")).unwrap();
+    let shown = project.succeed(&format!("{TRAIN} --set train.steps=7")).stderr;
+    assert!(shown.contains("song two was 0.375 s and is now absent"), "{shown}");
+}

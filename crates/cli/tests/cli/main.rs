@@ -6,3 +6,5 @@ mod commands;
 mod devices;
 mod project;
 mod report;
+#[cfg(unix)]
+mod survival;

@@ -65,10 +65,13 @@ impl Project {
 
     /// Writes a file whose header is sound, with a NaN at frame 900.
     pub(crate) fn write_nan(&self, name: &str) {
+        self.write_floats(name, |frame| if frame == 900 { f32::NAN } else { 0.1 });
+    }
+
+    pub(crate) fn write_floats(&self, name: &str, sample: impl Fn(usize) -> f32) {
         let sample_format = SampleFormat::Float;
         let spec = WavSpec { channels: 1, sample_rate: 8000, bits_per_sample: 32, sample_format };
         let mut writer = WavWriter::create(self.path(name), spec).unwrap();
-        let sample = |frame| if frame == 900 { f32::NAN } else { 0.1 };
         (0..3001).for_each(|frame| writer.write_sample(sample(frame)).unwrap());
         writer.finalize().unwrap();
     }
@@ -78,10 +81,14 @@ impl Project {
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    pub(crate) fn run(&self, line: &str) -> Outcome {
+    pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_consort"));
         command.args(line.split_whitespace()).current_dir(self.0.path()).env_clear();
-        let output = command.output().unwrap();
+        command
+    }
+
+    pub(crate) fn run(&self, line: &str) -> Outcome {
+        let output = self.command(line).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Outcome {
             status: output.status.code(),

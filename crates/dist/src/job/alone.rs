@@ -26,7 +26,9 @@ pub(super) fn run(
     thread::scope(|scope| {
         let (_is_running, running) = channel();
         let watcher = thread::Builder::new().name("watch".into());
-        watcher.spawn_scoped(scope, move || alone.watch(settings, &running)).map_err(Error::Launch)?;
+        watcher
+            .spawn_scoped(scope, move || alone.watch(settings, &running))
+            .map_err(Error::Launch)?;
         job(alone).map_err(Error::Job)
     })
 }

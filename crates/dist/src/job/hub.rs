@@ -24,9 +24,11 @@ thread_local! {
     pub(super) static IS_HUB: Cell<bool> = const { Cell::new(false) };
 }
 
+/// A rank's next report with its payload, or `None` once its socket has closed.
+type Incoming = (usize, Option<(Report, Vec<u8>)>);
+
 pub(super) struct Hub {
-    /// A rank's next report with its payload, or `None` once its socket has closed.
-    incoming: Receiver<(usize, Option<(Report, Vec<u8>)>)>,
+    incoming: Receiver<Incoming>,
     outgoing: Vec<Sender<Arc<Vec<u8>>>>,
 }
 

@@ -116,7 +116,10 @@ impl Link {
         Ok(())
     }
 
-    pub(super) fn fault(&self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+    pub(super) fn fault(
+        &self,
+        cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Error {
         Error::Transport { rank: self.rank, cause: cause.into() }
     }
 
@@ -137,7 +140,9 @@ impl Link {
         self.has_returned.store(true, Ordering::SeqCst);
         // A launcher kills every rank when one fails, so rank 0 gets time to say why.
         let began = Instant::now();
-        while self.is_told_by_rank_0() && began.elapsed() < 2 * TIME_TO_RETURN && self.beat().is_ok()
+        while self.is_told_by_rank_0()
+            && began.elapsed() < 2 * TIME_TO_RETURN
+            && self.beat().is_ok()
         {
             thread::sleep(PULSE / 10);
         }

@@ -46,9 +46,10 @@ pub(super) fn run(settings: &Settings) -> Result<()> {
     let outcome = Hub::new(sockets)?.run(settings, ending, || signals.received());
     outcome.map_err(|failure| match signals.received() {
         // The job was not listening for it.
-        Some(signal) if fatal_signal == Some(signal.0) => {
-            Error::Job(Failure { signal: Some(signal), ..Failure::new(format!("ended by {signal}")) })
-        }
+        Some(signal) if fatal_signal == Some(signal.0) => Error::Job(Failure {
+            signal: Some(signal),
+            ..Failure::new(format!("ended by {signal}"))
+        }),
         _ => Error::Job(failure),
     })
 }

@@ -199,8 +199,11 @@ impl Watch {
         }
         let (payloads, is_last) =
             (waiting.iter().map(|call| call.2), call.operation == Operation::Finish);
-        let reply =
-            if call.operation == Operation::Sum { frames([&*sum(payloads)]) } else { frames(payloads) };
+        let reply = if call.operation == Operation::Sum {
+            frames([&*sum(payloads)])
+        } else {
+            frames(payloads)
+        };
         for rank in &mut self.ranks {
             rank.state = if is_last { State::Finished } else { State::Working };
             rank.move_on();

@@ -74,7 +74,8 @@ impl Test {
         command.args(words).args([thread::current().name().unwrap(), "--exact"]);
         command.args(["--include-ignored", "--nocapture"]);
         command.env(FOLDER_VARIABLE, self.0.path());
-        let [stdout, stderr] = ["stdout", "stderr"].map(|name| append_to(&self.0.path().join(name)));
+        let [stdout, stderr] =
+            ["stdout", "stderr"].map(|name| append_to(&self.0.path().join(name)));
         command.stdout(stdout).stderr(stderr);
         command
     }
@@ -85,10 +86,12 @@ impl Test {
         let read = |name: &str| fs::read_to_string(self.0.path().join(name)).ok();
         let stderr = read("stderr").unwrap();
         for rank in 0..ranks {
-            let pid = read(&format!("pid-{rank}")).unwrap_or_else(|| panic!("{:?} {stderr}", read("error")));
+            let pid = read(&format!("pid-{rank}"))
+                .unwrap_or_else(|| panic!("{:?} {stderr}", read("error")));
             // An orphan is a zombie until the system's first process collects it.
             let is_alive = || {
-                fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+                fs::read_to_string(format!("/proc/{pid}/stat"))
+                    .is_ok_and(|stat| !stat.contains(") Z "))
             };
             let mut polls = (0..3000).inspect(|_| thread::sleep(Duration::from_millis(10)));
             assert!(polls.any(|_| !is_alive()), "rank {rank} was left behind");

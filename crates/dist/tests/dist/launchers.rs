@@ -30,7 +30,10 @@ fn start(test: &Test, rank: usize, world_size: usize, port: u16) -> Child {
 
 /// Three ranks go to a barrier at step 4, but `culprit` does something else first. If that stops
 /// it, it is killed once the others have ended, as its launcher would do.
-fn with_stray(culprit: usize, stray: impl FnOnce(&dyn Collective) -> Result<(), Failure>) -> Ending {
+fn with_stray(
+    culprit: usize,
+    stray: impl FnOnce(&dyn Collective) -> Result<(), Failure>,
+) -> Ending {
     let mut settings = Settings::default();
     settings.timeout = 5.0;
     let test = Test::begin(&settings, |world| {

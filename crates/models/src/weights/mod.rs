@@ -1,10 +1,16 @@
-//! Reading weight files: safetensors, and PyTorch's checkpoints without running anything in them.
+//! Weight files: safetensors, and PyTorch's checkpoints without running anything in them.
 
 mod pickle;
 mod state_dict;
 mod torch_archive;
+mod writing;
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::{self, BufWriter, Read},
+    path::Path,
+};
 
 use candle_core::Device;
 use consort_ops::Weights;
@@ -22,6 +28,26 @@ type Fault = String;
 pub fn read_weights(path: impl AsRef<Path>) -> Result<Weights> {
     let path = path.as_ref();
     read(path).map_err(|problem| Error::WeightFile { path: path.to_owned(), problem })
+}
+
+/// Writes safetensors if `path` ends in `.safetensors`, and otherwise a bare state dict that
+/// `torch.load` reads. The file is replaced whole or not at all.
+pub fn write_weights(path: impl AsRef<Path>, weights: &Weights) -> io::Result<()> {
+    let (path, unfinished) = (path.as_ref(), path.as_ref().with_added_extension("unfinished"));
+    let write = || {
+        let file = File::create(&unfinished)?;
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors")) {
+            let tensors = HashMap::from_iter(weights.clone());
+            candle_core::safetensors::save(&tensors, &unfinished).map_err(io::Error::other)?;
+            // safetensors replaces the file with one that only its owner may read.
+            fs::set_permissions(&unfinished, file.metadata()?.permissions())?;
+        } else {
+            writing::write_torch(BufWriter::new(file), weights)?;
+        }
+        File::options().append(true).open(&unfinished)?.sync_all()?;
+        fs::rename(&unfinished, path)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&unfinished)))
 }
 
 fn read(path: &Path) -> Result<Weights, Fault> {

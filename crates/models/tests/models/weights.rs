@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 use consort_models::read_weights;
 use zip::{ZipArchive, ZipWriter, write::SimpleFileOptions};
 
@@ -104,4 +104,21 @@ fn a_garbled_pickle_never_panics() {
     }
     // Some changes fall in parts that are passed over, so the files did reach the parser.
     assert!((100..1000).contains(&refused), "{refused}");
+}
+
+#[test]
+fn written_weights_read_back_in_both_formats() {
+    let grid = Tensor::arange(0f32, 6.0, &Device::Cpu).unwrap().reshape((2, 3)).unwrap();
+    let count = Tensor::new(7i64, &Device::Cpu).unwrap();
+    let weights = [("größe.weight", grid.t().unwrap()), ("count", count)];
+    let weights = weights.map(|(name, tensor)| (name.to_owned(), tensor)).into();
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["model.ckpt", "model.safetensors"] {
+        consort_models::write_weights(folder.path().join(name), &weights).unwrap();
+        let read = read_weights(folder.path().join(name)).unwrap();
+        let rows = read["größe.weight"].to_vec2::<f32>().unwrap();
+        assert_eq!(rows, [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]);
+        assert_eq!((read.len(), read["count"].to_scalar::<i64>().unwrap()), (2, 7));
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
 }

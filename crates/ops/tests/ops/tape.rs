@@ -43,7 +43,7 @@ fn passes_start_from_nothing_and_add_up_only_when_asked() -> Result<()> {
     let (used, unused) = (scalar(3.0), scalar(1.0));
     let pass = || Tape::recording().trace(&used)?.map(Tensor::sqr)?.backward();
     let mut total = pass()?;
-    total.accumulate(pass()?)?;
+    total.add(used.id(), pass()?.take(&used).unwrap())?;
     assert_eq!(elements(&total.take(&used).unwrap()), [12.0]);
     assert_eq!(elements(&pass()?.take(&used).unwrap()), [6.0]);
     assert!(total.take(&unused).is_none());
@@ -66,5 +66,22 @@ fn misuse_is_an_error_and_never_a_silent_zero() -> Result<()> {
     for (error, expected) in errors.iter().zip(expected) {
         assert!(error.to_string().contains(expected), "{error}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_gradient_is_handed_over_once_and_as_soon_as_it_is_complete() -> Result<()> {
+    let (shared, late, frozen) = (scalar(3.0), scalar(5.0), scalar(2.0));
+    let tape = Tape::recording_for([&shared, &late]);
+    let early = tape.trace(&shared)?.mul(&tape.trace(&frozen)?)?;
+    let loss = early.mul(&tape.trace(&late)?)?.mul(&tape.trace(&shared)?)?;
+    assert_eq!(loss.gradient_order(), [late.id(), shared.id()]);
+
+    let mut handed = Vec::new();
+    loss.backward_each(&loss.detach().ones_like()?, |variable, gradient| {
+        handed.push((variable, elements(&gradient)[0]));
+        Ok(())
+    })?;
+    assert_eq!(handed, [(late.id(), 18.0), (shared.id(), 60.0)]);
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! Training examples: chunks of stems, augmented and summed.
 
+use std::sync::Arc;
+
 use consort_augment::{ChannelSwap, Loudness, Mixup, Pipeline, Polarity, Reverse, Transform};
-use consort_data::{Dataset, Key, Source, StemOptions, TrainingSongs};
+use consort_data::{Chunk, Dataset, Key, Sampler, Source, StemOptions, TrainingSongs};
 use ndarray::{Array2, Array3, Axis};
 
 use super::{Augmentations, Config, Effects, Mixing, config::ALL_STEMS};
@@ -11,6 +13,8 @@ use crate::{Error, Result, config::nearest};
 pub(super) struct Example {
     pub(super) mixture: Array2<f32>,
     pub(super) targets: Array3<f32>,
+    /// Each stem's file and offset, and the augmentations that were drawn for it.
+    pub(super) origin: String,
 }
 
 pub(super) struct Mixtures {
@@ -65,18 +69,32 @@ impl Mixtures {
         })
     }
 
+    pub(super) fn sampler(&self, config: &Config) -> Result<Arc<dyn Sampler>> {
+        let Config { trainer, batch, .. } = config;
+        Ok(self.songs.sampler(trainer.train.seed, batch.global, batch.micro_size())?)
+    }
+
     /// A stem from a random song and place, perhaps blended with others of its kind.
-    fn random_stem(&self, index: usize, key: Key) -> Result<Array2<f32>> {
-        let chunk = |key: Key| {
-            let mut chunk = self.songs.random_chunk(index, key)?.audio;
-            transform(&self.stems[index].effects, key.stage("effects"), &mut chunk).map(|()| chunk)
+    fn random_stem(&self, index: usize, key: Key, story: &mut Vec<String>) -> Result<Array2<f32>> {
+        let mut chunk = |key: Key| {
+            self.stems[index].with_effects(self.songs.random_chunk(index, key)?, key, story)
         };
         let mut audio = chunk(key)?;
         if let Some(mixup) = &self.mixup {
             let (key, draw) = (key.stage("mixup"), mixup.draw(key.stage("mixup").value()));
             let extras = (0..draw.extra_chunks()).map(|extra| chunk(key.index(extra)));
             mixup.apply(&draw, &mut audio, &extras.collect::<Result<Vec<_>>>()?)?;
+            story.push(format!("{draw:?}"));
         }
+        Ok(audio)
+    }
+}
+
+impl Stem {
+    fn with_effects(&self, chunk: Chunk, key: Key, story: &mut Vec<String>) -> Result<Array2<f32>> {
+        let Chunk { mut audio, origin, .. } = chunk;
+        let draw = transform(&self.effects, key.stage("effects"), &mut audio)?;
+        story.push(format!("{origin} {draw:?}"));
         Ok(audio)
     }
 }
@@ -90,19 +108,19 @@ impl Dataset for Mixtures {
             Mixing::Aligned => self.songs.aligned_chunks(key)?.stems.into_iter(),
             Mixing::Random => Vec::new().into_iter(),
         };
-        let mut chunks = Vec::new();
+        let (mut chunks, mut stories) = (Vec::new(), Vec::new());
         for (index, stem) in self.stems.iter().enumerate() {
-            let key = key.stage("stem").stage(&stem.name);
-            let mut audio = match aligned.next().flatten().map(|chunk| chunk.audio) {
-                Some(mut audio) => {
-                    transform(&stem.effects, key.stage("effects"), &mut audio).map(|()| audio)?
-                }
-                None => self.random_stem(index, key)?,
+            let (key, mut story) = (key.stage("stem").stage(&stem.name), Vec::new());
+            let mut audio = match aligned.next().flatten() {
+                Some(chunk) => stem.with_effects(chunk, key, &mut story)?,
+                None => self.random_stem(index, key, &mut story)?,
             };
             if let Some(loudness) = &self.loudness {
-                transform(loudness, key.stage("loudness"), &mut audio)?;
+                story
+                    .push(format!("{:?}", transform(loudness, key.stage("loudness"), &mut audio)?));
             }
             chunks.push(audio);
+            stories.push(format!("{}: {}", stem.name, story.join(", ")));
         }
 
         let mixture = chunks[1..].iter().fold(chunks[0].clone(), |sum, chunk| sum + chunk);
@@ -110,12 +128,14 @@ impl Dataset for Mixtures {
         let targets: Vec<_> = targets.map(|(_, chunk)| chunk.view()).collect();
         let targets =
             ndarray::stack(Axis(0), &targets).map_err(|error| Error::Failed(error.to_string()))?;
-        Ok(Example { mixture, targets })
+        Ok(Example { mixture, targets, origin: stories.join("; ") })
     }
 }
 
-fn transform(transform: &impl Transform, key: Key, audio: &mut Array2<f32>) -> Result<()> {
-    Ok(transform.apply(&transform.draw(key.value()), audio)?)
+fn transform<T: Transform>(transform: &T, key: Key, audio: &mut Array2<f32>) -> Result<T::Draw> {
+    let draw = transform.draw(key.value());
+    transform.apply(&draw, audio)?;
+    Ok(draw)
 }
 
 /// A stem's own probabilities come before those for all stems, and reach no other stem.

@@ -6,7 +6,9 @@ mod dataset;
 mod files;
 mod model;
 mod preparation;
+mod replay;
 mod scoring;
+mod task;
 mod training;
 
 pub use config::{
@@ -15,5 +17,6 @@ pub use config::{
 };
 pub use files::separate_files;
 pub use model::Model;
+pub use replay::{Replay, ReplayOptions, replay};
 pub use scoring::validate;
 pub use training::train;

@@ -87,9 +87,8 @@ fn stems_in(folder: &Path) -> Result<Vec<String>> {
     }
 }
 
-/// Tells each setting that differs from the checkpoint's, and refuses those that its weights
-/// depend on.
-pub(super) fn compare(checkpoint: &Checkpoint, config: &str) -> Result<()> {
+/// Refuses a change to the settings that the checkpoint's weights depend on.
+pub(super) fn check_same_model(checkpoint: &Checkpoint, config: &str) -> Result<()> {
     let values = |layer: Layer| -> BTreeMap<String, String> {
         layer.entries.into_iter().map(|entry| (entry.key, entry.value.to_string())).collect()
     };
@@ -98,8 +97,7 @@ pub(super) fn compare(checkpoint: &Checkpoint, config: &str) -> Result<()> {
         values(Layer::toml(Kind::Given, "config", config)?),
     );
     let keys: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
-    let changed =
-        keys.into_iter().filter(|key| !Layer::is_of_machine(key) && old.get(*key) != new.get(*key));
+    let changed = keys.into_iter().filter(|key| old.get(*key) != new.get(*key));
     let describe = |key: &&String| {
         let [old, new] =
             [&old, &new].map(|values| values.get(*key).map_or("unset", String::as_str));
@@ -110,7 +108,7 @@ pub(super) fn compare(checkpoint: &Checkpoint, config: &str) -> Result<()> {
             .iter()
             .any(|start| key.starts_with(start))
     };
-    let (fatal, harmless): (Vec<_>, Vec<_>) = changed.partition(shapes_weights);
+    let fatal: Vec<_> = changed.filter(shapes_weights).collect();
     if !fatal.is_empty() {
         let (path, changes) =
             (checkpoint.path().display(), Vec::from_iter(fatal.iter().map(describe)));
@@ -120,8 +118,5 @@ pub(super) fn compare(checkpoint: &Checkpoint, config: &str) -> Result<()> {
              Use the run's own config.toml, or train into another --out."
         )));
     }
-    harmless
-        .iter()
-        .for_each(|key| tracing::info!("changed since the last checkpoint: {}", describe(key)));
     Ok(())
 }

@@ -2,13 +2,14 @@
 
 use consort_data::{Key, Song, ValidationSongs};
 use consort_dist::{Collective, Solo};
-use consort_train::{Metrics, ValidationRecord};
-use ndarray::{Array2, Zip};
+use consort_train::{Clip, Metrics, ValidationRecord};
+use ndarray::{Array2, Zip, s};
 
 use super::{Config, Model};
 use crate::{Error, Result};
 
 pub(super) const SDR: &str = "sdr";
+const CLIP_SECS: usize = 6;
 
 /// Scores `model` on the songs of `data.valid`. `on_song` hears each song's name and scores.
 pub fn validate(
@@ -80,6 +81,21 @@ impl Scorer {
 
     fn read(&self, model: &Model, song: usize) -> Result<Song> {
         Ok(self.songs.read(song, model.format_at(self.songs.format(song).sample_rate))?)
+    }
+
+    /// The middle of the first song, and the stems that the model makes of it.
+    pub(super) fn clips(&self, model: &Model) -> Result<Vec<Clip>> {
+        let (format, song) = (model.config().audio.format(), self.songs.name(0));
+        let whole = self.songs.read(0, format)?.mixture;
+        let len = whole.ncols().min(CLIP_SECS * format.sample_rate as usize);
+        let mixture = whole.slice(s![.., (whole.ncols() - len) / 2..]).slice_move(s![.., ..len]);
+        let stems = model.separate(mixture)?;
+        let names = model.config().targets().iter().map(String::as_str);
+        let all = std::iter::once(("mixture", mixture.view())).chain(names.zip(stems.outer_iter()));
+        Ok(Vec::from_iter(all.map(|(name, audio)| {
+            let channels = audio.outer_iter().map(|channel| channel.to_vec()).collect();
+            Clip::new(format!("{song}/{name}"), format.sample_rate, channels)
+        })))
     }
 
     /// The SDR of each stem of one song, and their mean, at the song's own sample rate.

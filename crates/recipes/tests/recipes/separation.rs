@@ -56,7 +56,7 @@ fn train(config: &Config, run: &Path) -> Vec<StepRecord> {
     let job = || {
         let mut collect = |event: &Event| {
             if let Event::Step(record) = event {
-                steps.push(record.clone());
+                steps.push(StepRecord::clone(record));
             }
         };
         separation::train(config, run, None, &Solo, &mut collect)

@@ -58,7 +58,15 @@ impl Manifest {
 
     pub(super) fn verify(&self, folder: &Path) -> Result<()> {
         let verify = |file| self.compare(folder, file, checksum_of_file(&folder.join(file)));
-        [super::CONFIG, super::MODEL, super::OPTIMIZER].into_iter().try_for_each(verify)
+        let average = self.lists(super::AVERAGE).then_some(super::AVERAGE);
+        [super::CONFIG, super::MODEL, super::OPTIMIZER]
+            .into_iter()
+            .chain(average)
+            .try_for_each(verify)
+    }
+
+    pub(super) fn lists(&self, file: &str) -> bool {
+        self.xxh3.contains_key(file)
     }
 
     fn compare(&self, folder: &Path, file: &str, found: io::Result<String>) -> Result<()> {

@@ -1,24 +1,27 @@
 //! One checkpoint: a folder of safetensors and JSON, with a format version and checksums.
 
 mod manifest;
+mod saver;
 mod store;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fs, io,
     path::{Path, PathBuf},
 };
 
-use candle_core::Device;
-use consort_ops::Weights;
+use candle_core::{Device, Tensor};
+use consort_ops::{Parameters, Weights, sum_of_squares};
 use serde::{Deserialize, Serialize};
 
 use self::manifest::Manifest;
+pub(crate) use self::saver::Saver;
 pub use self::store::CheckpointStore;
 use crate::{Error, Result};
 
 const MODEL: &str = "model.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
+const AVERAGE: &str = "average.safetensors";
 const PROGRESS: &str = "progress.json";
 pub(crate) const CONFIG: &str = "config.toml";
 
@@ -28,21 +31,25 @@ pub(crate) const CONFIG: &str = "config.toml";
 pub struct Progress {
     /// The steps that are done. It is also the position in the data.
     pub step: u64,
-    /// The best validation so far.
-    pub best: Option<Best>,
-    /// Identifies the metric and the validation set that `best` was chosen by.
+    /// The best validations so far, from the very best down. Their checkpoints are kept.
+    pub bests: Vec<Best>,
+    /// How many regular validations in a row have not been the best.
+    pub validations_since_best: u64,
+    /// Identifies the metric and the validation set that `bests` were chosen by.
     pub scoring: String,
     /// The steps that were the best on earlier validation sets. Their checkpoints are kept.
     pub former_bests: Vec<u64>,
-    /// Whether this step's validation failed, and so is the first thing to do on resuming.
+    /// Whether this step's validation was cut short, and so is the first thing to do on resuming.
     pub owes_validation: bool,
     /// How many of the latest steps were skipped as not finite.
     pub skipped_in_a_row: u64,
-    /// The schedule's state.
-    pub schedule: serde_json::Value,
+    /// The state of each objective's schedule, by its name.
+    pub schedules: BTreeMap<String, serde_json::Value>,
+    /// What the task said of its data.
+    pub data_facts: BTreeMap<String, String>,
 }
 
-/// A run's best validation. Its score is finite.
+/// One of a run's best validations. Its score is finite.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Best {
@@ -103,6 +110,11 @@ impl Checkpoint {
         self.tensors(OPTIMIZER)
     }
 
+    /// The moving average of the weights, on the CPU, if the run keeps one.
+    pub fn average(&self) -> Result<Option<Weights>> {
+        self.manifest.lists(AVERAGE).then(|| self.tensors(AVERAGE)).transpose()
+    }
+
     fn tensors(&self, file: &str) -> Result<Weights> {
         let bytes = self.manifest.read_file(&self.path, file)?;
         let tensors = candle_core::safetensors::load_buffer(&bytes, &Device::Cpu);
@@ -114,25 +126,57 @@ impl Checkpoint {
     }
 }
 
-/// Fills an empty folder, and returns once the files are on disk.
-fn write(
-    folder: &Path,
-    progress: &Progress,
-    weights: Weights,
-    optimizer_state: Weights,
-    config: &str,
-) -> io::Result<()> {
-    fs::write(folder.join(CONFIG), config)?;
-    fs::write(folder.join(PROGRESS), serde_json::to_vec_pretty(progress)?)?;
-    let permissions = fs::metadata(folder.join(CONFIG))?.permissions();
-    for (file, tensors) in [(MODEL, weights), (OPTIMIZER, optimizer_state)] {
-        let path = folder.join(file);
-        candle_core::safetensors::save(&HashMap::from_iter(tensors), &path)
-            .map_err(io::Error::other)?;
-        // safetensors goes through a temporary file, which only its owner may read.
-        fs::set_permissions(path, permissions.clone())?;
+/// A checkpoint that is still to be written. It holds copies, so training can go on meanwhile.
+pub(crate) struct Snapshot {
+    progress: Progress,
+    config: String,
+    tensor_files: Vec<(&'static str, HashMap<String, Tensor>)>,
+}
+
+impl Snapshot {
+    /// Weights that are not finite are refused. An empty `average` is left out.
+    pub(crate) fn take(
+        progress: &Progress,
+        parameters: &Parameters,
+        optimizer_state: Weights,
+        average: Weights,
+        config: &str,
+    ) -> Result<Self> {
+        for parameter in parameters.iter() {
+            // A buffer may be a mask of infinities.
+            let squares = sum_of_squares(&parameter.var)?;
+            if squares.is_nan() || (squares.is_infinite() && parameter.is_trainable) {
+                let name = parameter.name.clone();
+                return Err(Error::NonFiniteWeight { name, step: progress.step });
+            }
+        }
+        let copy = |(name, tensor): (String, Tensor)| match tensor.device() {
+            Device::Cpu => Ok((name, tensor.copy()?)),
+            _ => Ok((name, tensor.to_device(&Device::Cpu)?)),
+        };
+        let average = (!average.is_empty()).then_some((AVERAGE, average));
+        let files = [(MODEL, parameters.weights()), (OPTIMIZER, optimizer_state)].into_iter();
+        let tensor_files = files.chain(average).map(|(file, tensors)| {
+            Ok((file, tensors.into_iter().map(copy).collect::<Result<_>>()?))
+        });
+        let tensor_files = tensor_files.collect::<Result<_>>()?;
+        Ok(Self { progress: progress.clone(), config: config.to_owned(), tensor_files })
     }
-    Manifest::seal(folder, &[CONFIG, PROGRESS, MODEL, OPTIMIZER])
+
+    /// Fills an empty folder, and returns once the files are on disk.
+    fn write(&self, folder: &Path) -> io::Result<()> {
+        fs::write(folder.join(CONFIG), &self.config)?;
+        fs::write(folder.join(PROGRESS), serde_json::to_vec_pretty(&self.progress)?)?;
+        let permissions = fs::metadata(folder.join(CONFIG))?.permissions();
+        for (file, tensors) in &self.tensor_files {
+            let path = folder.join(file);
+            candle_core::safetensors::save(tensors, &path).map_err(io::Error::other)?;
+            // safetensors goes through a temporary file, which only its owner may read.
+            fs::set_permissions(path, permissions.clone())?;
+        }
+        let files = self.tensor_files.iter().map(|(file, _)| *file).chain([CONFIG, PROGRESS]);
+        Manifest::seal(folder, &Vec::from_iter(files))
+    }
 }
 
 fn damaged(folder: &Path, file: &str, cause: impl std::fmt::Display) -> Error {

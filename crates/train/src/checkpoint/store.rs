@@ -6,9 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_ops::{Parameters, sum_of_squares};
+use consort_ops::{Parameters, Weights};
 
-use super::{Checkpoint, Progress};
+use super::{Checkpoint, Progress, Snapshot};
 use crate::{Error, Optimizer, Result};
 
 /// The folder `checkpoints` of a run, which holds one folder `step-N` for each checkpoint.
@@ -43,12 +43,21 @@ impl CheckpointStore {
     /// The checkpoint with the best score, or the newest if no validation had a finite one.
     pub fn best(&self) -> Result<Option<Checkpoint>> {
         let Some(newest) = self.newest()? else { return Ok(None) };
-        match &newest.progress.best {
+        match newest.progress.bests.first() {
             Some(best) => Checkpoint::open(self.path(best.step)).map(Some).map_err(|error| {
                 advise(error, &format!("it was the best; the latest is {}", newest.path.display()))
             }),
             None => Ok(Some(newest)),
         }
+    }
+
+    /// The newest whole checkpoint whose weights are from before `step`, if there is one.
+    pub(crate) fn before(&self, step: u64) -> Result<Option<Checkpoint>> {
+        let mut all =
+            self.steps()?.into_iter().rev().flat_map(|step| Checkpoint::open(self.path(step)));
+        // Skipped steps have changed nothing.
+        let is_before = |at: &Progress| at.step.saturating_sub(at.skipped_in_a_row) < step;
+        Ok(all.find(|found| is_before(&found.progress) && found.verify().is_ok()))
     }
 
     fn newest_that(&self, check: impl Fn(&Checkpoint) -> Result<()>) -> Result<Option<Checkpoint>> {
@@ -76,20 +85,17 @@ impl CheckpointStore {
         optimizer: &dyn Optimizer,
         config: &str,
     ) -> Result<PathBuf> {
-        for parameter in parameters.iter() {
-            // A buffer may be a mask of infinities.
-            let squares = sum_of_squares(&parameter.var)?;
-            if squares.is_nan() || (squares.is_infinite() && parameter.is_trainable) {
-                let name = parameter.name.clone();
-                return Err(Error::NonFiniteWeight { name, step: progress.step });
-            }
-        }
-        let (path, unfinished) = (self.path(progress.step), self.folder.join(".unfinished"));
-        let optimizer_state = optimizer.state()?;
+        let (state, no_average) = (optimizer.state()?, Weights::new());
+        self.write(&Snapshot::take(progress, parameters, state, no_average, config)?)
+    }
+
+    pub(super) fn write(&self, snapshot: &Snapshot) -> Result<PathBuf> {
+        let (path, unfinished) =
+            (self.path(snapshot.progress.step), self.folder.join(".unfinished"));
         let write = || {
             remove_if_there(&unfinished)?;
             fs::create_dir_all(&unfinished)?;
-            super::write(&unfinished, progress, parameters.weights(), optimizer_state, config)?;
+            snapshot.write(&unfinished)?;
             sync_folder(&unfinished)?;
             // An earlier one of this step stays on disk until the new one has its name.
             let replaced = path.with_extension("replaced");
@@ -112,7 +118,7 @@ impl CheckpointStore {
             doomed.remove(&step);
             if let Ok(Checkpoint { progress, .. }) = Checkpoint::open(self.path(step)) {
                 let bests =
-                    progress.best.iter().map(|best| &best.step).chain(&progress.former_bests);
+                    progress.bests.iter().map(|best| &best.step).chain(&progress.former_bests);
                 doomed = &doomed - &bests.copied().collect();
             }
         }

@@ -1,27 +1,34 @@
-//! The trainer's dealings with its run folder: taking up the last checkpoint, and saving.
+//! A run's dealings with its folder: taking up the last checkpoint, and saving what the ranks agree on.
 
-use super::Trainer;
-use crate::{Checkpoint, Criterion, Error, Event, Result, Task, run_files::RunFiles};
+use std::{error::Error as StdError, time::Instant};
 
-impl<T: Task> Trainer<'_, T> {
+use consort_ops::Weights;
+
+use super::run::Run;
+use crate::{
+    Checkpoint, Error, Event, Result, Task, agreement, changes, checkpoint::Snapshot,
+    run_files::RunFiles, times::Phase,
+};
+
+impl<T: Task> Run<'_, T> {
     /// Takes the run folder, and its last checkpoint if it has one.
     pub(super) fn open(&mut self) -> Result<()> {
         self.collective.announce(0, "opening the run folder");
         if self.collective.rank() == 0 {
             self.files = Some(RunFiles::claim(&self.folder)?);
-        } else {
-            self.observers.clear();
         }
-        if let Some(checkpoint) = self.store.last()? {
-            self.restore(&checkpoint)?;
+        let checkpoint = self.store.last()?;
+        checkpoint.iter().try_for_each(|checkpoint| self.restore(checkpoint))?;
+        self.progress.data_facts = self.task.data_facts();
+        if let Some(checkpoint) = checkpoint.filter(|_| self.files.is_some()) {
+            self.show_changes(&checkpoint)?;
         }
-        let has_work =
-            self.progress.step < self.settings.train.steps || self.progress.owes_validation;
-        if has_work {
-            self.review_best();
+        if self.progress.step < self.settings.train.steps || self.progress.owes_validation {
+            self.review_bests();
         }
-        // Every rank has read the folder before rank 0 changes it.
-        self.collective.barrier()?;
+        // This also shows that every rank has read the folder, before rank 0 changes it.
+        self.check_agreement(true)?;
+        let has_work = self.has_work();
         if let Some(files) = self.files.as_mut().filter(|_| has_work) {
             self.store.set_aside_after(self.progress.step)?;
             files.begin(&self.config, self.saved_step.map(|_| &self.progress))?;
@@ -29,62 +36,145 @@ impl<T: Task> Trainer<'_, T> {
         Ok(())
     }
 
-    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let path = checkpoint.path();
         let unusable = |problem| Error::UnusableCheckpoint { path: path.to_owned(), problem };
-        let parameters = self.task.parameters();
+        let (parameters, state) = (self.task.parameters(), checkpoint.optimizer_state()?);
         parameters.load(&checkpoint.weights()?).map_err(|error| unusable(error.to_string()))?;
-        let optimizer = self.optimizer.as_mut().expect("`run` has built it");
-        optimizer.restore(parameters, &checkpoint.optimizer_state()?)?;
         self.progress = checkpoint.progress().clone();
         self.saved_step = Some(self.progress.step);
-        let restored = self.schedule.restore(&self.progress.schedule);
-        restored.map_err(|error| unusable(format!("it is of another schedule ({error})")))
+        for trainee in &mut self.trainees {
+            trainee.restore(parameters, &state).map_err(|error| unusable(error.to_string()))?;
+            let saved = self.progress.schedules.get(&trainee.name).unwrap_or_default();
+            let restored = trainee.schedule.restore(saved);
+            restored.map_err(|error| unusable(format!("it is of another schedule ({error})")))?;
+        }
+        let Some(average) = &mut self.average else { return Ok(()) };
+        average.restore(&checkpoint.average()?.unwrap_or_default())
     }
 
-    /// Gives up a best score that new ones cannot be compared with, or whose weights are gone.
-    fn review_best(&mut self) {
-        let (items, fingerprint) =
-            (self.task.validation_items(), self.task.validation_fingerprint());
-        let criterion = self.task.criterion();
-        let end = if matches!(criterion, Criterion::Highest(_)) { "highest" } else { "lowest" };
-        let scoring = format!("{end} {} of {items} items, {fingerprint:016x}", criterion.metric());
-        let has_changed =
-            std::mem::replace(&mut self.progress.scoring, scoring) != self.progress.scoring;
-        if has_changed {
-            self.schedule.forget_scores();
+    fn show_changes(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let [old, new] =
+            [&checkpoint.config()?, &self.config].map(|text| changes::settings_of(text));
+        for change in changes::between(&old, &new) {
+            tracing::info!("changed since the last checkpoint: {change}");
         }
-        let Some(step) = self.progress.best.as_ref().map(|best| best.step) else { return };
-        let path = self.store.path(step);
-        if has_changed {
-            let kept = format!("the best so far stays in {}", path.display());
-            tracing::warn!("the validation set has changed, so a best is chosen anew; {kept}");
-            self.progress.former_bests.push(step);
-            self.progress.best = None;
-        } else if let Err(error @ Error::DamagedCheckpoint { .. }) =
-            Checkpoint::open(path).and_then(|best| best.verify())
+        if old.get("train.steps") != new.get("train.steps")
+            && self.trainees.iter().any(|trainee| trainee.follows_run_length)
         {
-            tracing::warn!("the best {error}; a best is chosen anew");
-            self.progress.best = None;
+            tracing::warn!("the schedule is stretched to the new train.steps, so the rate jumps");
         }
+        let changes =
+            changes::between(&checkpoint.progress().data_facts, &self.progress.data_facts);
+        if !changes.is_empty() {
+            tracing::warn!(
+                "the data has changed since the last checkpoint, so later steps draw other examples \
+                 than they would have:\n  {}",
+                changes.join("\n  ")
+            );
+        }
+        Ok(())
     }
 
-    /// Saves the state after the last step, unless that is already done. It waits for no other rank.
-    pub(super) fn save(&mut self) -> Result<()> {
-        let step = self.progress.step;
-        self.progress.schedule = self.schedule.state();
-        if let Some(files) = self.files.as_ref().filter(|_| self.saved_step != Some(step)) {
-            self.collective.announce(step, "saving");
-            files.sync()?;
-            let parameters = self.task.parameters();
-            let optimizer = self.optimizer.as_ref().expect("`run` has built it");
-            let path = self.store.save(&self.progress, parameters, optimizer, &self.config)?;
-            if self.progress.skipped_in_a_row == 0 {
-                self.store.prune(self.settings.checkpoint.keep)?;
-            }
-            self.emit(Event::Saved(path));
+    pub(super) fn check_agreement(&mut self, is_at_start: bool) -> Result<()> {
+        if self.collective.world_size() == 1 {
+            return Ok(());
         }
-        self.saved_step = Some(step);
+        self.stopwatch.lap(Phase::Other);
+        let step = self.progress.step;
+        let mut facts = vec![
+            ("Consort's version".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
+            ("the step read from the run folder".to_owned(), step.to_string()),
+            ("the validation set".to_owned(), self.progress.scoring.clone()),
+        ];
+        if is_at_start {
+            facts.extend(changes::settings_of(&self.config));
+            facts.extend(self.progress.data_facts.clone());
+        }
+        let rates = self.trainees.iter().map(|trainee| trainee.lr(step + 1).to_string());
+        facts.extend(rates.map(|lr| ("the learning rate".to_owned(), lr)));
+        agreement::check(self.collective, step, facts, self.task.parameters())?;
+        self.stopwatch.lap(Phase::Communication);
         Ok(())
+    }
+
+    /// Begins to save the state after the last step, unless that is already done.
+    pub(super) fn checkpoint(&mut self) -> Result<()> {
+        let step = self.progress.step;
+        if self.saved_step == Some(step) {
+            return Ok(());
+        }
+        self.check_agreement(false)?;
+        self.stopwatch.lap(Phase::Other);
+        if self.files.is_some() {
+            self.collect_save(true)?;
+            let mut state = Weights::new();
+            for trainee in &self.trainees {
+                self.progress.schedules.insert(trainee.name.clone(), trainee.schedule.state());
+                state.extend(trainee.state()?);
+            }
+            let average =
+                self.average.as_ref().map(|average| average.weights()).unwrap_or_default();
+            let snapshot = Snapshot::take(
+                &self.progress,
+                self.task.parameters(),
+                state,
+                average,
+                &self.config,
+            )?;
+            // After a skipped step, the earlier ones may be the last that are of any use.
+            let keep =
+                (self.progress.skipped_in_a_row == 0).then_some(self.settings.checkpoint.keep);
+            self.saver.start(&self.folder, snapshot, keep)?;
+        }
+        (self.saved_step, self.saved_at) = (Some(step), Instant::now());
+        self.stopwatch.lap(Phase::Saving);
+        Ok(())
+    }
+
+    /// Learns how the last save has ended, if it has or this is to wait for it.
+    pub(super) fn collect_save(&mut self, should_wait: bool) -> Result<()> {
+        if should_wait {
+            self.collective.announce(self.progress.step, "saving");
+        } else if self.saver.is_writing() {
+            return Ok(());
+        }
+        self.saver.collect()?.into_iter().for_each(|path| self.emit(Event::Saved(path)));
+        Ok(())
+    }
+
+    /// Returns on every rank once the last checkpoint is on disk.
+    pub(super) fn finish_saving(&mut self) -> Result<()> {
+        self.collect_save(true)?;
+        self.collective.barrier()?;
+        self.stopwatch.lap(Phase::Saving);
+        Ok(())
+    }
+
+    /// Keeps the steps so far, when all ranks know that the run cannot go on.
+    pub(super) fn save_and_fail<Never>(&mut self, error: Error) -> Result<Never> {
+        self.save_for_good()?;
+        Err(error)
+    }
+
+    /// The same when the task has failed on some rank. That one returns, to say why; the others
+    /// wait here for the end of the job.
+    pub(super) fn fail_with_task<Never>(
+        &mut self,
+        own: Option<Box<dyn StdError + Send + Sync>>,
+    ) -> Result<Never> {
+        self.save_for_good()?;
+        if own.is_none() {
+            self.collective.barrier()?;
+        }
+        Err(Error::Task(own.unwrap_or_else(|| "the task has failed on another rank".into())))
+    }
+
+    fn save_for_good(&mut self) -> Result<()> {
+        self.collective.announce(self.progress.step, "stopping");
+        if self.progress.step > 0 {
+            self.checkpoint()?;
+        }
+        self.finish_saving()
     }
 }

@@ -1,5 +1,7 @@
 //! What is not finite reaches neither the weights nor the choice of the best.
 
+use std::fs;
+
 use consort_train::{CheckpointStore, Error, Trainer};
 use serde_json::{Value, json};
 use tempfile::tempdir;
@@ -16,11 +18,13 @@ fn a_nan_loss_changes_no_weight_buffer_or_optimizer_state() {
 
     assert_eq!((task.weight(), task.total_input()), (clean.weight(), clean.total_input()));
     let [clean_state, state] = [(&clean_run, 2), (&run, 3)].map(|(run, step)| {
-        std::fs::read(CheckpointStore::of_run(run.path()).path(step).join("optimizer.safetensors"))
+        fs::read(CheckpointStore::of_run(run.path()).path(step).join("optimizer.safetensors"))
             .unwrap()
     });
     assert_eq!(state, clean_state);
     assert_eq!(logged(run.path(), "step", "/skipped"), [Value::Null, Value::Null, json!(true)]);
+    let fault = json!([{"rank": 0, "tensor": "the input `features`", "examples": ["row 0"]}]);
+    assert_eq!(logged(run.path(), "step", "/faults")[2], fault);
 }
 
 #[test]
@@ -29,19 +33,26 @@ fn only_skips_in_a_row_stop_a_run() {
     let (mut settings, run) = (settings(20, 4), tempdir().unwrap());
     settings.train.max_skipped = 3;
     let error = task.train(&settings, run.path()).unwrap_err();
-    assert!(matches!(error, Error::Diverged { step: 9, count: 3 }), "{error}");
+    assert!(matches!(error, Error::Diverged { step: 9, count: 3, .. }), "{error}");
     assert!(!error.is_bad_input() && task.weight().iter().all(|weight| weight.is_finite()));
 }
 
 #[test]
 fn a_run_that_has_diverged_keeps_its_healthy_checkpoints_and_does_not_finish() {
-    for steps in [7, 30] {
+    for (steps, saved) in
+        [(7, ["step-2", "step-4", "step-7"]), (30, ["step-14", "step-2", "step-4"])]
+    {
         let (task, run) = (Regression::new(), tempdir().unwrap());
         let task =
             task.with(|task| (task.steps_with_nan, task.validation_items) = ((5..30).collect(), 0));
         let error = task.train(&settings(steps, 2), run.path()).unwrap_err();
         assert!(matches!(error, Error::Diverged { .. }), "{error}");
-        assert_eq!(checkpoint_names(run.path()), ["step-2", "step-4"]);
+        assert_eq!(checkpoint_names(run.path()), saved);
+        let weights =
+            |step| CheckpointStore::of_run(run.path()).path(step).join("model.safetensors");
+        assert_eq!(fs::read(weights(4)).unwrap(), fs::read(weights(steps.min(14))).unwrap());
+        let again = task.train(&settings(steps, 2), run.path());
+        assert!(matches!(again, Err(Error::Diverged { .. })), "{again:?}");
     }
 }
 
@@ -52,6 +63,7 @@ fn a_buffer_that_overflows_skips_its_step() {
     task.train(&settings(3, 3), run.path()).unwrap();
     assert!(task.total_input().is_finite());
     assert_eq!(logged(run.path(), "step", "/skipped"), [Value::Null, json!(true), Value::Null]);
+    assert_eq!(logged(run.path(), "step", "/faults/0/tensor")[1], "the buffer `total_input`");
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! Tests of the loop and its pieces, on a small regression task.
 
 mod checkpoints;
+mod control;
 mod counterparts;
 mod faults;
+mod gradients;
 mod optimizers;
 mod ranks;
 mod regression;

@@ -49,7 +49,7 @@ pub(crate) fn step_towards(
     }
     let mut accumulator = Accumulator::new();
     accumulator.add(Loss::mean_of(Tape::recording().trace(&loss).unwrap(), 1)).unwrap();
-    let reduced = accumulator.reduce(parameters, &Solo, None).unwrap();
+    let reduced = accumulator.reduce(None, parameters, &Solo, None).unwrap();
     optimizer.step(reduced.gradients.unwrap(), lr).unwrap();
 }
 

@@ -17,7 +17,7 @@ use tempfile::tempdir;
 use crate::regression::{Regression, assert_close, logged, numbers, settings};
 
 /// A channel to and from each rank. One that ends closes its own, so that no other waits for it.
-struct Threads {
+pub(crate) struct Threads {
     rank: usize,
     outgoing: Vec<Sender<Vec<u8>>>,
     incoming: Vec<Mutex<Receiver<Vec<u8>>>>,
@@ -81,7 +81,10 @@ fn train(world_size: usize, steps: u64, run: &Path) -> Vec<Vec<f32>> {
     on_each_rank(world_size, train_rank)
 }
 
-fn on_each_rank<T: Send>(world_size: usize, job: impl Fn(Threads) -> T + Sync) -> Vec<T> {
+pub(crate) fn on_each_rank<T: Send>(
+    world_size: usize,
+    job: impl Fn(Threads) -> T + Sync,
+) -> Vec<T> {
     thread::scope(|scope| {
         let ranks =
             Vec::from_iter(world(world_size).into_iter().map(|rank| scope.spawn(|| job(rank))));
@@ -92,7 +95,7 @@ fn on_each_rank<T: Send>(world_size: usize, job: impl Fn(Threads) -> T + Sync) -
 #[test]
 fn ranks_that_differ_all_stop_and_name_the_first_difference() {
     for (has_other_weight, expected) in
-        [(true, "on rank 2 the hash of weight"), (false, "`lr = 0.5`")]
+        [(true, "on rank 2 the hash of weight"), (false, "on rank 2 optimizer.lr is 0.5")]
     {
         let run = tempdir().unwrap();
         let errors = on_each_rank(3, |collective| {
@@ -118,7 +121,7 @@ fn any_number_of_ranks_gives_the_run_of_one() {
     let alone = tempdir().unwrap();
     let expected = train(1, 10, alone.path()).remove(0);
     assert_eq!(numbers(alone.path(), "step", "/lr")[5..7], [0.05, 0.025]);
-    assert_eq!(logged(alone.path(), "step", "/non_finite_ranks/0")[3], 0);
+    assert_eq!(logged(alone.path(), "step", "/faults/0/rank")[3], 0);
     // Six ranks are more than there are micro-batches.
     for (first, second) in [(2, 3), (6, 2)] {
         let run = tempdir().unwrap();
@@ -126,7 +129,7 @@ fn any_number_of_ranks_gives_the_run_of_one() {
         let weights = train(second, 10, run.path());
         assert!(weights.iter().all(|weight| *weight == weights[0]));
         assert_close(&weights[0], &expected);
-        for field in ["/step", "/lr", "/skipped", "/non_finite_ranks", "/examples"] {
+        for field in ["/step", "/lr", "/skipped", "/faults", "/examples"] {
             assert_eq!(logged(run.path(), "step", field), logged(alone.path(), "step", field));
         }
         assert_eq!(numbers(run.path(), "validation", "/items"), [59.0; 5]);

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use candle_core::{Device, Tensor, Var};
 use consort_ops::{Initializer, Parameters, Tape, linear};
 use consort_train::{
-    Batches, Criterion, Loss, Metrics, Result, Settings, Share, StepBatches, Summary, Task,
+    Batches, Criterion, Loss, Metrics, Pass, Result, Settings, Share, StepBatches, Summary, Task,
     TaskResult, Trainer,
 };
 use serde_json::Value;
@@ -74,7 +74,7 @@ impl Regression {
         Trainer::new(self, settings, folder).run()
     }
 
-    fn inputs(&self, step: u64, slots: std::ops::Range<usize>) -> candle_core::Result<Tensor> {
+    fn features(&self, step: u64, slots: std::ops::Range<usize>) -> candle_core::Result<Tensor> {
         let example = |slot: usize| {
             let mut random = fastrand::Rng::with_seed(step << 16 | slot as u64);
             let is_bad = slot == 0 && self.steps_with_nan.contains(&step);
@@ -104,20 +104,29 @@ impl Task for Regression {
             self.step.set(step);
             let own = (share.rank..self.split.len()).step_by(share.world_size).map(|index| {
                 let start = self.split[..index].iter().sum();
-                self.inputs(step, start..start + self.split[index])
+                self.features(step, start..start + self.split[index])
             });
             Ok(StepBatches::new(own.collect::<Result<_, _>>()?, step))
         })))
     }
 
-    fn loss(&self, tape: &Tape, inputs: &Tensor) -> TaskResult<Loss> {
+    fn loss(&self, pass: &Pass, inputs: &Tensor) -> TaskResult<Loss> {
         if self.failing_step == Some(self.step.get()) {
             return Err("the model broke".into());
         }
         let extra =
             if self.overflowing_step == Some(self.step.get()) { f64::INFINITY } else { 0.0 };
         self.total_input.set(&((self.total_input.detach() + inputs.sum_all()?)? + extra)?)?;
-        Ok(Loss::mean_of(self.error(tape, inputs)?, inputs.dim(0)?))
+        let error = self.error(pass, inputs)?;
+        Ok(Loss::mean_of(error.clone(), inputs.dim(0)?).with_term("error", &error.detach()))
+    }
+
+    fn inputs(&self, inputs: &Tensor) -> Vec<(String, Tensor)> {
+        vec![("features".into(), inputs.clone())]
+    }
+
+    fn examples(&self, inputs: &Tensor) -> Vec<String> {
+        (0..inputs.dims()[0]).map(|row| format!("row {row}")).collect()
     }
 
     fn validation_items(&self) -> usize {
@@ -128,7 +137,7 @@ impl Task for Regression {
         if self.step_without_validation_data == Some(self.step.get()) {
             return Err("the song went away".into());
         }
-        let error = self.error(&Tape::inference(), &self.inputs(0, item..item + 1)?)?;
+        let error = self.error(&Tape::inference(), &self.features(0, item..item + 1)?)?;
         let measured = -f64::from(error.detach().to_scalar::<f32>()?);
         let scripted = self.scripted_scores.get((self.step.get() as usize).wrapping_sub(1));
         let score = scripted.copied().unwrap_or(measured);

@@ -34,7 +34,7 @@ fn reduce(terms: &[([f32; 2], f64)], max_norm: Option<f64>) -> (Var, Reduced) {
             var.mul(&Tensor::new(gradient, &Device::Cpu).unwrap()).unwrap().sum_all().unwrap();
         accumulator.add(Loss::sum_of(Tape::recording().trace(&sum).unwrap(), *weight, 1)).unwrap();
     }
-    (var, accumulator.reduce(&parameters, &Solo, max_norm).unwrap())
+    (var, accumulator.reduce(None, &parameters, &Solo, max_norm).unwrap())
 }
 
 fn gradient_of(reduced: Reduced) -> Vec<f32> {

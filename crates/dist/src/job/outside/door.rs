@@ -46,7 +46,12 @@ impl Door {
     }
 
     /// A socket for each rank from 1; `None` for those that have not come by the deadline.
-    pub(super) fn admit(self, token: [u8; 16], world_size: usize, deadline: Instant) -> Vec<Option<Socket>> {
+    pub(super) fn admit(
+        self,
+        token: [u8; 16],
+        world_size: usize,
+        deadline: Instant,
+    ) -> Vec<Option<Socket>> {
         let mut ranks = Vec::from_iter((1..world_size).map(|_| None));
         let mut strangers = VecDeque::new();
         while ranks.iter().any(Option::is_none) && Instant::now() < deadline {
@@ -63,7 +68,9 @@ impl Door {
                         }
                     }
                     Ok(1..) => strangers.push_back(stream),
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => strangers.push_back(stream),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                        strangers.push_back(stream)
+                    }
                     _ => {}
                 }
             }

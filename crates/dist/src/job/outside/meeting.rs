@@ -81,7 +81,9 @@ impl<'a> Meeting<'a> {
         };
         loop {
             match attempt() {
-                Err(_) if Instant::now() < self.deadline => thread::sleep(Duration::from_millis(50)),
+                Err(_) if Instant::now() < self.deadline => {
+                    thread::sleep(Duration::from_millis(50))
+                }
                 Err(error) => {
                     let (rank, secs) = (self.place.rank, self.timeout_secs);
                     return Err(io::Error::other(format!(
@@ -136,7 +138,9 @@ impl<'a> Meeting<'a> {
         let ((_is_starting, starting), secs) = (channel::<()>(), self.timeout_secs);
         let late = format!("not every rank has started MPI after {secs} s (dist.timeout)");
         thread::Builder::new().spawn(move || {
-            if starting.recv_timeout(Duration::from_secs_f64(secs)) == Err(RecvTimeoutError::Timeout) {
+            if starting.recv_timeout(Duration::from_secs_f64(secs))
+                == Err(RecvTimeoutError::Timeout)
+            {
                 end_process(&Failure::new(late), true);
             }
         })?;

@@ -71,14 +71,17 @@ impl Place {
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, String> {
         let number = |name: &str| {
             let parse = |text: String| {
-                text.trim().parse::<usize>().map_err(|_| format!("{name} is `{text}`, not a number"))
+                text.trim()
+                    .parse::<usize>()
+                    .map_err(|_| format!("{name} is `{text}`, not a number"))
             };
             variable(name).map(parse).transpose()
         };
         let is_set = |name: &&str| variable(name).is_some();
         let found = LAUNCHERS.into_iter().find(|(_, names)| names[..2].iter().all(is_set));
         let Some((launcher, names)) = found else { return Ok(None) };
-        let [rank, world_size] = [number(names[0])?, number(names[1])?].map(Option::unwrap_or_default);
+        let [rank, world_size] =
+            [number(names[0])?, number(names[1])?].map(Option::unwrap_or_default);
         if world_size <= 1 {
             return Ok(None);
         } else if rank >= world_size {
@@ -109,7 +112,8 @@ impl Place {
             is_one_host,
             first_host,
             port: port.map_err(|_| "MASTER_PORT is above 65535")?,
-            has_store: variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|value| value == "True"),
+            has_store: variable("TORCHELASTIC_USE_AGENT_STORE")
+                .is_some_and(|value| value == "True"),
             suits_mpi: launcher != "torchrun" && ["PMI_RANK", "PMIX_RANK"].iter().any(is_set),
             job_name: Vec::from_iter(job_name.chain(variable("TORCHELASTIC_RUN_ID"))).join("."),
         }))
@@ -152,7 +156,10 @@ mod tests {
                 "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2".into(),
                 ("mpirun", 1, 2, None, Some(true), false),
             ),
-            ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1".into(), ("torchrun", 1, 2, None, Some(true), false)),
+            (
+                "RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1".into(),
+                ("torchrun", 1, 2, None, Some(true), false),
+            ),
         ];
         for (variables, expected) in cases {
             let Place { launcher, rank, world_size, local_rank, is_one_host, suits_mpi, .. } =
@@ -165,7 +172,8 @@ mod tests {
 
     #[test]
     fn a_batch_script_or_a_single_task_is_no_rank() {
-        for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=8", "PMI_RANK=0 PMI_SIZE=1", "RANK=high"] {
+        for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=8", "PMI_RANK=0 PMI_SIZE=1", "RANK=high"]
+        {
             assert_eq!(read(variables), Ok(None));
         }
         assert_eq!(read("RANK=2 WORLD_SIZE=2"), Err("RANK is 2, but WORLD_SIZE is 2".into()));

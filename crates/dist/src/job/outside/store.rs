@@ -16,7 +16,9 @@ const KEY: &[u8] = b"/consort/invitation";
 
 /// Returns once the store has the value.
 pub(super) fn set(mut store: TcpStream, value: &[u8]) -> io::Result<()> {
-    store.write_all(&[&VALIDATE[..], &[SET], &frames([KEY, value]), &[GET], &frames([KEY])].concat())?;
+    store.write_all(
+        &[&VALIDATE[..], &[SET], &frames([KEY, value]), &[GET], &frames([KEY])].concat(),
+    )?;
     read_frame(&mut store).map(drop)
 }
 

@@ -93,7 +93,8 @@ impl Carrier {
             Self::Mpi(_) => mpi::CHUNK_LEN,
             Self::Hub => HUB_CHUNK_LEN,
         };
-        let mut outputs = Vec::from_iter(inputs.iter().map(|input| Vec::with_capacity(input.len())));
+        let mut outputs =
+            Vec::from_iter(inputs.iter().map(|input| Vec::with_capacity(input.len())));
         for (owners, pieces) in chunks(inputs, chunk_len) {
             let from_hub: Vec<f32>;
             let mut sums = match self {

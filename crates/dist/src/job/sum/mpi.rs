@@ -87,7 +87,11 @@ impl Mpi {
 
     /// Joins the launcher's ranks, and gives all of them rank 0's `message`. It blocks until all
     /// have come, and must be the first call.
-    pub(in crate::job) fn start(&mut self, world_size: usize, message: &mut [u8]) -> Result<(), String> {
+    pub(in crate::job) fn start(
+        &mut self,
+        world_size: usize,
+        message: &mut [u8],
+    ) -> Result<(), String> {
         let (mpi, mut threading, mut size) = (&self.functions, 0, 0);
         // SAFETY: MPI takes null for the program's arguments, and writes one number to each pointer.
         unsafe {
@@ -119,7 +123,9 @@ impl Mpi {
         let check = |code| self.check(code).map_err(|error| link.fault(error));
         let (mpi, mut request) = (&self.functions, 0);
         // SAFETY: the buffer has that length, and nothing touches it until the sum is done.
-        check(unsafe { (mpi.MPI_Iallreduce)(IN_PLACE, start, len, FLOAT, SUM, COMM_WORLD, &mut request) })?;
+        check(unsafe {
+            (mpi.MPI_Iallreduce)(IN_PLACE, start, len, FLOAT, SUM, COMM_WORLD, &mut request)
+        })?;
         link.wait_until(|| {
             let mut is_done = 0;
             // SAFETY: the request is under way, and a null status is ignored.

@@ -77,7 +77,8 @@ pub(super) fn all_reduce(
 impl Communicator {
     fn join(link: &Link, device: &CudaDevice) -> Result<Self> {
         // This also makes the device current on this thread, which is how NCCL learns of it.
-        let stream = device.cuda_stream().context().new_stream().map_err(|error| link.fault(error))?;
+        let stream =
+            device.cuda_stream().context().new_stream().map_err(|error| link.fault(error))?;
         let own = (link.rank == 0).then(result::get_uniqueid).transpose();
         let own = own.map_err(|error| link.fault(describe("ncclGetUniqueId", &error)))?;
         let own = own.iter().flat_map(|id| id.internal.map(|byte| byte as u8));
@@ -104,7 +105,8 @@ impl Communicator {
         let len: usize = tensors.iter().map(Tensor::elem_count).sum();
         let (mut flat, mut start) = (self.device.alloc_zeros::<f32>(len.max(1))?, 0);
         for tensor in tensors.iter().filter(|tensor| tensor.elem_count() > 0) {
-            let dense = tensor.detach().to_device(&Device::Cuda(self.device.clone()))?.contiguous()?;
+            let dense =
+                tensor.detach().to_device(&Device::Cuda(self.device.clone()))?.contiguous()?;
             let (storage, layout) = dense.storage_and_layout();
             let Storage::Cuda(storage) = &*storage else { unreachable!("it was just put there") };
             let (from, len) = (layout.start_offset(), dense.elem_count());
@@ -158,7 +160,12 @@ impl Communicator {
     }
 
     /// NCCL takes no further call on a communicator until the last has left `ncclInProgress`.
-    fn complete(&self, link: &Link, call: &str, started: Result<NcclStatus, NcclError>) -> Result<()> {
+    fn complete(
+        &self,
+        link: &Link,
+        call: &str,
+        started: Result<NcclStatus, NcclError>,
+    ) -> Result<()> {
         started.map_err(|error| link.fault(describe(call, &error)))?;
         link.wait_until(|| self.is_idle(link, call))
     }

@@ -1,0 +1,172 @@
+//! Separation as a [`Task`] for the trainer.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use candle_core::Tensor;
+use consort_data::{LoadedStep, Loader, LoaderOptions, Monitor};
+use consort_dist::Background;
+use consort_ops::{Kernels, Parameters};
+use consort_train::{
+    Batches, Clip, Criterion, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult,
+};
+
+use super::{
+    Model,
+    dataset::{Example, Mixtures},
+    model::to_tensor,
+    scoring::{SDR, Scorer},
+};
+use crate::Result;
+
+/// Past this many songs, a checkpoint keeps only their number and a hash.
+const MAX_LISTED_SONGS: usize = 5000;
+
+pub(super) struct Separation {
+    pub(super) model: Model,
+    pub(super) mixtures: Arc<Mixtures>,
+    pub(super) scorer: Option<Scorer>,
+    monitor: Monitor,
+}
+
+pub(super) struct Batch {
+    mixtures: Tensor,
+    targets: Tensor,
+    origins: Vec<String>,
+}
+
+impl Batch {
+    fn of(examples: Vec<Example>) -> candle_core::Result<Self> {
+        let origins = examples.iter().map(|example| example.origin.clone()).collect();
+        let tensors =
+            |example: Example| Ok((to_tensor(example.mixture)?, to_tensor(example.targets)?));
+        let (mixtures, targets): (Vec<_>, Vec<_>) =
+            examples.into_iter().map(tensors).collect::<candle_core::Result<_>>()?;
+        let (mixtures, targets) = (Tensor::stack(&mixtures, 0)?, Tensor::stack(&targets, 0)?);
+        Ok(Self { mixtures, targets, origins })
+    }
+}
+
+impl Separation {
+    /// Opens the data of the model's config.
+    pub(super) fn open(model: Model) -> Result<Self> {
+        let (mixtures, scorer) = (Mixtures::open(model.config())?, Scorer::open(model.config())?);
+        Ok(Self { model, mixtures: Arc::new(mixtures), scorer, monitor: Monitor::new() })
+    }
+
+    fn chunk_secs(&self) -> f64 {
+        let audio = &self.model.config().audio;
+        audio.chunk_size as f64 / f64::from(audio.sample_rate)
+    }
+
+    pub(super) fn describe(&self, devices: usize) {
+        let (config, songs) = (self.model.config(), &self.mixtures.songs);
+        let millions = self.parameters().trainable_elements() as f64 / 1e6;
+        let (threads, kernels) = (rayon::current_num_threads(), Kernels::current());
+        tracing::info!(
+            "model: {millions:.2} million parameters, estimating {}",
+            config.targets().join(", ")
+        );
+        tracing::info!(
+            "data: {} songs ({:.1} min) to train on, {} to validate on",
+            songs.tracks().len(),
+            songs.duration_secs() / 60.0,
+            self.validation_items()
+        );
+        let (global, micro) = (config.batch.global, config.batch.micro_size());
+        let accumulation = global.div_ceil(micro).div_ceil(devices);
+        tracing::info!("devices: {devices} (CPU, {kernels} kernels), threads on each: {threads}");
+        tracing::info!("batch: global {global}, micro {micro}, accumulation {accumulation}");
+        let examples = config.trainer.train.steps.saturating_mul(global as u64);
+        let secs = self.chunk_secs();
+        let hours = examples as f64 * secs / 3600.0;
+        tracing::info!("examples: {examples} of {secs:.2} s, {hours:.2} hours of audio in all");
+        if self.scorer.is_none() {
+            tracing::warn!("without --valid there is no best checkpoint, and the rate never falls");
+        }
+    }
+}
+
+impl Task for Separation {
+    type Batch = Batch;
+
+    fn parameters(&self) -> &Parameters {
+        self.model.network().parameters()
+    }
+
+    fn batches(&self, share: Share) -> TaskResult<Batches<'_, Batch>> {
+        let sampler = self.mixtures.sampler(self.model.config())?;
+        let mut options = LoaderOptions::default();
+        // They sleep while they are ahead, so they take cores from the kernels only when needed.
+        options.workers = rayon::current_num_threads();
+        (options.rank, options.world_size) = (share.rank, share.world_size);
+        options.monitor = self.monitor.clone();
+        let loader = Loader::start(self.mixtures.clone(), sampler, share.steps, options)?;
+        Ok(Box::new(loader.map(|loaded| {
+            let LoadedStep { micro_batches, fingerprint, .. } = loaded?;
+            let secs = micro_batches.iter().flatten().count() as f64 * self.chunk_secs();
+            let batches = micro_batches.into_iter().map(Batch::of).collect::<Result<_, _>>()?;
+            Ok(StepBatches::new(batches, fingerprint).with_audio_secs(secs))
+        })))
+    }
+
+    fn loss(&self, pass: &Pass, batch: &Batch) -> TaskResult<Loss> {
+        let estimates = self.model.network().forward(&pass.trace(&batch.mixtures)?)?;
+        let mean = self.model.config().loss.function().mean(&estimates, &batch.targets)?;
+        Ok(Loss::mean_of(mean, batch.mixtures.dim(0)?))
+    }
+
+    fn inputs(&self, batch: &Batch) -> Vec<(String, Tensor)> {
+        vec![("mixture".into(), batch.mixtures.clone()), ("stems".into(), batch.targets.clone())]
+    }
+
+    fn examples(&self, batch: &Batch) -> Vec<String> {
+        batch.origins.clone()
+    }
+
+    fn data_facts(&self) -> BTreeMap<String, String> {
+        let (songs, rate) = (&self.mixtures.songs, self.model.config().audio.sample_rate);
+        let listed = Some(songs.tracks()).filter(|tracks| tracks.len() <= MAX_LISTED_SONGS);
+        let lengths = listed.into_iter().flatten().map(|track| {
+            let secs = track.frames() as f64 / f64::from(rate);
+            (format!("song {}", track.name()), format!("{secs:.3} s"))
+        });
+        let all = format!("{} songs (hash {:016x})", songs.tracks().len(), songs.fingerprint());
+        lengths.chain([("the training set".to_owned(), all)]).collect()
+    }
+
+    fn loading(&self) -> Option<Background> {
+        let monitor = self.monitor.clone();
+        Some(Arc::new(move || {
+            let files = monitor.activities().into_iter().filter_map(|activity| activity.file);
+            Vec::from_iter(files.map(|file| format!("reading {}", file.display()))).join(", ")
+        }))
+    }
+
+    fn validation_items(&self) -> usize {
+        self.scorer.as_ref().map_or(0, |scorer| scorer.songs.len())
+    }
+
+    fn validation_cost(&self, song: usize) -> u64 {
+        self.scorer.as_ref().map_or(0, |scorer| scorer.songs.frames(song))
+    }
+
+    fn validation_name(&self, song: usize) -> String {
+        self.scorer.as_ref().map_or("", |scorer| scorer.songs.name(song)).to_owned()
+    }
+
+    fn validation_fingerprint(&self) -> u64 {
+        self.scorer.as_ref().map_or(0, Scorer::fingerprint)
+    }
+
+    fn score(&self, song: usize) -> TaskResult<Metrics> {
+        Ok(self.scorer.as_ref().ok_or("there are no validation songs")?.score(&self.model, song)?)
+    }
+
+    fn criterion(&self) -> Criterion {
+        Criterion::Highest(SDR.to_owned())
+    }
+
+    fn clips(&self) -> TaskResult<Vec<Clip>> {
+        Ok(self.scorer.as_ref().map_or(Ok(Vec::new()), |scorer| scorer.clips(&self.model))?)
+    }
+}

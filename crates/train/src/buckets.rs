@@ -1,0 +1,134 @@
+//! Summing gradients over the ranks in buckets, while the backward pass still makes later ones.
+//!
+//! The buckets follow the order in which rank 0's tape will finish the gradients. That is known
+//! before its backward pass, so they never depend on timing or on earlier steps.
+
+use std::{
+    mem::take,
+    panic::resume_unwind,
+    sync::mpsc::{Receiver, channel},
+    thread,
+    time::{Duration, Instant},
+};
+
+use candle_core::Tensor;
+use consort_dist::Collective;
+use consort_ops::Parameter;
+
+use crate::{Result, exchange::broadcast};
+
+/// A bucket is sent once it has this many elements.
+const BUCKET_LEN: usize = 1 << 22;
+
+pub(crate) struct Sums {
+    /// One for each parameter. In a world of one, there is none for those that are unreached.
+    pub(crate) tensors: Vec<Option<Tensor>>,
+    /// The indices of the parameters that got no gradient on this rank, in order.
+    pub(crate) unreached: Vec<usize>,
+    /// The time from this rank's last gradient to its last sum.
+    pub(crate) waited: Duration,
+}
+
+type HandOver<'a> = &'a mut dyn FnMut(usize, Tensor) -> candle_core::Result<()>;
+
+/// `compute` hands over this rank's gradients, each at most once with its parameter's index, and
+/// mostly in `order`.
+pub(crate) fn sum_over_ranks(
+    parameters: &[&Parameter],
+    order: &[usize],
+    collective: &dyn Collective,
+    compute: impl FnOnce(HandOver) -> candle_core::Result<()>,
+) -> Result<Sums> {
+    let (mut tensors, mut is_reached) =
+        (vec![None; parameters.len()], vec![false; parameters.len()]);
+    let unreached = |is_reached: &[bool]| {
+        Vec::from_iter((0..parameters.len()).filter(|&index| !is_reached[index]))
+    };
+    if collective.world_size() == 1 {
+        compute(&mut |index, gradient| {
+            (tensors[index], is_reached[index]) = (Some(gradient), true);
+            Ok(())
+        })?;
+        return Ok(Sums { tensors, unreached: unreached(&is_reached), waited: Duration::ZERO });
+    }
+
+    thread::scope(|scope| {
+        let (sender, ready) = channel();
+        let summer = scope.spawn(move || sum_buckets(parameters, order, collective, &ready));
+        let (mut bucket, mut len) = (Vec::new(), 0);
+        let send = |bucket: Vec<(usize, Tensor)>| {
+            // A GPU may still be computing them, on a stream that only this thread can wait for.
+            bucket.last().map_or(Ok(()), |(_, gradient)| gradient.device().synchronize())?;
+            // If the other thread has failed, joining it tells why.
+            let _ = sender.send(bucket);
+            candle_core::Result::Ok(())
+        };
+        compute(&mut |index, gradient| {
+            (is_reached[index], len) = (true, len + gradient.elem_count());
+            bucket.push((index, gradient));
+            if len >= BUCKET_LEN {
+                len = 0;
+                send(take(&mut bucket))?;
+            }
+            Ok(())
+        })?;
+        let unreached = unreached(&is_reached);
+        for &index in &unreached {
+            bucket.push((index, parameters[index].var.zeros_like()?));
+        }
+        send(bucket)?;
+        drop(sender);
+        let began = Instant::now();
+        let tensors = summer.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+        Ok(Sums { tensors, unreached, waited: began.elapsed() })
+    })
+}
+
+/// It ends early if the gradients stop coming, which the thread that makes them has a reason for.
+fn sum_buckets(
+    parameters: &[&Parameter],
+    order: &[usize],
+    collective: &dyn Collective,
+    ready: &Receiver<Vec<(usize, Tensor)>>,
+) -> Result<Vec<Option<Tensor>>> {
+    let lens = Vec::from_iter(parameters.iter().map(|parameter| parameter.var.elem_count()));
+    let mut tensors = vec![None; parameters.len()];
+    for bucket in plan(&lens, &broadcast(collective, &order.to_vec())?) {
+        while bucket.iter().any(|&index| tensors[index].is_none()) {
+            let Ok(gradients) = ready.recv() else { return Ok(tensors) };
+            gradients.into_iter().for_each(|(index, gradient)| tensors[index] = Some(gradient));
+        }
+        let mut sums = Vec::from_iter(bucket.iter().filter_map(|&index| tensors[index].take()));
+        collective.all_reduce(&mut sums)?;
+        bucket.into_iter().zip(sums).for_each(|(index, sum)| tensors[index] = Some(sum));
+    }
+    Ok(tensors)
+}
+
+/// The indices in each bucket: those of `order`, and then all others.
+fn plan(lens: &[usize], order: &[usize]) -> Vec<Vec<usize>> {
+    let (mut unplanned, mut buckets) = (Vec::from_iter(lens.iter().map(Some)), Vec::new());
+    let (mut bucket, mut total) = (Vec::new(), 0);
+    for index in order.iter().copied().chain(0..lens.len()) {
+        let Some(len) = unplanned.get_mut(index).and_then(Option::take) else { continue };
+        bucket.push(index);
+        total += len;
+        if total >= BUCKET_LEN {
+            total = 0;
+            buckets.push(take(&mut bucket));
+        }
+    }
+    buckets.extend(Some(bucket).filter(|bucket| !bucket.is_empty()));
+    buckets
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_parameter_is_in_one_bucket_and_the_earliest_gradients_go_first() {
+        let lens = [1, BUCKET_LEN / 2, BUCKET_LEN / 2, 3 * BUCKET_LEN, 0];
+        assert_eq!(plan(&lens, &[3, 2, 9, 2, 1]), [vec![3], vec![2, 1], vec![0, 4]]);
+    }
+}

@@ -1,0 +1,59 @@
+//! What differs between a resumed run and its checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use toml::{Table, Value};
+
+const MAX_SHOWN: usize = 20;
+
+/// The settings of a config by their dotted keys, but for those that say where a run takes place.
+pub(crate) fn settings_of(config: &str) -> BTreeMap<String, String> {
+    let mut settings = BTreeMap::new();
+    let mut unvisited = Vec::from_iter(config.parse::<Table>().unwrap_or_default());
+    while let Some((key, value)) = unvisited.pop() {
+        match value {
+            _ if key == "dist" || key == "runtime" => {}
+            Value::Table(table) => {
+                unvisited.extend(
+                    table.into_iter().map(|(name, value)| (format!("{key}.{name}"), value)),
+                );
+            }
+            value => drop(settings.insert(key, value.to_string())),
+        }
+    }
+    settings
+}
+
+/// A line for each difference, up to a limit.
+pub(crate) fn between(
+    old: &BTreeMap<String, String>,
+    new: &BTreeMap<String, String>,
+) -> Vec<String> {
+    let describe = |key: &String| match (old.get(key), new.get(key)) {
+        (old, new) if old == new => None,
+        (old, new) => {
+            let [old, new] = [old, new].map(|value| value.map_or("absent", String::as_str));
+            Some(format!("{key} was {old} and is now {new}"))
+        }
+    };
+    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let mut lines = Vec::from_iter(keys.into_iter().filter_map(describe));
+    if let more @ 2.. = lines.len().saturating_sub(MAX_SHOWN) {
+        lines.truncate(MAX_SHOWN);
+        lines.push(format!("and {more} more"));
+    }
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_a_run_computes_counts_as_a_change() {
+        let old = settings_of("train = {steps = 5, seed = 1}\ndist.devices = 2\na.b.c = 'x'");
+        let new = settings_of("train = {steps = 9, seed = 1}\ndist.devices = 3");
+        let expected = ["a.b.c was \"x\" and is now absent", "train.steps was 5 and is now 9"];
+        assert_eq!(between(&old, &new), expected);
+    }
+}

@@ -1,0 +1,57 @@
+//! Writing checkpoints on a thread of their own, one at a time.
+
+use std::{
+    fs::File,
+    panic::resume_unwind,
+    path::{Path, PathBuf},
+    thread::{self, JoinHandle},
+};
+
+use super::{CheckpointStore, Snapshot};
+use crate::{Error, Result, log::METRICS};
+
+/// Dropping it waits for the write under way, so no way out of a run loses that.
+#[derive(Default)]
+pub(crate) struct Saver(Option<JoinHandle<Result<PathBuf>>>);
+
+impl Saver {
+    /// Begins to write, and then to prune to `keep` checkpoints. The last write must be collected.
+    pub(crate) fn start(
+        &mut self,
+        run: &Path,
+        snapshot: Snapshot,
+        keep: Option<usize>,
+    ) -> Result<()> {
+        let (store, log) = (CheckpointStore::of_run(run), run.join(METRICS));
+        let write = move || {
+            // First, so that the log never lags behind a checkpoint.
+            let synced = File::options().append(true).open(&log).and_then(|log| log.sync_data());
+            synced.map_err(Error::io("write", &log))?;
+            let path = store.write(&snapshot)?;
+            keep.map_or(Ok(()), |keep| store.prune(keep)).map(|()| path)
+        };
+        let writer = thread::Builder::new().name("saver".into()).spawn(write);
+        self.0 = Some(writer.map_err(Error::io("start a thread to save in", run))?);
+        Ok(())
+    }
+
+    pub(crate) fn is_writing(&self) -> bool {
+        self.0.as_ref().is_some_and(|writer| !writer.is_finished())
+    }
+
+    /// Waits for the last write, and returns its folder unless that has been collected before.
+    pub(crate) fn collect(&mut self) -> Result<Option<PathBuf>> {
+        self.0
+            .take()
+            .map(|writer| writer.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            .transpose()
+    }
+}
+
+impl Drop for Saver {
+    fn drop(&mut self) {
+        if let Some(Ok(Err(error))) = self.0.take().map(JoinHandle::join) {
+            tracing::warn!("{error}");
+        }
+    }
+}

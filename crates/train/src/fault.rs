@@ -1,0 +1,94 @@
+//! Finding what made a step not finite, by running its passes again one at a time.
+
+use std::{collections::HashMap, fmt};
+
+use candle_core::Tensor;
+use consort_dist::Collective;
+use consort_ops::sum_of_squares;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, Task, buffers::BufferUpdate, exchange::gather, objective::Trainee};
+
+/// The first thing that was not finite in one rank's share of a step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fault {
+    /// The rank.
+    pub rank: usize,
+    /// An input, a term of the loss, a parameter's gradient or a buffer, in words.
+    pub tensor: String,
+    /// The examples that led to it, as the task describes them.
+    pub examples: Vec<String>,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "  on rank {}, {} is not finite", self.rank, self.tensor)?;
+        self.examples.iter().try_for_each(|example| write!(formatter, "\n    {example}"))
+    }
+}
+
+/// The faults of all ranks.
+pub(crate) fn find<T: Task>(
+    task: &T,
+    trainee: &Trainee,
+    step: u64,
+    batches: &[T::Batch],
+    collective: &dyn Collective,
+) -> Result<Vec<Fault>> {
+    let rank = collective.rank();
+    let mut searches = batches.iter().map(|batch| search(task, trainee, step, batch).transpose());
+    let own = searches.find_map(|found| found).transpose()?;
+    let own = own.map(|(tensor, examples)| Fault { rank, tensor, examples });
+    let faults = Vec::from_iter(gather(collective, &own)?.into_iter().flatten());
+    if !faults.is_empty() {
+        return Ok(faults);
+    }
+    let tensor = "the mean over the batch, or its gradient's squared norm,".to_owned();
+    let examples = batches.iter().flat_map(|batch| task.examples(batch)).collect();
+    gather(collective, &Fault { rank, tensor, examples })
+}
+
+fn search<T: Task>(
+    task: &T,
+    trainee: &Trainee,
+    step: u64,
+    batch: &T::Batch,
+) -> Result<Option<(String, Vec<String>)>> {
+    let mut examples = task.examples(batch);
+    for (name, input) in task.inputs(batch) {
+        if !is_finite(&input)? {
+            if input.dims().first() == Some(&examples.len()) {
+                let mut rows = (0..).map(|index| input.get(index).and_then(|row| is_finite(&row)));
+                examples.retain(|_| !matches!(rows.next(), Some(Ok(true))));
+            }
+            return Ok(Some((format!("the input `{name}`"), examples)));
+        }
+    }
+
+    let mut buffers = BufferUpdate::begin(task.parameters())?;
+    let loss = task.loss(&trainee.pass(step), batch).map_err(Error::Task)?;
+    buffers.collect()?;
+    let (sum, terms) = loss.sums()?;
+    let term = terms.iter().find(|(_, sum)| !sum.is_finite());
+    let mut first = (term.map(|(name, _)| format!("the loss term `{name}`")))
+        .or_else(|| (!sum.is_finite()).then(|| "the loss".to_owned()));
+    if first.is_none() {
+        let names: HashMap<_, _> =
+            trainee.parameters.iter().map(|each| (each.var.id(), &each.name)).collect();
+        loss.backward(|variable, gradient| {
+            if let (None, Some(name)) = (&first, names.get(&variable))
+                && !is_finite(&gradient)?
+            {
+                first = Some(format!("the gradient of `{name}`"));
+            }
+            Ok(())
+        })?;
+    }
+    let buffer = buffers.first_not_finite()?.map(|name| format!("the buffer `{name}`"));
+    Ok(first.or(buffer).map(|tensor| (tensor, examples)))
+}
+
+fn is_finite(tensor: &Tensor) -> candle_core::Result<bool> {
+    Ok(sum_of_squares(tensor)?.is_finite())
+}

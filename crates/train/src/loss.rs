@@ -1,0 +1,52 @@
+//! A micro-batch's loss, with what is needed to average it exactly.
+
+use candle_core::{DType, Result, Tensor, TensorId};
+use consort_ops::Traced;
+
+/// A micro-batch's loss with its weight, so that micro-batches of any sizes add up to the exact
+/// mean of the global batch.
+#[derive(Debug)]
+pub struct Loss {
+    pub(crate) value: Traced,
+    terms: Vec<(String, Tensor)>,
+    /// What turns `value` into a sum.
+    factor: f64,
+    pub(crate) weight: f64,
+    pub(crate) examples: usize,
+}
+
+impl Loss {
+    /// A loss that is a mean over `examples` examples of equal weight.
+    pub fn mean_of(mean: Traced, examples: usize) -> Self {
+        Self { factor: examples as f64, ..Self::sum_of(mean, examples as f64, examples) }
+    }
+
+    /// A loss that is a sum of `weight` terms, such as valid frames, from `examples` examples.
+    pub fn sum_of(sum: Traced, weight: f64, examples: usize) -> Self {
+        Self { value: sum, terms: Vec::new(), factor: 1.0, weight, examples }
+    }
+
+    /// Names one part of the loss, a mean or a sum as the whole is. It is logged, and named if it
+    /// is not finite.
+    pub fn with_term(mut self, name: &str, value: &Tensor) -> Self {
+        self.terms.push((name.to_owned(), value.detach()));
+        self
+    }
+
+    /// The loss and each of its terms, as sums.
+    pub(crate) fn sums(&self) -> Result<(f64, Vec<(String, f64)>)> {
+        let sum = |value: &Tensor| -> Result<f64> {
+            Ok(self.factor * value.to_dtype(DType::F64)?.reshape(())?.to_scalar::<f64>()?)
+        };
+        let terms = self.terms.iter().map(|(name, value)| Ok((name.clone(), sum(value)?)));
+        Ok((sum(&self.value.detach())?, terms.collect::<Result<_>>()?))
+    }
+
+    /// Hands over the gradients of the sum. A loss that is cut off from all weights has none.
+    pub(crate) fn backward(self, take: impl FnMut(TensorId, Tensor) -> Result<()>) -> Result<()> {
+        if !self.value.needs_gradient() {
+            return Ok(());
+        }
+        self.value.backward_each(&(self.value.detach().ones_like()? * self.factor)?, take)
+    }
+}

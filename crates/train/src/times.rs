@@ -1,0 +1,85 @@
+//! Where a run's time goes.
+
+use std::time::Instant;
+
+use serde::{Serialize, Serializer};
+
+/// The seconds that one rank has spent in each phase.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Times([f64; Times::NAMES.len()]);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Phase {
+    Data,
+    Forward,
+    Backward,
+    Communication,
+    Optimizer,
+    Validation,
+    Saving,
+    Other,
+}
+
+impl Times {
+    const NAMES: [&str; 8] = [
+        "data",
+        "forward",
+        "backward",
+        "communication",
+        "optimizer",
+        "validation",
+        "saving",
+        "other",
+    ];
+
+    /// Each phase's name and seconds. `communication` includes waiting for slower ranks, `saving`
+    /// is only what holds training up, and `other` is the loop itself with its log and observers.
+    pub fn by_name(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
+        Self::NAMES.into_iter().zip(self.0)
+    }
+}
+
+impl Serialize for Times {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        // Microseconds are enough, and keep the log short.
+        serializer
+            .collect_map(self.by_name().map(|(name, secs)| (name, (secs * 1e6).round() / 1e6)))
+    }
+}
+
+/// Gives every moment to one phase.
+pub(crate) struct Stopwatch {
+    last_lap: Instant,
+    recent: Times,
+    pub(crate) total: Times,
+}
+
+impl Stopwatch {
+    pub(crate) fn start() -> Self {
+        Self { last_lap: Instant::now(), recent: Times::default(), total: Times::default() }
+    }
+
+    /// Gives the time since the last lap to `phase`, and returns it.
+    pub(crate) fn lap(&mut self, phase: Phase) -> f64 {
+        let now = Instant::now();
+        let secs = (now - std::mem::replace(&mut self.last_lap, now)).as_secs_f64();
+        self.add(phase, secs);
+        secs
+    }
+
+    /// Corrects a lap, of which `secs` belonged to another phase.
+    pub(crate) fn shift(&mut self, secs: f64, from: Phase, to: Phase) {
+        self.add(from, -secs);
+        self.add(to, secs);
+    }
+
+    /// The laps since the last call.
+    pub(crate) fn take_recent(&mut self) -> Times {
+        std::mem::take(&mut self.recent)
+    }
+
+    fn add(&mut self, phase: Phase, secs: f64) {
+        self.recent.0[phase as usize] += secs;
+        self.total.0[phase as usize] += secs;
+    }
+}

@@ -1,0 +1,348 @@
+//! The training loop.
+//!
+//! Every rank runs all of it and takes each decision from gathered values. Rank 0 differs only in
+//! holding the run's files and observers.
+
+use std::{
+    collections::BTreeSet,
+    ops::RangeInclusive,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use consort_dist::{Collective, StopSignal, StopSignals};
+
+use super::Trainer;
+use crate::{
+    Accumulator, Batches, CheckpointStore, Error, Event, Metrics, MovingAverage, Observer,
+    Progress, Result, Settings, Share, StepBatches, StepRecord, Summary, Task,
+    buffers::BufferUpdate,
+    checkpoint::Saver,
+    exchange::{Float, gather},
+    fault,
+    objective::{Trainee, covered},
+    run_files::RunFiles,
+    times::{Phase, Stopwatch},
+};
+
+/// The most steps between two comparisons of the ranks' weights. Each checkpoint has one too.
+const AGREEMENT_EVERY: u64 = 100;
+/// The steps in which every parameter must get a gradient.
+const STEPS_TO_REACH: u64 = 5;
+
+pub(super) struct Run<'a, T> {
+    pub(super) task: &'a T,
+    pub(super) settings: Settings,
+    pub(super) folder: PathBuf,
+    pub(super) config: String,
+    pub(super) collective: &'a dyn Collective,
+    pub(super) trainees: Vec<Trainee<'a>>,
+    pub(super) average: Option<MovingAverage>,
+    pub(super) observers: Vec<&'a mut dyn Observer>,
+    pub(super) signals: Option<StopSignals>,
+    pub(super) store: CheckpointStore,
+    /// Before the files, so that the folder stays locked until its last write has ended.
+    pub(super) saver: Saver,
+    pub(super) files: Option<RunFiles>,
+    pub(super) progress: Progress,
+    pub(super) saved_step: Option<u64>,
+    pub(super) saved_at: Instant,
+    pub(super) stopwatch: Stopwatch,
+    /// The parameters that should get a gradient, and have had none yet.
+    unreached: BTreeSet<&'a str>,
+}
+
+impl<'a, T: Task> Run<'a, T> {
+    pub(super) fn new(trainer: Trainer<'a, T>, signals: Option<StopSignals>) -> Result<Self> {
+        let Trainer { task, settings, folder, config, collective, mut objectives, .. } = trainer;
+        settings.check()?;
+        let (parameters, decay) = (task.parameters(), settings.ema.decay);
+        let frozen = &covered("train.freeze", &settings.train.freeze, parameters)?
+            | &covered("the task's `frozen`", &task.frozen(), parameters)?;
+        let excused = &frozen | &covered("the task's `optional`", &task.optional(), parameters)?;
+        let names = || parameters.trainable().map(|parameter| parameter.name.as_str());
+        if names().all(|name| frozen.contains(name)) {
+            let problem = "leaves no parameter to train".to_owned();
+            return Err(Error::Setting { key: "train.freeze", problem });
+        }
+        if objectives.is_empty() {
+            objectives.push(trainer.whole_model);
+        }
+        let trainees =
+            objectives.into_iter().map(|each| each.build(&settings, parameters, &frozen));
+        Ok(Self {
+            trainees: trainees.collect::<Result<_>>()?,
+            average: (decay > 0.0).then(|| MovingAverage::new(parameters, decay)).transpose()?,
+            observers: if collective.rank() == 0 { trainer.observers } else { Vec::new() },
+            store: CheckpointStore::of_run(&folder),
+            saver: Saver::default(),
+            files: None,
+            progress: Progress::default(),
+            saved_step: None,
+            saved_at: Instant::now(),
+            stopwatch: Stopwatch::start(),
+            unreached: names().filter(|name| !excused.contains(name)).collect(),
+            task,
+            settings,
+            folder,
+            config,
+            collective,
+            signals,
+        })
+    }
+
+    pub(super) fn train(mut self) -> Result<Summary> {
+        self.open()?;
+        let steps_done = self.progress.step;
+        if self.has_work() {
+            self.stopwatch = Stopwatch::start();
+            self.emit(Event::Started { steps_done, steps: self.settings.train.steps });
+            let outcome = self.all_steps().and_then(|()| self.finish_saving());
+            self.emit(Event::Ended(self.stopwatch.total));
+            outcome?;
+        } else if self.has_diverged() {
+            return Err(self.divergence());
+        }
+        Ok(self.finish(steps_done))
+    }
+
+    fn all_steps(&mut self) -> Result<()> {
+        let Settings { train, validation, checkpoint, .. } = self.settings.clone();
+        let steps_done = self.progress.step;
+        let mut batches = self.batches(steps_done + 1..=train.steps)?;
+        if self.progress.owes_validation {
+            self.validate()?;
+            self.checkpoint()?;
+        } else if validation.at_start && self.saved_step.is_none() && self.validate()? {
+            self.checkpoint()?;
+        }
+
+        while self.has_work() {
+            let step = self.progress.step + 1;
+            let record = self.step(step, &mut batches)?;
+            self.files.iter_mut().try_for_each(|files| files.log(&record))?;
+            self.emit(Event::Step(record.into()));
+            if self.has_diverged() {
+                return self.save_and_fail(self.divergence());
+            }
+            let is_last = step == train.steps;
+            if step == steps_done + STEPS_TO_REACH || (is_last && steps_done == 0) {
+                self.check_gradients(step - steps_done)?;
+            }
+
+            let is_due = |every: u64| step % every == 0 || is_last;
+            let is_among_best = is_due(validation.every) && self.validate()?;
+            let (signal, is_time_to_save) = self.requests()?;
+            // Weights that give no finite step must not push healthy checkpoints out.
+            let is_healthy = self.progress.skipped_in_a_row == 0;
+            let is_regular = is_healthy && (is_due(checkpoint.every) || is_time_to_save);
+            match signal {
+                Some(signal) if self.has_work() => {
+                    return self.save_and_fail(Error::Stopped { signal, step });
+                }
+                _ if is_regular || is_among_best || !self.has_work() => self.checkpoint()?,
+                _ if is_due(AGREEMENT_EVERY) => self.check_agreement(false)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, step: u64, batches: &mut Batches<T::Batch>) -> Result<StepRecord> {
+        self.stopwatch.lap(Phase::Other);
+        let started = Instant::now();
+        let mut record = StepRecord { step, ..StepRecord::default() };
+        let micro_batches = self.load(batches, &mut record)?;
+        for objective in 0..self.trainees.len() {
+            if !record.skipped {
+                self.update(objective, &micro_batches, &mut record)?;
+            }
+        }
+        if let Some(average) = self.average.as_mut().filter(|_| !record.skipped) {
+            average.update(self.task.parameters())?;
+        }
+        self.stopwatch.lap(Phase::Optimizer);
+
+        let skipped = if record.skipped { self.progress.skipped_in_a_row + 1 } else { 0 };
+        (self.progress.step, self.progress.skipped_in_a_row) = (step, skipped);
+        (record.seconds, record.time) =
+            (started.elapsed().as_secs_f64(), self.stopwatch.take_recent());
+        Ok(record)
+    }
+
+    /// One objective's passes, and its update if they are finite on every rank.
+    fn update(
+        &mut self,
+        objective: usize,
+        batches: &[T::Batch],
+        record: &mut StepRecord,
+    ) -> Result<()> {
+        let Self { task, collective, stopwatch, .. } = self;
+        let (trainee, step) = (&mut self.trainees[objective], record.step);
+        let (mut accumulator, mut last) = (Accumulator::new(), None);
+        let mut buffers = BufferUpdate::begin(task.parameters())?;
+        for batch in batches {
+            last.take().map_or(Ok(()), |loss| accumulator.add(loss))?;
+            stopwatch.lap(Phase::Backward);
+            collective.announce(step, "computing gradients");
+            last = Some(task.loss(&trainee.pass(step), batch).map_err(Error::Task)?);
+            buffers.collect()?;
+            stopwatch.lap(Phase::Forward);
+        }
+        let reduced =
+            accumulator.reduce(last, &trainee.parameters, *collective, trainee.max_norm)?;
+        stopwatch.lap(Phase::Backward);
+        stopwatch.shift(reduced.communication_secs, Phase::Backward, Phase::Communication);
+        let buffers = buffers.reduce(*collective)?;
+        stopwatch.lap(Phase::Communication);
+
+        let lr = trainee.lr(step);
+        if let Some((gradients, buffers)) = reduced.gradients.zip(buffers) {
+            trainee.optimizer.step(gradients, lr)?;
+            buffers.iter().try_for_each(|(buffer, value)| buffer.var.set(value))?;
+            stopwatch.lap(Phase::Optimizer);
+        } else {
+            record.skipped = true;
+            record.faults = fault::find(*task, trainee, step, batches, *collective)?;
+            stopwatch.lap(Phase::Other);
+        }
+
+        self.unreached.retain(|name| {
+            trainee.parameters.get(name).is_none()
+                || reduced.unreached.iter().any(|each| each == name)
+        });
+        (record.loss, record.lr, record.grad_norm) = (reduced.loss, lr, reduced.grad_norm);
+        record.examples = reduced.examples;
+        record.terms.extend(reduced.terms);
+        if !trainee.name.is_empty() {
+            let values = [("loss", record.loss), ("lr", lr), ("grad_norm", record.grad_norm)];
+            let values = Metrics::from(values.map(|(name, value)| (name.to_owned(), value)));
+            record.objectives.insert(trainee.name.clone(), values);
+        }
+        Ok(())
+    }
+
+    fn batches(&self, steps: RangeInclusive<u64>) -> Result<Batches<'a, T::Batch>> {
+        let (rank, world_size) = (self.collective.rank(), self.collective.world_size());
+        let batches = self.task.batches(Share { steps, rank, world_size }).map_err(Error::Task)?;
+        self.task.loading().into_iter().for_each(|ask| self.collective.announce_background(ask));
+        Ok(batches)
+    }
+
+    fn load(
+        &mut self,
+        batches: &mut Batches<T::Batch>,
+        record: &mut StepRecord,
+    ) -> Result<Vec<T::Batch>> {
+        let step = record.step;
+        self.collective.announce(step, "waiting for data");
+        let ended_early = || Err(format!("the task's batches ended before step {step}").into());
+        let loaded = batches.next().unwrap_or_else(ended_early);
+        record.data_wait = self.stopwatch.lap(Phase::Data);
+
+        let describe = |own: &StepBatches<_>| (own.fingerprint, own.audio_secs.map(Float::new));
+        let ranks = gather(self.collective, &loaded.as_ref().ok().map(describe))?;
+        let Some(ranks) = ranks.into_iter().collect::<Option<Vec<_>>>() else {
+            return self.fail_with_task(loaded.err());
+        };
+        if let Some(rank) = ranks.iter().position(|own| own.0 != ranks[0].0) {
+            let difference = format!("rank {rank} drew another global batch than rank 0");
+            return Err(Error::Disagreement { step, difference });
+        }
+        self.stopwatch.lap(Phase::Communication);
+        record.batch = format!("{:016x}", ranks[0].0);
+        record.audio_secs = ranks.iter().map(|own| own.1.map(Float::get)).sum();
+        Ok(loaded.map_err(Error::Task)?.micro_batches)
+    }
+
+    /// What comes from outside the run, and so must be shared: a signal to any rank, and whether
+    /// it is time for a checkpoint by any rank's clock.
+    pub(super) fn requests(&mut self) -> Result<(Option<StopSignal>, bool)> {
+        self.collect_save(false)?;
+        let minutes = self.settings.checkpoint.minutes;
+        let interval = Duration::try_from_secs_f64(minutes * 60.0).unwrap_or(Duration::MAX);
+        let is_time = minutes > 0.0 && self.saved_at.elapsed() >= interval;
+        let ranks = gather(self.collective, &(self.signal(), is_time))?;
+        Ok((ranks.iter().find_map(|rank| rank.0), ranks.iter().any(|rank| rank.1)))
+    }
+
+    pub(super) fn signal(&self) -> Option<StopSignal> {
+        self.signals.as_ref()?.received()
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        let has_steps = self.progress.step < self.settings.train.steps && !self.has_stopped_early();
+        has_steps || self.progress.owes_validation
+    }
+
+    fn has_stopped_early(&self) -> bool {
+        (1..=self.progress.validations_since_best).contains(&self.settings.train.early_stop)
+    }
+
+    fn has_diverged(&self) -> bool {
+        let (Progress { step, skipped_in_a_row, .. }, train) =
+            (&self.progress, &self.settings.train);
+        // A run that ends on skipped steps cannot show that it would have recovered.
+        let limit = if *step >= train.steps {
+            train.max_skipped.min(2).min(*step)
+        } else {
+            train.max_skipped
+        };
+        *skipped_in_a_row >= limit
+    }
+
+    fn divergence(&self) -> Error {
+        let Progress { step, skipped_in_a_row: count, .. } = self.progress;
+        Error::Diverged { step, count, saved: self.store.path(step) }
+    }
+
+    fn check_gradients(&mut self, steps: u64) -> Result<()> {
+        let names =
+            Vec::from_iter(std::mem::take(&mut self.unreached).into_iter().map(str::to_owned));
+        if names.is_empty() { Ok(()) } else { Err(Error::CutGradient { names, steps }) }
+    }
+
+    fn finish(&mut self, steps_before: u64) -> Summary {
+        let (step, best) = (self.progress.step, self.progress.bests.first().cloned());
+        let summary = Summary {
+            steps: step,
+            new_steps: step - steps_before,
+            has_stopped_early: step < self.settings.train.steps,
+            best_checkpoint: best.as_ref().map(|best| self.store.path(best.step)),
+            best,
+            last_checkpoint: self.store.path(step),
+        };
+        self.files.iter_mut().for_each(RunFiles::finish);
+        self.emit(Event::Finished(summary.clone()));
+        summary
+    }
+
+    pub(super) fn replay(mut self, step: u64, max_steps: u64) -> Result<Option<StepRecord>> {
+        let checkpoint = self.store.before(step)?;
+        let first = checkpoint.as_ref().map_or(1, |found| found.progress().step + 1).min(step);
+        if step - first >= max_steps {
+            return Ok(None);
+        }
+        checkpoint.iter().try_for_each(|checkpoint| self.restore(checkpoint))?;
+        self.emit(Event::Started { steps_done: first - 1, steps: step });
+        let mut batches = self.batches(first..=step)?;
+        if self.progress.owes_validation {
+            self.validate()?;
+        }
+        for earlier in first..step {
+            let record = self.step(earlier, &mut batches)?;
+            self.emit(Event::Step(record.into()));
+            // The schedule may depend on it.
+            if earlier % self.settings.validation.every == 0 {
+                self.validate()?;
+            }
+        }
+        let record = self.step(step, &mut batches)?;
+        self.emit(Event::Ended(self.stopwatch.total));
+        Ok(Some(record))
+    }
+
+    pub(super) fn emit(&mut self, event: Event) {
+        self.observers.iter_mut().for_each(|observer| observer.observe(&event));
+    }
+}

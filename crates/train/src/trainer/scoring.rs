@@ -1,0 +1,168 @@
+//! A run's validations, and what follows from a score: the best, the schedules, stopping early.
+
+use serde::Serialize;
+
+use super::run::Run;
+use crate::{
+    Best, Checkpoint, Criterion, Error, Event, Result, Task, ValidationRecord, exchange::gather,
+    times::Phase, validate,
+};
+
+/// What the names of the moving average's scores start with.
+const OF_AVERAGE: &str = "ema/";
+const WORST_LOGGED: usize = 10;
+
+/// A validation's line of the log.
+#[derive(Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    record: &'a ValidationRecord,
+    criterion: &'a str,
+    is_best: bool,
+    worst: Vec<Item>,
+}
+
+#[derive(Serialize)]
+struct Item {
+    name: String,
+    score: f64,
+}
+
+impl<T: Task> Run<'_, T> {
+    /// Returns whether the weights are among the best so far.
+    pub(super) fn validate(&mut self) -> Result<bool> {
+        if std::mem::take(&mut self.progress.owes_validation) {
+            self.saved_step = None;
+        }
+        if self.task.validation_items() == 0 {
+            return Ok(false);
+        }
+        self.stopwatch.lap(Phase::Other);
+        let (record, criterion) = (self.score()?, self.criterion());
+        let (step, metric) = (record.step, criterion.metric());
+        let Some(&score) = record.metrics.get(metric) else {
+            let names: Vec<_> = record.metrics.keys().collect();
+            let problem = format!("is `{metric}`, but the task's scores are {names:?}");
+            self.progress.owes_validation = true;
+            return self.save_and_fail(Error::Setting { key: "validation.metric", problem });
+        };
+
+        let (bests, keep) = (&mut self.progress.bests, self.settings.checkpoint.keep_best);
+        let place =
+            bests.partition_point(|best| criterion.merit(best.score) >= criterion.merit(score));
+        let is_among_best = score.is_finite() && place < keep;
+        if is_among_best {
+            bests.insert(place, Best { step, metric: metric.to_owned(), score });
+        }
+        bests.truncate(keep);
+        let is_best = is_among_best && place == 0;
+        // Only the regular ones count, so that a run that was extended equals one that was not.
+        if step > 0 && step % self.settings.validation.every == 0 {
+            self.trainees.iter_mut().for_each(|each| each.schedule.observe(criterion.merit(score)));
+            self.progress.validations_since_best += 1;
+        }
+        if is_best {
+            self.progress.validations_since_best = 0;
+        }
+
+        let worst = self.worst(&record, &criterion);
+        if let Some(files) = &mut self.files {
+            files.log(&Line { record: &record, criterion: metric, is_best, worst })?;
+            match self.task.clips() {
+                Ok(clips) => files.clips(step, clips),
+                Err(error) => tracing::warn!("there are no clips of step {step}: {error}"),
+            }
+        }
+        self.emit(Event::Validated { record, is_best });
+        self.stopwatch.lap(Phase::Validation);
+        Ok(is_among_best)
+    }
+
+    /// Scores the weights and their moving average. A signal or a failure cuts it short on all
+    /// ranks, and it is made up for when the run resumes.
+    fn score(&mut self) -> Result<ValidationRecord> {
+        let (task, step, items) = (self.task, self.progress.step, self.task.validation_items());
+        let costs: Vec<u64> = (0..items).map(|item| task.validation_cost(item)).collect();
+        let (mut failure, average) = (None, self.average.take());
+        let mut score_all = || {
+            validate(step, &costs, self.collective, |item| {
+                if failure.is_some() || self.signal().is_some() {
+                    return Ok(Default::default());
+                }
+                self.collect_save(false)?;
+                self.collective
+                    .announce(step, &format!("validating {}", task.validation_name(item)));
+                self.emit(Event::Validating { item, items });
+                Ok(task.score(item).map_err(|error| failure = Some(error)).unwrap_or_default())
+            })
+        };
+        let mut record = score_all()?;
+        if let Some(average) = &average {
+            let averaged = average.swapped_in(task.parameters(), score_all)??;
+            let all_scores = record.by_item.iter_mut().chain([&mut record.metrics]);
+            for (scores, more) in
+                all_scores.zip(averaged.by_item.into_iter().chain([averaged.metrics]))
+            {
+                scores.extend(
+                    more.into_iter().map(|(name, value)| (format!("{OF_AVERAGE}{name}"), value)),
+                );
+            }
+        }
+        self.average = average;
+
+        let has_failed = gather(self.collective, &failure.is_some())?.contains(&true);
+        let (signal, _) = self.requests()?;
+        self.progress.owes_validation = has_failed || signal.is_some();
+        match signal {
+            _ if has_failed => self.fail_with_task(failure),
+            Some(signal) => self.save_and_fail(Error::Stopped { signal, step }),
+            None => Ok(record),
+        }
+    }
+
+    fn criterion(&self) -> Criterion {
+        let own = self.task.criterion();
+        self.settings.validation.metric.as_ref().map_or(own.clone(), |metric| own.of_metric(metric))
+    }
+
+    /// Those that are NaN come first.
+    fn worst(&self, record: &ValidationRecord, criterion: &Criterion) -> Vec<Item> {
+        let scores = record.by_item.iter().map(|scores| scores.get(criterion.metric()).copied());
+        let mut scores =
+            Vec::from_iter((0..).zip(scores).filter_map(|(item, score)| Some((item, score?))));
+        let merit = |score: f64| criterion.merit(score).max(f64::NEG_INFINITY);
+        scores.sort_by(|a, b| merit(a.1).total_cmp(&merit(b.1)));
+        let name = |(item, score)| Item { name: self.task.validation_name(item), score };
+        scores.into_iter().take(WORST_LOGGED).map(name).collect()
+    }
+
+    /// Gives up best scores that new ones cannot be compared with, or whose weights are gone.
+    pub(super) fn review_bests(&mut self) {
+        let (items, fingerprint) =
+            (self.task.validation_items(), self.task.validation_fingerprint());
+        let (criterion, progress) = (self.criterion(), &mut self.progress);
+        let end = if matches!(criterion, Criterion::Highest(_)) { "highest" } else { "lowest" };
+        let scoring = format!("{end} {} of {items} items, {fingerprint:016x}", criterion.metric());
+        if std::mem::replace(&mut progress.scoring, scoring) != progress.scoring {
+            self.trainees.iter_mut().for_each(|trainee| trainee.schedule.forget_scores());
+            progress.validations_since_best = 0;
+            if let Some(best) = std::mem::take(&mut progress.bests).first() {
+                tracing::warn!(
+                    "the validation set or metric has changed, so a best is chosen anew; the best \
+                     so far stays in {}",
+                    self.store.path(best.step).display()
+                );
+                progress.former_bests.push(best.step);
+            }
+        }
+        progress.bests.retain(|best| {
+            match Checkpoint::open(self.store.path(best.step)).and_then(|best| best.verify()) {
+                Err(error @ Error::DamagedCheckpoint { .. }) => {
+                    tracing::warn!("{error}; it no longer counts among the best");
+                    false
+                }
+                _ => true,
+            }
+        });
+    }
+}

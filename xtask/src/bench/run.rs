@@ -1,0 +1,105 @@
+//! A real `consort train` in a scratch folder, watched from outside.
+
+use std::{
+    fs,
+    path::Path,
+    process::{Child, Stdio},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use consort_recipes::{config::Layer, separation::Config};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Options, median};
+use crate::{consort::Binary, demo::songs};
+
+pub(super) const WARM_UP_STEPS: usize = 2;
+pub(super) const TIMED_STEPS: usize = 5;
+
+pub(super) struct Run {
+    scratch: TempDir,
+    process: Child,
+}
+
+impl Run {
+    /// It has the warm-up and the timed steps, unless `settings` say otherwise.
+    pub(super) fn start(
+        binary: &Binary,
+        config: &Path,
+        options: &Options,
+        settings: &str,
+    ) -> Result<Self> {
+        let scratch = tempfile::tempdir()?;
+        let synthesised = scratch.path().join("songs");
+        if options.data.is_none() {
+            let Config { audio, stems, .. } =
+                Config::for_training(&[Layer::file(config)?])?.into_config();
+            songs::write(&synthesised, 0..4, &stems.names, audio.sample_rate, 8)?;
+        }
+        let mut command = binary.command("train");
+        command.arg(config).arg("--out").arg(scratch.path().join("run"));
+        command.arg("--data").arg(options.data.as_ref().unwrap_or(&synthesised));
+        command.arg(format!("--set=train.steps={}", WARM_UP_STEPS + TIMED_STEPS));
+        command.arg(format!("--set=runtime.threads={}", options.threads));
+        command.args(options.avx2.then_some("--set=runtime.kernels=avx2"));
+        command.args(settings.split_whitespace().map(|setting| format!("--set={setting}")));
+        command.stdout(Stdio::null()).stderr(fs::File::create(scratch.path().join("messages"))?);
+        Ok(Self { process: command.spawn()?, scratch })
+    }
+
+    /// Calls `look` several times a second until the run has ended.
+    pub(super) fn watch(&mut self, mut look: impl FnMut(&Self)) -> Result<()> {
+        let status = loop {
+            look(self);
+            match self.process.try_wait()? {
+                Some(status) => break status,
+                None => thread::sleep(Duration::from_millis(100)),
+            }
+        };
+        let messages = fs::read_to_string(self.scratch.path().join("messages"))?;
+        ensure!(status.success(), "consort failed:\n{messages}");
+        Ok(())
+    }
+
+    pub(super) fn log(&self) -> String {
+        fs::read_to_string(self.scratch.path().join("run/metrics.jsonl")).unwrap_or_default()
+    }
+
+    pub(super) fn steps(&self) -> Vec<Value> {
+        let log = self.log();
+        let lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        lines.filter(|line| line["event"] == "step").collect()
+    }
+
+    /// The median, after the warm-up, of the number at a JSON pointer in the steps' lines.
+    pub(super) fn typical(&self, pointer: &str) -> f64 {
+        median(
+            self.steps()
+                .iter()
+                .skip(WARM_UP_STEPS)
+                .filter_map(|line| line.pointer(pointer)?.as_f64()),
+        )
+    }
+
+    pub(super) fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// `VmHWM` for the peak, or `VmRSS` for the present.
+    pub(super) fn resident_mib(&self, field: &str) -> f64 {
+        let text = proc_field(&format!("{}/status", self.id()), field);
+        let kib = text.and_then(|text| text.strip_suffix(" kB")?.parse::<f64>().ok());
+        kib.unwrap_or(f64::NAN) / 1024.0
+    }
+}
+
+/// A field of one of Linux's files of `name: value` lines.
+pub(super) fn proc_field(file: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("/proc/{file}")).ok()?;
+    let value =
+        text.lines().find_map(|line| line.strip_prefix(name)?.trim_start().strip_prefix(':'))?;
+    Some(value.trim().to_owned())
+}
