@@ -46,7 +46,7 @@ impl Axis {
 
     fn scaled(&self, value: f64) -> f64 {
         let value = value.clamp(-LARGEST, LARGEST);
-        if self.is_log { value.max(f64::MIN_POSITIVE).log10() } else { value }
+        if self.is_log { value.clamp(f64::MIN_POSITIVE, LARGEST).log10() } else { value }
     }
 
     /// From 0 at the low end to 1 at the high end, and beyond for a value that is cut off.

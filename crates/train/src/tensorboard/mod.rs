@@ -70,7 +70,7 @@ impl EventWriter {
         }
         let mut values = Vec::new();
         line.for_each_number(|topic, name, value| {
-            values.push(Value { tag: tag(topic, name), scalar: Some(value as f32), audio: None });
+            values.push(Value::of_scalar(tag(topic, name), value as f32));
         });
         self.write(step, values)
     }
@@ -90,7 +90,7 @@ impl EventWriter {
                 encoded: clip.wav_bytes()?,
                 content_type: "audio/wav".to_owned(),
             };
-            Some(Value { tag: format!("clips/{}", clip.name), scalar: None, audio: Some(audio) })
+            Some(Value::of_audio(&format!("clips/{}", clip.name), audio))
         });
         self.write(set.step, values.collect())
     }

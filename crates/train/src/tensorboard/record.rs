@@ -37,7 +37,6 @@ pub(super) struct Summary {
     pub(super) values: Vec<Value>,
 }
 
-/// TensorBoard derives the plugin and its metadata from which of the two fields is set.
 #[derive(Message)]
 pub(super) struct Value {
     #[prost(string, tag = "1")]
@@ -46,6 +45,61 @@ pub(super) struct Value {
     pub(super) scalar: Option<f32>,
     #[prost(message, optional, tag = "6")]
     pub(super) audio: Option<Audio>,
+    #[prost(message, optional, tag = "9")]
+    metadata: Option<Metadata>,
+}
+
+impl Value {
+    pub(super) fn of_scalar(tag: String, scalar: f32) -> Self {
+        Self { tag, scalar: Some(scalar), audio: None, metadata: None }
+    }
+
+    /// Without the metadata, TensorBoard's server does not tell the browser that it is WAV.
+    pub(super) fn of_audio(tag: &str, audio: Audio) -> Self {
+        const WAV: i32 = 11;
+        const BLOB_SEQUENCE: i32 = 3;
+        let content = Some(AudioPluginData { encoding: WAV });
+        let plugin = Some(PluginData { name: "audio".to_owned(), content });
+        let metadata = Some(Metadata { plugin, data_class: BLOB_SEQUENCE });
+        Self {
+            tag: tag.chars().map(playable).collect(),
+            scalar: None,
+            audio: Some(audio),
+            metadata,
+        }
+    }
+}
+
+/// The server refuses audio whose tag has a character that JSON escapes, so those get look-alikes.
+fn playable(character: char) -> char {
+    match character {
+        '"' => '\u{ff02}',
+        '\\' => '\u{ff3c}',
+        ..' ' => char::from_u32(0x2400 + u32::from(character)).unwrap_or(' '),
+        _ => character,
+    }
+}
+
+#[derive(Message)]
+struct Metadata {
+    #[prost(message, optional, tag = "1")]
+    plugin: Option<PluginData>,
+    #[prost(int32, tag = "4")]
+    data_class: i32,
+}
+
+#[derive(Message)]
+struct PluginData {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(message, optional, tag = "2")]
+    content: Option<AudioPluginData>,
+}
+
+#[derive(Message)]
+struct AudioPluginData {
+    #[prost(int32, tag = "2")]
+    encoding: i32,
 }
 
 #[derive(Message)]

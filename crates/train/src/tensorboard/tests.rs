@@ -15,7 +15,7 @@ use tracing::span;
 
 use super::{
     FILE_PREFIX, FILE_SUFFIX,
-    record::{Event, Value},
+    record::{Audio, Event, Value},
     stamp_of,
 };
 use crate::{Clip, Progress, clip::ClipSet, run_files::RunFiles};
@@ -67,13 +67,16 @@ fn steps(run: &Path, tag: &str) -> Vec<u64> {
 
 #[test]
 fn a_record_has_the_bytes_that_tensorboard_writes() {
-    let values = vec![Value { tag: "a".to_owned(), scalar: Some(0.0), audio: None }];
+    let (encoded, content_type) = (b"c".to_vec(), "d".to_owned());
+    let audio = Audio { sample_rate: 8000.0, channels: 2, frames: 3, encoded, content_type };
+    let values = vec![Value::of_scalar("a".to_owned(), 0.0), Value::of_audio("b", audio)];
     let summary = Some(super::Summary { values });
     let mut bytes = Vec::new();
     Event { wall_time: 1.5, step: 300, summary, ..Event::default() }.write(&mut bytes).unwrap();
     // From the `RecordWriter` of TensorBoard 2.22.0.
-    let expected =
-        "1800000000000000a37f4b2209000000000000f83f10ac022a0a0a080a0161150000000044ac501a";
+    let expected = "3f000000000000005165766109000000000000f83f10ac022a310a080a016115000000000a25\
+                    0a0162320f0d0000fa45100218032201632a01644a0f0a0b0a05617564696f1202100b2003b5\
+                    ecf44f";
     assert_eq!(String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))), expected);
 }
 
@@ -119,7 +122,7 @@ fn a_long_runs_events_thin_out() {
 fn clips_can_be_played_whatever_their_names_and_samples() {
     let run = tempfile::tempdir().unwrap();
     let mut files = begin(run.path(), None);
-    let name = "../<b>&\"x/<i>";
+    let (name, tag) = ("../<b>&\"x/<i>\\\n", "clips/../<b>&＂x/<i>＼␊");
     let uneven = vec![vec![2.0, f32::NAN, -1.0], vec![0.5], vec![9.0]];
     let clips = [(8000, uneven), (8000, vec![vec![0.25]]), (0, vec![vec![1.0]]), (8000, vec![])];
     files.clips(1, clips.map(|(rate, channels)| Clip::new(name, rate, channels)).to_vec());
@@ -130,8 +133,8 @@ fn clips_can_be_played_whatever_their_names_and_samples() {
         let wav = hound::WavReader::new(Cursor::new(audio.encoded)).unwrap();
         Vec::from_iter(wav.into_samples::<i16>().map(Result::unwrap))
     };
-    assert_eq!(samples(format!("clips/{name}")), [32_767, 8192, 0, 0, -16_384, 0]);
-    assert_eq!(samples(format!("clips/{name} (2)")), [8192]);
+    assert_eq!(samples(tag.to_owned()), [32_767, 8192, 0, 0, -16_384, 0]);
+    assert_eq!(samples(format!("{tag} (2)")), [8192]);
     fs::remove_file(run.path().join("report.html")).unwrap();
     let page = fs::read_to_string(crate::write_report(&[&run], None).unwrap()).unwrap();
     assert_eq!(page.matches("src=\"data:audio/wav;base64,UklGR").count(), 2);

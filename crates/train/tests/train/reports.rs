@@ -169,7 +169,7 @@ fn any_values_give_a_chart_of_bounded_size_with_labelled_axes() {
         (vec![f64::MAX, f64::MIN, 5e-324], false),
         (vec![5e-324, 1e-323], false),
         (vec![1.0, 1.0 + f64::EPSILON], false),
-        (vec![1e-300, 1e-300, 1e300], true),
+        (vec![1e-300, 1e-300, f64::NAN, 1e-300, 1e300], true),
         (falling.collect(), true),
     ];
     for (case, (losses, is_log)) in cases.into_iter().enumerate() {
@@ -178,6 +178,7 @@ fn any_values_give_a_chart_of_bounded_size_with_labelled_axes() {
         assert!(!plot.contains("NaN") && !plot.contains("inf"), "case {case}");
         assert!((2..=9).contains(&plot.matches("<text class=\"y\"").count()), "case {case}");
         assert_eq!(page.contains("log scale"), is_log, "case {case}");
+        assert!(!is_log || !plot.contains('▼'), "case {case}");
         assert!(page.len() < 50_000, "case {case}");
     }
 }
