@@ -62,7 +62,7 @@ impl Axis {
             let powers = self.low.floor() as i32..=self.high.ceil() as i32;
             let values = (powers.step_by((span / 6.0).ceil() as usize))
                 .flat_map(|power| leads.iter().map(move |lead| lead * 10f64.powi(power)));
-            let shown = values.filter(|&value| (0.0..=1.0).contains(&self.place(value)));
+            let shown = values.filter(|value| (self.low..=self.high).contains(&value.log10()));
             return shown.map(|value| (value, label(value, value))).collect();
         }
         let least_gap = (span / 6.0).max(min_gap);

@@ -40,7 +40,7 @@ pub(super) fn heading(topic: Topic) -> (&'static str, &'static str) {
     }
 }
 
-/// A card with the curves up to `last_step`; nothing if there are none.
+/// A card with the curves up to `last_step` at least; nothing if there are none.
 pub(super) fn chart(topic: Topic, title: &str, curves: &[Curve], last_step: u64) -> String {
     if curves.is_empty() {
         return String::new();
@@ -54,9 +54,12 @@ pub(super) fn chart(topic: Topic, title: &str, curves: &[Curve], last_step: u64)
     let buckets = || curves.iter().flat_map(|curve| &curve.series.buckets);
     let extremes: Vec<f64> = buckets().flat_map(|bucket| [bucket.min, bucket.max]).collect();
     let unit = if topic == Topic::Metric { html::unit_of(title) } else { heading(topic).1 };
+    // A schedule's fall to nearly zero would take up most of a logarithmic axis.
+    let peak = extremes.iter().copied().fold(0.0, f64::max);
+    let fades = topic == Topic::LearningRate && extremes.iter().any(|&lr| lr < peak / 1e4);
     let plot = Plot {
         x: Axis::of_steps(buckets().map(|bucket| bucket.last_step).fold(last_step, u64::max)),
-        y: Axis::of_values(&lines.concat(), &extremes, unit != "dB"),
+        y: Axis::of_values(&lines.concat(), &extremes, unit != "dB" && !fades),
     };
 
     let [mut bands, mut paths, mut marks, mut legend] = [const { String::new() }; 4];
@@ -79,7 +82,7 @@ pub(super) fn chart(topic: Topic, title: &str, curves: &[Curve], last_step: u64)
         "<div class=\"plot\"><svg role=\"img\" aria-label=\"{} by step\" data-steps=\"{}\">{}\
          <svg viewBox=\"0 0 {SIDE} {SIDE}\" preserveAspectRatio=\"none\">{bands}{paths}</svg>\
          {marks}<line class=\"cursor\" y2=\"100%\"/></svg></div>\
-         <ul class=\"legend\">{legend}<li class=\"at\">step</li></ul>",
+         <ul class=\"legend\">{legend}<li class=\"at\"></li></ul>",
         Text(title),
         plot.x.high,
         plot.grid(),
@@ -130,7 +133,8 @@ impl Plot {
                  <text x=\"{x:.2}%\" y=\"100%\" dy=\"17\">{label}</text>"
             )
         });
-        format!("<g class=\"grid\">{}</g>", String::from_iter(across.chain(down)))
+        let name = "<text class=\"name\" x=\"-18\" y=\"100%\" dy=\"17\">step</text>";
+        format!("<g class=\"grid\">{}{name}</g>", String::from_iter(across.chain(down)))
     }
 
     /// The outline of all values, and the line. Both break where nothing is finite.

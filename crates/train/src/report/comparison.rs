@@ -84,7 +84,6 @@ fn differences(runs: &[Run]) -> String {
 
 /// A chart for each number that any run has, with a curve for each run that has it.
 fn overlays(runs: &[Run], topics: &[Topic]) -> String {
-    let last_step = runs.iter().map(|run| run.digest.step).max().unwrap_or(0);
     let mut charts = String::new();
     for &topic in topics {
         let names = runs.iter().flat_map(|run| run.digest.curves_of(topic));
@@ -98,7 +97,7 @@ fn overlays(runs: &[Run], topics: &[Topic]) -> String {
                 (_, title) if name.is_empty() => title.to_owned(),
                 (_, title) => format!("{title}: {name}"),
             };
-            charts += &chart(topic, &title, &Vec::from_iter(curves), last_step);
+            charts += &chart(topic, &title, &Vec::from_iter(curves), 0);
         }
     }
     charts

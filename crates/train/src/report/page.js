@@ -26,7 +26,7 @@ for (const chart of document.querySelectorAll(".chart")) {
     }
   });
   plot.addEventListener("pointerleave", () => {
-    at.textContent = "step";
+    at.textContent = "";
     for (const { value, latest } of curves) value.textContent = latest;
   });
 }

@@ -66,7 +66,7 @@ fn overview(run: &Run) -> String {
         tile("Loss", &recent(Topic::Loss), "smoothed"),
         tile("Time", &html::duration(secs), &left),
         tile("Throughput", &recent(Topic::Examples), "examples per second"),
-        tile("Skipped", &html::count(digest.skipped), "steps that were not finite"),
+        tile("Skipped", &html::count(digest.skipped), "steps not finite"),
     ];
     format!("<dl class=\"tiles\">{}</dl>\n", tiles.concat())
 }
