@@ -154,10 +154,13 @@ fn the_moving_average_is_scored_and_exported_beside_the_weights() {
     project.succeed(&format!("{TRAIN} --set ema.decay=0.8 --set validation.every=6"));
     let logged = project.log("run").pop().unwrap()["metrics"].clone();
     assert_ne!(logged["sdr"], logged["ema/sdr"]);
-    for (flag, metric, file) in [("", "sdr", "out/raw.safetensors"), ("--ema", "ema/sdr", "ema.ckpt")] {
+    for (flag, metric, file) in
+        [("", "sdr", "out/raw.safetensors"), ("--ema", "ema/sdr", "ema.ckpt")]
+    {
         project.succeed(&format!("export run {flag} --out {file}"));
         for weights in [format!("run {flag}"), format!("{file} --config tiny.yaml")] {
-            let printed = project.succeed(&format!("validate {weights} --valid valid --json")).stdout;
+            let printed =
+                project.succeed(&format!("validate {weights} --valid valid --json")).stdout;
             let record: serde_json::Value = serde_json::from_str(&printed).unwrap();
             assert_eq!(record["metrics"]["sdr"], logged[metric], "{weights}");
         }
@@ -169,11 +172,16 @@ fn the_moving_average_is_scored_and_exported_beside_the_weights() {
 #[test]
 fn a_step_is_replayed_with_its_examples_as_audio() {
     let project = Project::new();
-    project.succeed(&format!("{TRAIN} --set augmentations.enable=true --set augmentations.loudness=true"));
+    project.succeed(&format!(
+        "{TRAIN} --set augmentations.enable=true --set augmentations.loudness=true"
+    ));
     let printed = project.succeed("replay run --step 5 --json").stdout;
     let replay: serde_json::Value = serde_json::from_str(&printed).unwrap();
     for field in ["loss", "batch", "grad_norm"] {
-        assert!(!replay["logged"][field].is_null() && replay["replayed"][field] == replay["logged"][field]);
+        assert!(
+            !replay["logged"][field].is_null()
+                && replay["replayed"][field] == replay["logged"][field]
+        );
     }
     let origin = replay["examples"][1][1].as_str().unwrap();
     assert!(origin.contains("/low.wav at 0.") && origin.contains("gain"), "{origin}");

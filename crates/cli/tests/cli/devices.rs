@@ -130,14 +130,16 @@ fn a_loss_that_is_not_finite_on_one_rank_is_skipped_by_all_and_names_its_example
     let project = Project::new();
     // Finite, but its square is not.
     project.write_floats("train/two/low.wav", |_| 1e25);
-    let flags = "--set batch.global=2 --set batch.micro=1 --set train.steps=12 --set train.max_skipped=99";
+    let flags =
+        "--set batch.global=2 --set batch.micro=1 --set train.steps=12 --set train.max_skipped=99";
     for devices in [1, 2] {
         let line = TRAIN.replace("--out run", &format!("--out {devices}"));
         project.run(&format!("{line} {flags} --devices {devices}"));
     }
     let steps = Vec::from_iter(project.log("2").into_iter().filter(|line| line["event"] == "step"));
     let has_one_fault = |line: &&Value| line["faults"].as_array().is_some_and(|all| all.len() == 1);
-    let line = steps.iter().filter(has_one_fault).find(|line| line["faults"][0]["rank"] == 1).unwrap();
+    let line =
+        steps.iter().filter(has_one_fault).find(|line| line["faults"][0]["rank"] == 1).unwrap();
     assert!(line["faults"][0]["examples"][0].as_str().unwrap().contains("two/low.wav"), "{line}");
 
     let alone = project.log("1").into_iter().filter(|line| line["event"] == "step");
