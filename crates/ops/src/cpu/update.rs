@@ -90,9 +90,9 @@ fn run_lanes<const CHANGED: usize, const READ: usize, const SUMS: usize>(
     for index in 0..CHANGED {
         changed[index][start..][..count].copy_from_slice(&values[index].0[..count]);
     }
-    for index in 0..SUMS {
-        for lane in 0..count {
-            sums[index][lane] += f64::from(terms[index].0[lane]);
+    for (sums, terms) in sums.iter_mut().zip(&terms) {
+        for (sum, &term) in sums.iter_mut().zip(&terms.0[..count]) {
+            *sum += f64::from(term);
         }
     }
 }

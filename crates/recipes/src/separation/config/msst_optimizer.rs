@@ -94,7 +94,10 @@ impl Choice {
         }
         let grouped = entries().find(|entry| group_key(&entry.key).is_some());
         if let Some(entry) = grouped.filter(|_| optimizer != "muon") {
-            return refuse(entry, format!("is only read by muon, not {optimizer}; remove it"));
+            return refuse(
+                entry,
+                format!("is only read by muon, but the optimizer is {optimizer}"),
+            );
         }
         for key in ["optimizer.muon_group.weight_decouple", "optimizer.adam_group.weight_decouple"]
         {
