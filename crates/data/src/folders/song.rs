@@ -3,6 +3,8 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use unicode_normalization::UnicodeNormalization;
+
 use super::listing::{Listing, preference};
 use crate::error::list_some;
 use crate::{Error, IndexedFile, Result};
@@ -19,12 +21,12 @@ pub(crate) fn check_stems(stems: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Whether `found` is `name` in any letter case.
+/// Whether `found` is `name` in any letter case, with its accents composed or not.
 pub(crate) fn is_called(found: &OsStr, name: &str) -> bool {
     if found.is_ascii() && name.is_ascii() {
         return found.eq_ignore_ascii_case(name);
     }
-    found.to_string_lossy().to_lowercase() == name.to_lowercase()
+    found.to_string_lossy().to_lowercase().nfc().eq(name.to_lowercase().nfc())
 }
 
 /// The audio files called `name`, in any letter case.

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use super::{Mismatch, Row, describe_columns, find_columns, trim};
+use super::{Mismatch, Row, describe_columns, find_columns, is_fence, trim};
 use crate::{Error, Result};
 
 const SEPARATORS: [char; 4] = [',', '\t', ';', '|'];
@@ -122,7 +122,8 @@ impl Iterator for Rows<'_> {
     fn next(&mut self) -> Option<Result<Row>> {
         while !self.rest.is_empty() {
             match self.row() {
-                Ok(row) if row.cells.iter().all(String::is_empty) => {}
+                Ok(row) if row.is_empty() || matches!(&row.cells[..], [only] if is_fence(only)) => {
+                }
                 row => return Some(row),
             }
         }

@@ -7,20 +7,26 @@ use serde::Deserializer as _;
 use serde::de::{MapAccess, Visitor};
 use serde_json::{Deserializer, Value};
 
-use super::{Mismatch, Row, describe_columns, find_columns, trim};
+use super::{Mismatch, Row, describe_columns, find_columns, is_fence, trim};
 use crate::{Error, Result};
 
 pub(super) fn is_json(text: &str) -> bool {
-    text.trim_start_matches(|c: char| c.is_whitespace() || c == '[').starts_with('{')
+    let mut marks = lines(text).flat_map(|(_, line)| line.chars());
+    marks.find(|&mark| !mark.is_whitespace() && mark != '[') == Some('{')
+}
+
+/// The lines that are neither empty nor comments, with their numbers.
+fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let is_comment = |line: &str| line.starts_with('#') || line.starts_with("//") || is_fence(line);
+    (1..).zip(text.lines().map(trim)).filter(move |(_, line)| !line.is_empty() && !is_comment(line))
 }
 
 pub(super) fn read(path: &Path, text: &str, columns: &[&[&str]]) -> Result<Vec<Row>> {
-    let lines = (1..).zip(text.lines().map(trim)).filter(|(_, text)| !text.is_empty());
     let row = |(line, text)| match read_cells(text, columns) {
         Ok(cells) => Ok(Row { line, cells }),
         Err(problem) => Err(Error::line(path, line, problem)),
     };
-    lines.map(row).collect()
+    lines(text).map(row).collect()
 }
 
 fn read_cells(line: &str, columns: &[&[&str]]) -> Result<Vec<String>, String> {

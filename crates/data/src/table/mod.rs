@@ -8,6 +8,7 @@ use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::{Error, Result};
 
@@ -42,8 +43,14 @@ pub struct Table {
 pub struct Row {
     /// The line on which it starts, counted from 1.
     pub line: usize,
-    /// A cell for each column that was asked for, in that order. Any may be empty.
+    /// A cell for each column that was asked for, in that order. Some may be empty.
     pub cells: Vec<String>,
+}
+
+impl Row {
+    fn is_empty(&self) -> bool {
+        self.cells.iter().all(String::is_empty)
+    }
 }
 
 impl Table {
@@ -53,11 +60,12 @@ impl Table {
     pub fn read(path: impl AsRef<Path>, columns: &[&[&str]]) -> Result<Self> {
         let path = path.as_ref();
         let text = read_text(path)?;
-        let rows = if json_lines::is_json(&text) {
+        let mut rows = if json_lines::is_json(&text) {
             json_lines::read(path, &text, columns)?
         } else {
             delimited::read(path, &text, columns)?
         };
+        rows.retain(|row| !row.is_empty());
         Ok(Self { path: path.into(), rows })
     }
 
@@ -77,16 +85,21 @@ impl Table {
     /// The file that a cell names, which need not exist.
     ///
     /// A relative path is looked for from the table's folder and from the working directory, and it
-    /// is an error if those are two files. If there is none, `\` is tried as a separator.
+    /// is an error if those are two files. If there is none, it is tried with `/` for `\`, and with
+    /// its accents composed and decomposed, as other systems write them.
     pub fn path_in(&self, row: &Row, column: usize) -> Result<PathBuf> {
         let Some(cell) = row.cells.get(column).filter(|cell| !cell.is_empty()) else {
             return Err(self.fault(row, "the path is empty; fill it in, or remove the row"));
         };
         let folder = self.path.parent().unwrap_or(Path::new(""));
-        let with_slashes = cell.contains('\\').then(|| cell.replace('\\', "/"));
-        for given in [Some(cell), with_slashes.as_ref()].into_iter().flatten().map(Path::new) {
+        let mut spellings = vec![cell.clone()];
+        if !cell.is_ascii() || cell.contains('\\') {
+            let slashed = cell.replace('\\', "/");
+            spellings.extend([slashed.clone(), slashed.nfc().collect(), slashed.nfd().collect()]);
+        }
+        for given in spellings.iter().map(Path::new) {
             let beside = folder.join(given);
-            if beside == given && with_slashes.is_none() {
+            if beside == given && spellings.len() == 1 {
                 break;
             }
             match (beside.exists(), given.exists()) {
@@ -147,6 +160,11 @@ fn read_text(path: &Path) -> Result<String> {
 
 fn trim(cell: &str) -> &str {
     cell.trim_matches(|c: char| c.is_whitespace() || c == '\u{200b}')
+}
+
+/// The line around a table that was copied from Markdown.
+fn is_fence(line: &str) -> bool {
+    line.starts_with("```")
 }
 
 /// Why a header or an object does not give the columns.

@@ -167,7 +167,6 @@ impl Discovery<'_> {
         for row in table.rows() {
             match (self.stem_called(&row.cells[0]), row.cells[0].as_str()) {
                 (Some(stem), _) => rows.push((stem, row)),
-                (None, "") if row.cells[1].is_empty() => {}
                 (None, "") => faults.push(table.fault(row, "`instrum` is empty; fill it in")),
                 (None, other) => drop(others.insert(format!("`{other}`"))),
             }

@@ -222,3 +222,17 @@ fn a_weight_is_a_source_s_share_whatever_its_size() {
     assert_refused(open([x, ("y", Some(f64::NAN))], Layout::Songs), &["weight is NaN"]);
     assert_refused(open([x, y], Layout::Passes), &["dataset type 5"]);
 }
+
+#[test]
+fn accents_match_whether_composed_or_not() {
+    let folder = tempdir().unwrap();
+    let root = folder.path();
+    write_files(root, &["caf\u{e9}/FLU\u{302}TE.wav", "caf\u{e9}/a.wav", "cafe\u{301}s/b.wav"]);
+    let rows = "instrum,path\nvocals,cafe\u{301}/a.wav\ndrums,caf\u{e9}s/b.wav";
+    fs::write(root.join("list.csv"), rows).unwrap();
+    assert_eq!(open(&root.join("list.csv"), Layout::Manifest, |_| ()).unwrap().tracks().len(), 2);
+    let mut options = options(MONO, 4);
+    options.layout = Layout::Aligned;
+    let songs = TrainingSongs::open(&[Source::new(root)], &["fl\u{fb}te".into()], options).unwrap();
+    assert_eq!(level(&songs.random_chunk(0, Key::new(0, 1, 0)).unwrap()), 1);
+}

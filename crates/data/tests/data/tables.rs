@@ -27,12 +27,14 @@ fn every_usual_form_gives_the_same_cells() {
         &PLAIN.replace('\n', "\r"),
         &format!("\u{feff}{}", PLAIN.trim_end()),
         &format!("My \"clips\n\"All\" of them,,\n\n{PLAIN},,\n \npath,text\n\x1a"),
+        &format!("```csv\n{PLAIN}```\n"),
         "sep=;\nPath;TEXT;\na.wav;\"Café, \"\"noir\"\"\";\nb c.wav;7;;\n",
         "id, Text , Audio File\n1, \"Café, \"\"noir\"\"\" , a.wav\n2,7\u{a0},b c.wav\n",
         "path\tnote\ttext\na.wav\t\"two\nlines\"\tCafé, \"noir\"\nb c.wav\t\t7\n",
         "audio_file|text\na.wav|Café, \"noir\"\n\"b c.wav\"|7\n",
         r#"{"path": "a.wav", "text": "Caf\u00e9, \"noir\"", "tags": [1]}
 
+           // A comment.
            {"Text": 7, "audio_file": "b c.wav"}"#,
     ];
     for form in forms {
