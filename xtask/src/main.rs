@@ -5,6 +5,7 @@ mod bench;
 mod conformance;
 mod consort;
 mod demo;
+mod formats;
 mod tidy;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
@@ -24,9 +25,9 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Compare the models with reference cases computed by PyTorch
+    /// Compare the models with reference cases computed by PyTorch, or decoded files with a manifest
     Conformance {
-        /// The folder that holds a folder for each case
+        /// The folder that holds a folder for each case, or audio files and a MANIFEST.tsv
         folder: PathBuf,
         /// The cases to run; by default, all that Consort has a model for
         cases: Vec<String>,
@@ -63,6 +64,11 @@ fn main() -> ExitCode {
         Task::Train { arguments } if demo::is_wanted(&arguments) => demo::run(&arguments),
         Task::Train { arguments } => {
             consort::Binary::build().and_then(|binary| binary.run("train", &arguments))
+        }
+        Task::Conformance { folder, cases }
+            if cases.is_empty() && folder.join(formats::MANIFEST).exists() =>
+        {
+            formats::run(&folder).map(done)
         }
         Task::Conformance { folder, cases } => conformance::run(&folder, &cases).map(done),
         Task::Bench(options) => bench::run(&options).map(done),

@@ -1,5 +1,6 @@
 //! An audio file from which any span can be read, in any format.
 
+use std::fs::File;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -7,13 +8,20 @@ use std::sync::Arc;
 
 use ndarray::{Array2, ArrayView2, s};
 
+use super::fault::{self, Fault, describe_place};
 use super::format::{narrow, widen};
-use super::packets::unreadable;
 use super::resample::{RateChange, frames_at};
-use super::stream::{Extent, Stream, describe_place};
+use super::source::Source;
+use super::timeline::Timeline;
 use crate::{AudioFormat, Error, Result};
 
-/// A WAV, FLAC, Ogg Vorbis or MP3 file whose format and length are known.
+/// An allocation of this size is taken to succeed.
+const UNCHECKED_SAMPLES: usize = 1 << 24;
+
+/// An audio file whose format and length are known.
+///
+/// It may be WAV, AIFF, FLAC, ALAC, MP3, AAC, Vorbis or Opus, whatever its extension says. The
+/// codec's delay and padding are removed, so that files of different formats line up.
 ///
 /// It holds no file handle, so it is cheap to keep, to clone and to read from many threads.
 ///
@@ -22,19 +30,23 @@ use crate::{AudioFormat, Error, Result};
 #[derive(Debug, Clone)]
 pub struct AudioFile {
     path: Arc<Path>,
-    format: AudioFormat,
-    extent: Extent,
+    file_bytes: u64,
+    timeline: Timeline,
 }
 
 impl AudioFile {
     pub(crate) fn is_cut_short(&self) -> bool {
-        self.extent.is_cut_short
+        self.timeline.is_cut_short
+    }
+
+    pub(super) fn codec_name(&self) -> &'static str {
+        self.timeline.codec_name
     }
 
     /// Reads the header and checks its length against the end of the file.
     ///
-    /// Packets are counted, without decoding them, in MP3 and Ogg files and wherever the header has
-    /// no length or a wrong one. A file that is cut short gives what it has, with a warning.
+    /// MP3, ADTS and Ogg files are read through, to count their packets without decoding them. A
+    /// file that is cut short gives what it has, with a warning.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let metadata = path.metadata().map_err(|cause| Error::io("open", path, cause))?;
@@ -44,11 +56,12 @@ impl AudioFile {
         if metadata.len() == 0 {
             return Err(Error::file(path, "is empty; replace or remove it"));
         }
-        let (format, extent) = contain_panics(path, || {
-            let stream = Stream::open(path)?;
-            Ok((stream.format, stream.measure()?))
-        })?;
-        Ok(Self { path: path.into(), format, extent })
+        let timeline = with_source(path, Timeline::measure)?;
+        if timeline.is_cut_short {
+            let place = describe_place(timeline.frames, timeline.format.sample_rate);
+            tracing::warn!("{} is cut short: it ends at {place}", path.display());
+        }
+        Ok(Self { path: path.into(), file_bytes: metadata.len(), timeline })
     }
 
     /// The path that was opened.
@@ -58,17 +71,17 @@ impl AudioFile {
 
     /// The file's own sample rate and channel count.
     pub fn format(&self) -> AudioFormat {
-        self.format
+        self.timeline.format
     }
 
     /// The length at the file's own rate.
     pub fn frames(&self) -> u64 {
-        self.extent.frames()
+        self.timeline.frames
     }
 
     /// The length after resampling to `sample_rate`.
     pub fn frames_at(&self, sample_rate: u32) -> u64 {
-        frames_at(self.frames(), self.format.sample_rate, sample_rate)
+        frames_at(self.frames(), self.format().sample_rate, sample_rate)
     }
 
     /// Decodes the whole file, as channels by frames.
@@ -79,7 +92,8 @@ impl AudioFile {
 
     /// Decodes only the span of [`read_all`](Self::read_all) that begins at `start_frame`.
     ///
-    /// Both numbers count frames at the rate of `format`. Past the end of the file is silence.
+    /// The samples are exactly the same, in every format. Both numbers count frames at the rate of `format`.
+    /// Past the end of the file is silence.
     pub fn read(
         &self,
         format: AudioFormat,
@@ -94,10 +108,10 @@ impl AudioFile {
             return self.silence(format.channels, frames);
         }
         // Narrowing first and widening last leaves the fewest channels to resample.
-        let audio = if format.sample_rate == self.format.sample_rate {
+        let audio = if format.sample_rate == self.format().sample_rate {
             narrow(self.decode(span)?, format.channels)
         } else {
-            let change = RateChange::new(self.format.sample_rate, format.sample_rate);
+            let change = RateChange::new(self.format().sample_rate, format.sample_rate);
             let input = narrow(self.decode(change.input_span(&span))?, format.channels);
             change.apply(input.view(), span)?
         };
@@ -111,7 +125,7 @@ impl AudioFile {
 
     /// Refuses to invent channels, except by repeating mono.
     pub(crate) fn check_channels(&self, wanted: usize) -> Result<()> {
-        let found = self.format.channels;
+        let found = self.format().channels;
         if found != 1 && found < wanted {
             let problem =
                 format!("has {found} channels, but {wanted} are needed; convert it, or use mono");
@@ -123,16 +137,10 @@ impl AudioFile {
     /// As much of `span` as the file has, in its own format. The span must begin within the file.
     fn decode(&self, span: Range<u64>) -> Result<Array2<f32>> {
         let frames = usize::try_from(span.end.min(self.frames()) - span.start);
-        let mut audio = self.silence(self.format.channels, frames.unwrap_or(usize::MAX))?;
-        contain_panics(&self.path, || {
-            let stream = Stream::open(&self.path)?;
-            if stream.format != self.format {
-                return Err(Error::file(
-                    &self.path,
-                    "has changed since it was opened; start again",
-                ));
-            }
-            stream.decode(self.extent, span.start, audio.view_mut())
+        let mut audio = self.silence(self.format().channels, frames.unwrap_or(usize::MAX))?;
+        with_source(&self.path, |source| match source.len == self.file_bytes {
+            true => self.timeline.decode(source, span.start, audio.view_mut()),
+            false => Err(Fault::Changed),
         })?;
         self.check_finite(audio.view(), span.start)?;
         Ok(audio)
@@ -147,7 +155,7 @@ impl AudioFile {
         match by_frame.indexed_iter().find(|(_, sample)| !sample.is_finite()) {
             None => Ok(()),
             Some(((frame, _), sample)) => {
-                let place = describe_place(start_frame + frame as u64, self.format.sample_rate);
+                let place = describe_place(start_frame + frame as u64, self.format().sample_rate);
                 let problem = format!("has a sample that is {sample} at {place}; export it again");
                 Err(Error::file(&self.path, problem))
             }
@@ -163,15 +171,23 @@ impl AudioFile {
             )
         };
         let count = channels.checked_mul(frames).ok_or_else(too_long)?;
-        let mut samples = Vec::new();
-        samples.try_reserve_exact(count).map_err(|_| too_long())?;
-        samples.resize(count, 0.0);
+        // Only `vec!` gets memory that is already zero, and only `try_reserve` can fail politely.
+        if count > UNCHECKED_SAMPLES {
+            std::hint::black_box(&mut Vec::<f32>::new())
+                .try_reserve_exact(count)
+                .map_err(|_| too_long())?;
+        }
+        let samples = vec![0.0; count];
         Array2::from_shape_vec((channels, frames), samples).map_err(|_| too_long())
     }
 }
 
-/// Symphonia asserts on some garbled input. That is a fault of the file, and should name it.
-fn contain_panics<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(read))
-        .unwrap_or_else(|_| Err(unreadable(path, "the decoder failed on its contents")))
+/// Decoders assert on some garbled input. That is a fault of the file too, and should name it.
+fn with_source<T>(path: &Path, read: impl FnOnce(&mut Source) -> fault::Result<T>) -> Result<T> {
+    let failed = |cause| Error::io("open", path, cause);
+    let file = File::open(path).map_err(failed)?;
+    let len = file.metadata().map_err(failed)?.len();
+    catch_unwind(AssertUnwindSafe(|| read(&mut Source::new(file, len))))
+        .unwrap_or_else(|_| Err(Fault::malformed("the decoder failed on its contents")))
+        .map_err(|fault| fault.in_file(path))
 }

@@ -1,14 +1,24 @@
 //! Reading, converting and writing audio files.
+//!
+//! `containers` find a file's samples or packets, `codecs` decode them, and `timeline` gives each
+//! packet its place. Symphonia supplies decoders only: its readers refuse ordinary files, and
+//! cannot seek to the exact frame in several formats.
 
-mod codec;
+mod codecs;
+mod containers;
+mod fault;
+mod fields;
 mod file;
 mod format;
-mod packets;
 mod resample;
-mod stream;
+mod source;
+mod summary;
+mod timeline;
 mod write;
 
+pub use containers::AUDIO_EXTENSIONS;
 pub use file::AudioFile;
 pub use format::AudioFormat;
 pub use resample::resample;
+pub use summary::AudioSummary;
 pub use write::write_wav;

@@ -1,0 +1,171 @@
+//! Uncompressed samples, converted straight from the file's bytes into channels by frames.
+
+use ndarray::ArrayViewMut2;
+
+use crate::AudioFormat;
+use crate::audio::fault::{Fault, Result};
+use crate::audio::fields::Endian;
+use crate::audio::source::Source;
+
+/// A training chunk is one read, and a whole recording does not take its memory twice.
+const MAX_READ_BYTES: usize = 1 << 22;
+
+/// How one sample is stored. Integers of fewer bits fill their bytes from the top.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::audio) enum Encoding {
+    U8,
+    I8,
+    I16,
+    I24,
+    I32,
+    F32,
+    F64,
+    ALaw,
+    MuLaw,
+}
+
+impl Encoding {
+    pub(in crate::audio) fn signed(bits: u64) -> Result<Self> {
+        match bits {
+            1..=8 => Ok(Self::I8),
+            9..=16 => Ok(Self::I16),
+            17..=24 => Ok(Self::I24),
+            25..=32 => Ok(Self::I32),
+            _ => Err(Fault::unsupported(format_args!("{bits}-bit integer audio"))),
+        }
+    }
+
+    pub(in crate::audio) fn bytes(self) -> usize {
+        match self {
+            Self::U8 | Self::I8 | Self::ALaw | Self::MuLaw => 1,
+            Self::I16 => 2,
+            Self::I24 => 3,
+            Self::I32 | Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+
+    pub(in crate::audio) fn name(self) -> &'static str {
+        match self {
+            Self::U8 | Self::I8 => "8-bit PCM",
+            Self::I16 => "16-bit PCM",
+            Self::I24 => "24-bit PCM",
+            Self::I32 => "32-bit PCM",
+            Self::F32 => "32-bit float",
+            Self::F64 => "64-bit float",
+            Self::ALaw => "A-law",
+            Self::MuLaw => "mu-law",
+        }
+    }
+}
+
+/// Interleaved samples in a file.
+pub(in crate::audio) struct Pcm {
+    pub(in crate::audio) format: AudioFormat,
+    pub(in crate::audio) encoding: Encoding,
+    pub(in crate::audio) endian: Endian,
+    pub(in crate::audio) offset: u64,
+    /// The size that the header promises. Without one, the samples go on to the end of the file.
+    pub(in crate::audio) declared_bytes: Option<u64>,
+}
+
+impl Pcm {
+    fn frame_bytes(&self) -> usize {
+        self.encoding.bytes() * self.format.channels
+    }
+
+    /// The frames that the file has, and whether it promises more.
+    pub(in crate::audio) fn measure(&self, source: &Source) -> (u64, bool) {
+        let available = source.len.saturating_sub(self.offset) / self.frame_bytes() as u64;
+        let declared = self.declared_bytes.map_or(available, |it| it / self.frame_bytes() as u64);
+        (available.min(declared), available < declared)
+    }
+
+    pub(in crate::audio) fn decode(
+        &self,
+        source: &mut Source,
+        first_frame: u64,
+        mut output: ArrayViewMut2<f32>,
+    ) -> Result<()> {
+        let mut offset = self.offset + first_frame * self.frame_bytes() as u64;
+        let block_frames = MAX_READ_BYTES / self.frame_bytes();
+        for mut block in output.axis_chunks_iter_mut(ndarray::Axis(1), block_frames) {
+            let count = (block.ncols() * self.frame_bytes()) as u64;
+            let bytes = source.bytes(offset, count)?;
+            let rows = block.rows_mut().into_iter().map(|row| row.into_slice());
+            self.convert(
+                bytes,
+                &mut rows.collect::<Option<Vec<_>>>().expect("rows are contiguous"),
+            );
+            offset += count;
+        }
+        Ok(())
+    }
+
+    fn convert(&self, bytes: &[u8], rows: &mut [&mut [f32]]) {
+        use Encoding::*;
+        use Endian::*;
+        let from_16 = |sample: i16| f32::from(sample) / 32_768.0;
+        let from_32 = |sample: i32| sample as f32 / 2_147_483_648.0;
+        match (self.encoding, self.endian) {
+            (U8, _) => spread(bytes, rows, |[byte]| (f32::from(byte) - 128.0) / 128.0),
+            (I8, _) => spread(bytes, rows, |[byte]| f32::from(byte as i8) / 128.0),
+            (I16, Little) => spread(bytes, rows, |it| from_16(i16::from_le_bytes(it))),
+            (I16, Big) => spread(bytes, rows, |it| from_16(i16::from_be_bytes(it))),
+            (I24, Little) => {
+                spread(bytes, rows, |[a, b, c]| from_32(i32::from_le_bytes([0, a, b, c])))
+            }
+            (I24, Big) => {
+                spread(bytes, rows, |[a, b, c]| from_32(i32::from_be_bytes([a, b, c, 0])))
+            }
+            (I32, Little) => spread(bytes, rows, |it| from_32(i32::from_le_bytes(it))),
+            (I32, Big) => spread(bytes, rows, |it| from_32(i32::from_be_bytes(it))),
+            (F32, Little) => spread(bytes, rows, f32::from_le_bytes),
+            (F32, Big) => spread(bytes, rows, f32::from_be_bytes),
+            (F64, Little) => spread(bytes, rows, |it| f64::from_le_bytes(it) as f32),
+            (F64, Big) => spread(bytes, rows, |it| f64::from_be_bytes(it) as f32),
+            (ALaw, _) => spread(bytes, rows, |[byte]| from_16(expand_a_law(byte))),
+            (MuLaw, _) => spread(bytes, rows, |[byte]| from_16(expand_mu_law(byte))),
+        }
+    }
+}
+
+/// Deals interleaved samples to `rows`. Mono and stereo have fixed strides, and so vectorise.
+fn spread<const BYTES: usize>(
+    bytes: &[u8],
+    rows: &mut [&mut [f32]],
+    convert: impl Fn([u8; BYTES]) -> f32,
+) {
+    let (samples, channels) = (bytes.as_chunks::<BYTES>().0, rows.len());
+    match rows {
+        [mono] => mono.iter_mut().zip(samples).for_each(|(to, from)| *to = convert(*from)),
+        [left, right] => {
+            let pairs = left.iter_mut().zip(right.iter_mut());
+            for ((left, right), frame) in pairs.zip(samples.as_chunks::<2>().0) {
+                (*left, *right) = (convert(frame[0]), convert(frame[1]));
+            }
+        }
+        _ => {
+            for (channel, row) in rows.iter_mut().enumerate() {
+                let frames = row.iter_mut().zip(samples.chunks_exact(channels));
+                frames.for_each(|(to, frame)| *to = convert(frame[channel]));
+            }
+        }
+    }
+}
+
+/// G.711: a sign, 3 bits of exponent and 4 of mantissa, with every other bit inverted.
+fn expand_a_law(byte: u8) -> i16 {
+    let code = i16::from(byte ^ 0x55);
+    let (exponent, step_middle) = (code >> 4 & 7, (code & 15) * 16 + 8);
+    let magnitude = if exponent == 0 { step_middle } else { (step_middle + 256) << (exponent - 1) };
+    if code < 128 { -magnitude } else { magnitude }
+}
+
+/// G.711: the same fields, all inverted, of a magnitude with a bias.
+fn expand_mu_law(byte: u8) -> i16 {
+    const BIAS: i16 = 132;
+    let code = i16::from(!byte);
+    let magnitude = (((code & 15) * 8 + BIAS) << (code >> 4 & 7)) - BIAS;
+    if code < 128 { magnitude } else { -magnitude }
+}

@@ -1,0 +1,199 @@
+//! The first audio track of an MP4, M4A or QuickTime file (ISO 14496-12), whole or in fragments.
+
+mod atoms;
+mod table;
+
+use std::ops::Range;
+
+use self::atoms::{Atom, Header, MAX_HEADER_BYTES};
+use self::table::Table;
+use super::{Contents, Ending, Packets, mpeg};
+use crate::audio::codecs::{AAC_PACKET_FRAMES, Codec, Setup, flac, opus};
+use crate::audio::fault::{Fault, Result};
+use crate::audio::fields::{Endian, Fields};
+use crate::audio::source::Source;
+
+/// Far above any real index with its cover art, and far below a video whose size is garbled.
+const MAX_INDEX_BYTES: u64 = 1 << 28;
+
+struct Track {
+    table: Table,
+    next_packet: usize,
+    kept: Range<u64>,
+}
+
+pub(super) fn open(source: &mut Source, mut offset: u64) -> Result<Contents> {
+    let (mut movie, mut fragments) = (None, Vec::new());
+    while let Some(header) = Header::parse(source.bytes(offset, MAX_HEADER_BYTES)?) {
+        let mut body = || {
+            let size = (header.size - header.header_bytes).min(MAX_INDEX_BYTES);
+            source.bytes(offset + header.header_bytes, size).map(<[u8]>::to_vec)
+        };
+        match &header.name {
+            b"moov" if movie.is_none() => movie = Some(body()?),
+            b"moof" => fragments.push((offset, header.size, body()?)),
+            _ => {}
+        }
+        offset = offset.saturating_add(header.size);
+    }
+    let no_index = || Fault::malformed("its index is missing, as in a file that was cut short");
+    let movie = Atom(movie.as_deref().ok_or_else(no_index)?);
+    let is_audio =
+        |track: &Atom| track.find("mdia/hdlr").is_some_and(|it| it.0.get(8..12) == Some(b"soun"));
+    let track = movie
+        .all("trak")
+        .find(is_audio)
+        .ok_or_else(|| Fault::malformed("it has no audio track"))?;
+    let tables = track.require("mdia/minf/stbl")?;
+    let described = describe(tables.require("stsd")?)?;
+
+    let mut table = Table::new(tables, source.len)?;
+    let number = track.require("tkhd")?.field_after_dates()?;
+    let extends = movie.find("mvex").unwrap_or(Atom(&[]));
+    for (offset, size, fragment) in &fragments {
+        match offset.saturating_add(*size) <= source.len {
+            true => table.add_fragment(Atom(fragment), *offset, extends, number)?,
+            false => table.is_cut_short = true,
+        }
+    }
+    let (setup, delay) = match (described, table.packets.first()) {
+        (Some(described), _) => described,
+        (None, Some(&(offset, size))) => (mpeg::setup(source.bytes(offset, size)?)?, 0),
+        (None, None) => return Err(Fault::malformed("it has no audio")),
+    };
+    let kept = match itunes_span(movie).filter(|_| setup.codec == Codec::Aac) {
+        Some(kept) => kept,
+        None => edited_span(movie, track, table.ticks, setup.format.sample_rate, delay)?,
+    };
+    Ok(Contents::Packets(setup, Box::new(Track { table, next_packet: 0, kept })))
+}
+
+/// The setup, and the delay if no edit gives one. MP3 is described by its packets instead.
+fn describe(descriptions: Atom) -> Result<Option<(Setup, u64)>> {
+    let entry = Atom(descriptions.fields().skip(4)?.rest).children().next();
+    let (name, entry) = entry.ok_or_else(|| Fault::malformed("its codec is not named"))?;
+    let mut fields = Endian::Big.fields(entry.0);
+    // QuickTime's later versions have more fields, and nest the codec's atom in another.
+    let more_bytes = [0, 16, 36][fields.skip(8)?.number(2)?.min(2) as usize];
+    let extensions = Atom(fields.skip(18 + more_bytes)?.rest);
+    let extensions = extensions.find("wave").unwrap_or(extensions);
+    let described = match &name {
+        b"mp4a" => {
+            let mut fields = extensions.require("esds")?.fields();
+            let flags = enter_descriptor(&mut fields, 3)?.skip(2)?.number(1)?;
+            fields.skip(2 * ((flags >> 7) + (flags >> 5 & 1)) as usize)?;
+            match enter_descriptor(&mut fields, 4)?.number(1)? {
+                0x40 | 0x67 => {
+                    (Setup::aac(enter_descriptor(fields.skip(12)?, 5)?.rest)?, AAC_PACKET_FRAMES)
+                }
+                0x69 | 0x6b => return Ok(None),
+                kind => {
+                    return Err(Fault::unsupported(format_args!("MP4 audio of type {kind:#04x}")));
+                }
+            }
+        }
+        b".mp3" => return Ok(None),
+        b"alac" => (Setup::alac(extensions.require("alac")?.fields().rest)?, 0),
+        b"fLaC" => (flac::setup(extensions.require("dfLa")?.fields().skip(4)?.rest)?, 0),
+        b"Opus" => {
+            opus::setup(extensions.require("dOps")?.0.get(1..).unwrap_or_default(), Endian::Big)?
+        }
+        b"drms" | b"enca" | b"aavd" => return Err(Fault::unsupported("encrypted audio")),
+        _ => {
+            return Err(Fault::unsupported(format_args!(
+                "MP4 audio of type {}",
+                name.escape_ascii()
+            )));
+        }
+    };
+    Ok(Some(described))
+}
+
+/// Narrows `fields` to the body of the descriptor (ISO 14496-1) that they begin with.
+fn enter_descriptor<'a, 'b>(fields: &'a mut Fields<'b>, tag: u64) -> Result<&'a mut Fields<'b>> {
+    if fields.number(1)? != tag {
+        return Err(Fault::malformed("its codec is not described"));
+    }
+    let mut size = 0;
+    for _ in 0..4 {
+        let byte = fields.number(1)? as usize;
+        size = size << 7 | byte & 0x7f;
+        if byte < 0x80 {
+            break;
+        }
+    }
+    fields.rest = fields.rest.get(..size).unwrap_or(fields.rest);
+    Ok(fields)
+}
+
+/// Apple's encoders record delay, padding and length as hexadecimal words in a tag.
+fn itunes_span(movie: Atom) -> Option<Range<u64>> {
+    let tags = Atom(movie.find("udta/meta")?.fields().rest).find("ilst")?;
+    let is_gapless =
+        |tag: &Atom| tag.find("name").is_some_and(|it| it.fields().rest == b"iTunSMPB");
+    let text = tags.all("----").find(is_gapless)?.find("data")?.0.get(8..)?;
+    let mut words =
+        str::from_utf8(text).ok()?.split_whitespace().map(|it| u64::from_str_radix(it, 16).ok());
+    let (delay, frames) = (words.nth(1)??, words.nth(1)??);
+    (frames > 0).then_some(delay..delay.checked_add(frames)?)
+}
+
+/// The frames that the edit list plays, of a track that lasts `ticks`.
+fn edited_span(
+    movie: Atom,
+    track: Atom,
+    ticks: u64,
+    sample_rate: u32,
+    delay: u64,
+) -> Result<Range<u64>> {
+    let frames = |ticks: u64, header: Atom| {
+        let per_second = u128::from(header.field_after_dates()?.max(1));
+        let frames = (u128::from(ticks) * u128::from(sample_rate) + per_second / 2) / per_second;
+        Ok(u64::try_from(frames).unwrap_or(u64::MAX))
+    };
+    let (movie_header, media_header) = (movie.require("mvhd")?, track.require("mdia/mdhd")?);
+    let end = frames(ticks, media_header)?;
+    let Some(edits) = track.find("edts/elst") else { return Ok(delay..end) };
+    let width = edits.time_bytes();
+    // An edit without a start is a pause that keeps the track in step with a picture.
+    let mut played = edits.rows(2 * width + 4)?.filter(|row| row[width] < 0x80);
+    let Some(edit) = played.next() else { return Ok(delay..end) };
+    if played.next().is_some() {
+        return Err(Fault::unsupported("MP4 that is spliced by an edit list"));
+    }
+    let start = frames(Endian::Big.number(&edit[width..2 * width]), media_header)?;
+    let duration = Endian::Big.number(&edit[..width]);
+    let edit_end = start.saturating_add(frames(duration, movie_header)?);
+    // The edit is often rounded to milliseconds, where the packets' durations are exact.
+    let is_shorter = duration > 0 && edit_end.saturating_add(frames(1, movie_header)?) <= end;
+    Ok(start..if is_shorter { edit_end } else { end })
+}
+
+impl Packets for Track {
+    fn position(&self) -> u64 {
+        self.next_packet as u64
+    }
+
+    fn seek(&mut self, _: &mut Source, position: u64) -> Result<()> {
+        self.next_packet = position as usize;
+        Ok(())
+    }
+
+    fn next(&mut self, source: &mut Source) -> Result<Option<Vec<u8>>> {
+        let Some(&(offset, size)) = self.table.packets.get(self.next_packet) else {
+            return Ok(None);
+        };
+        self.next_packet += 1;
+        Ok(Some(source.bytes(offset, size)?.to_vec()))
+    }
+
+    fn skip(&mut self) -> bool {
+        let is_followed = self.next_packet + 1 < self.table.packets.len();
+        self.next_packet += usize::from(is_followed);
+        is_followed
+    }
+
+    fn ending(&self, _: u64) -> Result<Ending> {
+        Ok(Ending::new(self.kept.clone(), self.table.is_cut_short))
+    }
+}

@@ -1,0 +1,219 @@
+//! Bare streams of frames that state their own size: MP3, MP2, and AAC in ADTS.
+
+use std::ops::Range;
+
+use super::{Contents, Ending, Packets, tags};
+use crate::AudioFormat;
+use crate::audio::codecs::{AAC_PACKET_FRAMES, Codec, Setup};
+use crate::audio::fault::{Fault, Result};
+use crate::audio::fields::Endian;
+use crate::audio::source::Source;
+
+/// Frames in a row that tell a stream from other bytes that look like a header.
+const CONVINCING_FRAMES: usize = 4;
+/// How far into a file its first frame may be, not counting tags.
+const MAX_LEADING_JUNK_BYTES: u64 = 1 << 20;
+/// The delay of an MP3 decoder's filter banks, which LAME's header leaves out.
+const DECODER_DELAY_FRAMES: u64 = 529;
+const MP2_KILOBITS: [u64; 14] = [32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384];
+const MP3_KILOBITS: [u64; 14] = [32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320];
+const LOW_RATE_KILOBITS: [u64; 14] = [8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160];
+
+/// What all frames of a stream have in common.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Mpeg {
+        codec: Codec,
+        format: AudioFormat,
+        frames: u64,
+    },
+    /// With the AudioSpecificConfig that the header amounts to.
+    Adts([u8; 2]),
+}
+
+#[derive(Clone, Copy)]
+struct Header {
+    kind: Kind,
+    frame_bytes: u64,
+    /// The bytes at the start that the decoder does not take.
+    skipped_bytes: usize,
+}
+
+impl Header {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let bits = Endian::Big.number(bytes.get(..7)?);
+        let field = |start: u32, count: u32| bits >> (56 - start - count) & ((1 << count) - 1);
+        let (version, layer) = (field(11, 2), field(13, 2));
+        if field(0, 12) == 0xfff && layer == 0 {
+            let config = (field(16, 2) + 1) << 11 | field(18, 4) << 7 | field(23, 3) << 3;
+            let (frame_bytes, skipped_bytes) =
+                (field(30, 13), if field(15, 1) == 1 { 7 } else { 9 });
+            let is_valid =
+                frame_bytes > skipped_bytes as u64 && field(18, 4) < 13 && field(54, 2) == 0;
+            let kind = Kind::Adts((config as u16).to_be_bytes());
+            return is_valid.then_some(Self { kind, frame_bytes, skipped_bytes });
+        }
+        let halvings = [Some(2), None, Some(1), Some(0)][version as usize]
+            .filter(|_| field(0, 11) == 0x7ff)?;
+        let (codec, frames, kilobits) = match (layer, halvings) {
+            (1, 0) => (Codec::Mp3, 1152, MP3_KILOBITS),
+            (1, _) => (Codec::Mp3, 576, LOW_RATE_KILOBITS),
+            (2, 0) => (Codec::Mp2, 1152, MP2_KILOBITS),
+            (2, _) => (Codec::Mp2, 1152, LOW_RATE_KILOBITS),
+            _ => return None,
+        };
+        let kilobits = kilobits.get((field(16, 4) as usize).checked_sub(1)?)?;
+        let sample_rate = [44_100, 48_000, 32_000].get(field(20, 2) as usize)? >> halvings;
+        let format = AudioFormat { sample_rate, channels: if field(24, 2) == 3 { 1 } else { 2 } };
+        let frame_bytes = frames * kilobits * 125 / u64::from(sample_rate) + field(22, 1);
+        Some(Self { kind: Kind::Mpeg { codec, format, frames }, frame_bytes, skipped_bytes: 0 })
+    }
+}
+
+/// The setup for a stream that begins with `frame`, for containers that do not describe it.
+pub(super) fn setup(frame: &[u8]) -> Result<Setup> {
+    match Header::parse(frame).ok_or_else(|| Fault::malformed("a frame has no header"))?.kind {
+        Kind::Mpeg { codec, format, frames } => Ok(Setup::fixed(codec, format, frames)),
+        Kind::Adts(config) => Setup::aac(&config),
+    }
+}
+
+/// What an encoder says about the stream in a first frame that holds no audio.
+#[derive(Default)]
+struct Info {
+    packets: Option<u64>,
+    /// The frames that the encoder added before and after the audio.
+    delay_and_padding: Option<(u64, u64)>,
+}
+
+impl Info {
+    fn parse(frame: &[u8], setup: &Setup) -> Option<Self> {
+        if frame.get(36..40) == Some(b"VBRI") {
+            return Some(Self::default());
+        }
+        let side_bytes = match (setup.packet_frames, setup.format.channels) {
+            (Some(1152), 2) => 32,
+            (Some(576), 1) => 9,
+            _ => 17,
+        };
+        let mut fields = Endian::Big.fields(frame.get(4 + side_bytes..)?);
+        if !matches!(fields.take(4).ok()?, b"Xing" | b"Info") {
+            return None;
+        }
+        let flags = fields.number(4).ok()?;
+        let size_if = |flag: u64, bytes| if flags & flag == 0 { 0 } else { bytes };
+        let packets = fields.number(size_if(1, 4)).ok().filter(|&packets| packets > 0);
+        let extension = fields.rest.get(size_if(2, 4) + size_if(4, 100) + size_if(8, 4)..);
+        let extension = extension.and_then(<[u8]>::first_chunk::<24>);
+        let is_lame = |it: &&[u8; 24]| matches!(&it[..4], b"LAME" | b"L3.9" | b"Lavf" | b"Lavc");
+        let packed = extension.filter(is_lame).map(|it| Endian::Big.number(&it[21..]));
+        Some(Self { packets, delay_and_padding: packed.map(|it| (it >> 12, it & 0xfff)) })
+    }
+}
+
+struct Frames {
+    /// The part of the stream that is still to come.
+    bytes: Range<u64>,
+    kind: Kind,
+    info: Info,
+    has_junk_between_frames: bool,
+    ends_within_frame: bool,
+}
+
+pub(super) fn open(source: &mut Source, mut bytes: Range<u64>) -> Result<Contents> {
+    bytes.end = bytes.end.min(tags::end_before_trailing(source)?);
+    let first = find_stream(source, bytes.clone(), bytes.start + MAX_LEADING_JUNK_BYTES)?;
+    let (offset, header) = first.ok_or_else(|| Fault::malformed("its format is not known"))?;
+    let frame = source.bytes(offset, header.frame_bytes)?;
+    let setup = setup(frame)?;
+    let info = Info::parse(frame, &setup).filter(|_| setup.codec == Codec::Mp3);
+    bytes.start = if info.is_some() { offset + header.frame_bytes } else { offset };
+    let frames = Frames {
+        bytes,
+        kind: header.kind,
+        info: info.unwrap_or_default(),
+        has_junk_between_frames: false,
+        ends_within_frame: false,
+    };
+    Ok(Contents::Packets(setup, Box::new(frames)))
+}
+
+/// The first frame before `limit` that leads to several more like it, or to the very end.
+fn find_stream(
+    source: &mut Source,
+    bytes: Range<u64>,
+    limit: u64,
+) -> Result<Option<(u64, Header)>> {
+    let mut from = bytes.start;
+    while let Some(offset) = source.find(0xff, from..limit.min(bytes.end))? {
+        from = offset + 1;
+        let Some(first) = Header::parse(source.bytes(offset, 7)?) else { continue };
+        let (mut end, mut count) = (offset + first.frame_bytes, 1);
+        while count < CONVINCING_FRAMES
+            && let Some(next) = Header::parse(source.bytes(end, 7)?)
+            && next.kind == first.kind
+        {
+            (end, count) = (end + next.frame_bytes, count + 1);
+        }
+        let is_whole_file = end == bytes.end && (count > 1 || offset == bytes.start);
+        if count == CONVINCING_FRAMES || is_whole_file {
+            return Ok(Some((offset, first)));
+        }
+    }
+    Ok(None)
+}
+
+impl Packets for Frames {
+    fn position(&self) -> u64 {
+        self.bytes.start
+    }
+
+    fn seek(&mut self, _: &mut Source, position: u64) -> Result<()> {
+        self.bytes.start = position;
+        Ok(())
+    }
+
+    fn next(&mut self, source: &mut Source) -> Result<Option<Vec<u8>>> {
+        // Files joined end to end have tags in the middle.
+        let start = tags::skip_leading(source, self.bytes.start)?;
+        let (offset, header) = match Header::parse(source.bytes(start, 7)?) {
+            Some(header) if header.kind == self.kind && start < self.bytes.end => (start, header),
+            _ => match find_stream(source, start..self.bytes.end, u64::MAX)? {
+                None => return Ok(None),
+                Some((_, header)) if header.kind != self.kind => {
+                    return Err(Fault::format_changes());
+                }
+                Some(found) => found,
+            },
+        };
+        self.has_junk_between_frames |= offset > start;
+        self.bytes.start = offset + header.frame_bytes;
+        if self.bytes.start > self.bytes.end {
+            self.ends_within_frame = true;
+            return Ok(None);
+        }
+        Ok(Some(source.bytes(offset, header.frame_bytes)?[header.skipped_bytes..].to_vec()))
+    }
+
+    fn ending(&self, frames: u64) -> Result<Ending> {
+        let Kind::Mpeg { frames: packet_frames, .. } = self.kind else {
+            // ADTS records no delay. One packet is the least that any encoder has.
+            return Ok(Ending::new(AAC_PACKET_FRAMES..frames, self.ends_within_frame));
+        };
+        // Some encoders count the frame that holds the count.
+        let lacks =
+            |allowed| self.info.packets.is_some_and(|it| frames / packet_frames + allowed < it);
+        if lacks(0) && self.has_junk_between_frames {
+            return Err(Fault::malformed("frames before this place are missing"));
+        }
+        let kept = match self.info.delay_and_padding {
+            None => 0..frames,
+            Some((delay, _)) if lacks(1) => delay + DECODER_DELAY_FRAMES..frames,
+            Some((delay, padding)) => {
+                delay + DECODER_DELAY_FRAMES
+                    ..(frames + DECODER_DELAY_FRAMES).saturating_sub(padding)
+            }
+        };
+        Ok(Ending::new(kept, lacks(1) || self.ends_within_frame))
+    }
+}

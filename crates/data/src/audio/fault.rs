@@ -1,0 +1,68 @@
+//! What is wrong with a file, until it becomes an error that names the file.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+
+use crate::Error;
+
+pub(super) type Result<T> = std::result::Result<T, Fault>;
+
+#[derive(Debug)]
+pub(super) enum Fault {
+    Io(io::Error),
+    /// Bytes that make no sense, and why.
+    Malformed(String),
+    /// The same at a known place in the audio.
+    Damaged {
+        place: String,
+        cause: String,
+    },
+    /// The name of a valid form that has no decoder here.
+    Unsupported(String),
+    /// The file is not the one that was opened.
+    Changed,
+}
+
+impl Fault {
+    pub(super) fn malformed(cause: impl Display) -> Self {
+        Self::Malformed(cause.to_string())
+    }
+
+    pub(super) fn unsupported(form: impl Display) -> Self {
+        Self::Unsupported(form.to_string())
+    }
+
+    pub(super) fn missing_audio() -> Self {
+        Self::malformed("some audio is missing")
+    }
+
+    pub(super) fn format_changes() -> Self {
+        Self::unsupported("a change of sample rate, channels or codec within a file")
+    }
+
+    /// Gives malformed bytes their place in the audio.
+    pub(super) fn at(self, frame: u64, sample_rate: u32) -> Self {
+        let Self::Malformed(cause) = self else { return self };
+        Self::Damaged { place: describe_place(frame, sample_rate), cause }
+    }
+
+    pub(super) fn in_file(self, path: &Path) -> Error {
+        let problem = match self {
+            Self::Io(cause) => return Error::io("read", path, cause),
+            Self::Malformed(cause) => {
+                format!("is not readable as audio ({cause}); replace it, or convert it to FLAC")
+            }
+            Self::Damaged { place, cause } => {
+                format!("is damaged at {place}: {cause}; replace or remove it")
+            }
+            Self::Unsupported(form) => format!("{form} is not supported; convert it to FLAC"),
+            Self::Changed => "has changed since it was opened; start again".into(),
+        };
+        Error::file(path, problem)
+    }
+}
+
+pub(super) fn describe_place(frame: u64, sample_rate: u32) -> String {
+    format!("frame {frame} ({:.2} s)", frame as f64 / f64::from(sample_rate))
+}

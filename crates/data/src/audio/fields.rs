@@ -1,0 +1,44 @@
+//! Reading the fields of a header in turn, where running out of bytes is a fault and no panic.
+
+use super::fault::{Fault, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Endian {
+    Little,
+    Big,
+}
+
+impl Endian {
+    /// The unsigned number in at most 8 `bytes`.
+    pub(super) fn number(self, bytes: &[u8]) -> u64 {
+        let append = |number: u64, &byte| number << 8 | u64::from(byte);
+        match self {
+            Self::Little => bytes.iter().rev().fold(0, append),
+            Self::Big => bytes.iter().fold(0, append),
+        }
+    }
+
+    pub(super) fn fields(self, bytes: &[u8]) -> Fields<'_> {
+        Fields { rest: bytes, endian: self }
+    }
+}
+
+pub(super) struct Fields<'a> {
+    pub(super) rest: &'a [u8],
+    endian: Endian,
+}
+
+impl<'a> Fields<'a> {
+    pub(super) fn take(&mut self, bytes: usize) -> Result<&'a [u8]> {
+        self.rest.split_off(..bytes).ok_or_else(|| Fault::malformed("a header is cut short"))
+    }
+
+    pub(super) fn skip(&mut self, bytes: usize) -> Result<&mut Self> {
+        self.take(bytes)?;
+        Ok(self)
+    }
+
+    pub(super) fn number(&mut self, bytes: usize) -> Result<u64> {
+        Ok(self.endian.number(self.take(bytes)?))
+    }
+}

@@ -1,0 +1,240 @@
+//! Where a file's frames are, and decoding any span of them to the same samples every time.
+//!
+//! Opening a stream of packets counts them, and marks one every few seconds. A read starts from a
+//! mark, and shows the decoder the few packets that the first wanted one depends on. Where a codec
+//! depends on all earlier packets, every read restarts the decoder at every mark, also a read of
+//! the whole file. So a frame's value never depends on the span that it is read with.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ndarray::{ArrayView1, ArrayViewMut2, s};
+
+use super::codecs::{Decoder, Setup};
+use super::containers::{Contents, Ending, Packets};
+use super::fault::{Fault, Result};
+use super::source::Source;
+use crate::AudioFormat;
+
+/// More than any pre-roll. Closer marks would waste more on restarts than they save on seeks.
+const MARK_SPACING_FRAMES: u64 = 1 << 17;
+
+/// What opening a file learns.
+#[derive(Debug, Clone)]
+pub(super) struct Timeline {
+    pub(super) format: AudioFormat,
+    pub(super) codec_name: &'static str,
+    pub(super) frames: u64,
+    /// Whether the file ends before it says that it does.
+    pub(super) is_cut_short: bool,
+    /// One for each link of a chained Ogg file, one for other packets, and none for PCM and FLAC.
+    streams: Arc<[Stream]>,
+}
+
+#[derive(Debug)]
+struct Stream {
+    header_offset: u64,
+    /// The decoded frames that are audio, and not the codec's delay or padding.
+    kept: Range<u64>,
+    /// The first is the first packet.
+    marks: Vec<Mark>,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Mark {
+    position: u64,
+    /// Where the marked packet ends. Its own length can depend on the packet before it.
+    end_frame: u64,
+}
+
+impl Timeline {
+    pub(super) fn measure(source: &mut Source) -> Result<Self> {
+        let mut contents = Contents::open(source, 0)?;
+        let (format, codec_name) = (contents.format(), contents.codec_name());
+        let (mut streams, mut header_offset) = (Vec::new(), 0);
+        let (mut frames, mut is_cut_short) = (0, false);
+        loop {
+            match &mut contents {
+                Contents::Pcm(pcm) => (frames, is_cut_short) = pcm.measure(source),
+                Contents::Flac(flac) => (frames, is_cut_short) = flac.measure(source)?,
+                Contents::Packets(setup, packets) => {
+                    let (marks, ending) = count(source, setup, packets.as_mut(), frames)?;
+                    frames += ending.kept.end - ending.kept.start;
+                    is_cut_short |= ending.is_cut_short;
+                    streams.push(Stream { header_offset, kept: ending.kept, marks });
+                    if let Some(offset) = ending.next_stream {
+                        header_offset = offset;
+                        let damaged = |fault: Fault| fault.at(frames, format.sample_rate);
+                        contents = Contents::open(source, offset).map_err(damaged)?;
+                        if contents.format() != format {
+                            return Err(Fault::format_changes());
+                        }
+                        continue;
+                    }
+                }
+            }
+            return Ok(Self { format, codec_name, frames, is_cut_short, streams: streams.into() });
+        }
+    }
+
+    /// Fills `output` with the frames from `first_frame` on, all of which the file must have.
+    pub(super) fn decode(
+        &self,
+        source: &mut Source,
+        first_frame: u64,
+        mut output: ArrayViewMut2<f32>,
+    ) -> Result<()> {
+        if self.streams.is_empty() {
+            return match self.reopen(source, 0)? {
+                Contents::Pcm(pcm) if pcm.measure(source).0 == self.frames => {
+                    pcm.decode(source, first_frame, output)
+                }
+                Contents::Flac(mut flac) => flac.decode(source, first_frame, self.frames, output),
+                _ => Err(Fault::Changed),
+            };
+        }
+        let (end_frame, mut stream_start) = (first_frame + output.ncols() as u64, 0);
+        for stream in self.streams.iter() {
+            let stream_end = stream_start + (stream.kept.end - stream.kept.start);
+            let span = first_frame.max(stream_start)..end_frame.min(stream_end);
+            if !span.is_empty() {
+                let Contents::Packets(setup, mut packets) =
+                    self.reopen(source, stream.header_offset)?
+                else {
+                    return Err(Fault::Changed);
+                };
+                let columns =
+                    (span.start - first_frame) as usize..(span.end - first_frame) as usize;
+                let first_decoded = stream.kept.start + (span.start - stream_start);
+                let mut filler = Filler::new(output.slice_mut(s![.., columns]), first_decoded);
+                stream.decode(source, &setup, packets.as_mut(), &mut filler).map_err(|fault| {
+                    fault.at(span.start + filler.filled as u64, self.format.sample_rate)
+                })?;
+            }
+            stream_start = stream_end;
+        }
+        Ok(())
+    }
+
+    /// Headers are read again for each span, so that a large set of files takes little memory.
+    fn reopen(&self, source: &mut Source, offset: u64) -> Result<Contents> {
+        let contents = Contents::open(source, offset)?;
+        if contents.format() == self.format { Ok(contents) } else { Err(Fault::Changed) }
+    }
+}
+
+/// Walks a stream that follows `frames_before` of audio, without decoding it.
+fn count(
+    source: &mut Source,
+    setup: &Setup,
+    packets: &mut dyn Packets,
+    frames_before: u64,
+) -> Result<(Vec<Mark>, Ending)> {
+    let mut decoder = Decoder::new(setup)?;
+    let (mut marks, mut frames) = (Vec::<Mark>::new(), 0);
+    loop {
+        let damaged =
+            move |fault: Fault| fault.at(frames_before + frames, setup.format.sample_rate);
+        let position = packets.position();
+        frames += match setup.packet_frames {
+            Some(packet_frames) if packets.skip() => packet_frames,
+            _ => match packets.next(source).map_err(damaged)? {
+                Some(packet) => decoder.count(&packet).map_err(damaged)?,
+                None => {
+                    let mut ending = packets.ending(frames).map_err(damaged)?;
+                    let end = ending.kept.end.min(frames);
+                    ending.kept = ending.kept.start.min(end)..end;
+                    marks.shrink_to_fit();
+                    return Ok((marks, ending));
+                }
+            },
+        };
+        packets.note_count(frames);
+        if marks.last().is_none_or(|mark| frames >= mark.end_frame + MARK_SPACING_FRAMES) {
+            marks.push(Mark { position, end_frame: frames });
+        }
+    }
+}
+
+impl Stream {
+    fn decode(
+        &self,
+        source: &mut Source,
+        setup: &Setup,
+        packets: &mut dyn Packets,
+        filler: &mut Filler,
+    ) -> Result<()> {
+        let mut decoder = Decoder::new(setup)?;
+        while !filler.is_full() {
+            let index = self.marks[1..].partition_point(|mark| mark.end_frame <= filler.next_frame);
+            // The decoder is fresh at `run.start`, apart from its pre-roll.
+            let run = if setup.codec.has_unbounded_memory() {
+                let start = if index == 0 { 0 } else { self.marks[index].end_frame };
+                start..self.marks.get(index + 1).map_or(u64::MAX, |mark| mark.end_frame)
+            } else {
+                filler.next_frame..u64::MAX
+            };
+            let mark = self.marks[index.saturating_sub(1)];
+            packets.seek(source, mark.position)?;
+            let mut next = || packets.next(source)?.ok_or_else(Fault::missing_audio);
+
+            let (mut packet, mut earlier) = (next()?, Vec::new());
+            decoder.count(&packet)?;
+            let (mut start, mut end) = (0, mark.end_frame);
+            while end <= run.start {
+                earlier.push(std::mem::replace(&mut packet, next()?));
+                (start, end) = (end, end + decoder.count(&packet)?);
+            }
+            decoder.reset()?;
+            for packet in &earlier[earlier.len() - setup.codec.pre_roll_packets(&earlier)..] {
+                // These may lack their own pre-roll, and only the state that they leave matters.
+                let _ = decoder.decode(packet);
+            }
+            loop {
+                let planes = decoder.decode(&packet)?;
+                if setup
+                    .packet_frames
+                    .is_some_and(|it| planes[0].len() as u64 != it && start + it < self.kept.end)
+                {
+                    return Err(Fault::missing_audio());
+                }
+                filler.fill(planes, start);
+                start += planes[0].len() as u64;
+                if filler.is_full() || start >= run.end {
+                    break;
+                }
+                packet = next()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Copies what is wanted of successive packets into an array of channels by frames.
+pub(super) struct Filler<'a> {
+    output: ArrayViewMut2<'a, f32>,
+    filled: usize,
+    pub(super) next_frame: u64,
+}
+
+impl<'a> Filler<'a> {
+    pub(super) fn new(output: ArrayViewMut2<'a, f32>, first_frame: u64) -> Self {
+        Self { output, filled: 0, next_frame: first_frame }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.filled == self.output.ncols()
+    }
+
+    /// Takes from `planes`, which begin at `first_frame`: no later than the next wanted frame.
+    pub(super) fn fill(&mut self, planes: &[Vec<f32>], first_frame: u64) {
+        let skipped = (self.next_frame - first_frame).min(planes[0].len() as u64) as usize;
+        let count = (planes[0].len() - skipped).min(self.output.ncols() - self.filled);
+        for (mut row, plane) in self.output.rows_mut().into_iter().zip(planes) {
+            let samples = ArrayView1::from(&plane[skipped..skipped + count]);
+            row.slice_mut(s![self.filled..self.filled + count]).assign(&samples);
+        }
+        self.filled += count;
+        self.next_frame += count as u64;
+    }
+}
