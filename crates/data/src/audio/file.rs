@@ -148,7 +148,9 @@ impl AudioFile {
 
     fn check_finite(&self, audio: ArrayView2<f32>, start_frame: u64) -> Result<()> {
         // Without an early exit, the usual case vectorises.
-        if audio.fold(true, |all_finite, sample| all_finite & sample.is_finite()) {
+        if self.timeline.has_integers
+            || audio.fold(true, |all_finite, sample| all_finite & sample.is_finite())
+        {
             return Ok(());
         }
         let by_frame = audio.t();

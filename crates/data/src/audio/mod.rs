@@ -9,6 +9,7 @@ mod containers;
 mod fault;
 mod fields;
 mod file;
+mod filler;
 mod format;
 mod resample;
 mod source;

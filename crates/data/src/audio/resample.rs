@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use ndarray::{Array2, ArrayView1, ArrayView2, s};
+use ndarray::{Array2, ArrayView2, Axis};
 use rubato::audioadapter_buffers::direct::SequentialSlice;
 use rubato::{Fft, FixedSync, Resampler, WindowFunction};
 
+use super::filler::Filler;
 use super::format::check_sample_rate;
 use crate::{Error, Result};
 
@@ -94,24 +95,29 @@ impl RateChange {
         )?;
 
         let blocks = self.blocks(&output_span);
-        let skipped_frames =
-            (output_span.start + self.delay() - blocks.start * self.output_block_frames) as usize;
         let frames = (output_span.end - output_span.start) as usize;
-        let block_count = (blocks.end - blocks.start) as usize;
-
+        let input = input.as_standard_layout();
         let mut output = Array2::zeros((input.nrows(), frames));
-        let mut padded = vec![0.0; block_count * input_frames];
-        let mut delayed = vec![0.0; block_count * output_frames];
-        for (channel, mut resampled) in input.rows().into_iter().zip(output.rows_mut()) {
-            padded.iter_mut().zip(channel).for_each(|(to, from)| *to = *from);
+        let (mut padded, mut delayed) = (Vec::new(), [vec![0.0; output_frames]]);
+        for (channel, resampled) in
+            input.rows().into_iter().zip(output.axis_chunks_iter_mut(Axis(0), 1))
+        {
+            let mut input_blocks =
+                channel.as_slice().ok_or("rows are not contiguous")?.chunks(input_frames);
+            let mut filler = Filler::new(resampled, output_span.start + self.delay());
             resampler.reset();
-            for (from, to) in padded.chunks(input_frames).zip(delayed.chunks_mut(output_frames)) {
+            for block in blocks.clone() {
+                let mut from = input_blocks.next().unwrap_or_default();
+                if from.len() < input_frames {
+                    padded.splice(.., from.iter().copied());
+                    padded.resize(input_frames, 0.0);
+                    from = &padded;
+                }
                 let from = SequentialSlice::new(from, 1, input_frames)?;
-                let mut to = SequentialSlice::new_mut(to, 1, output_frames)?;
+                let mut to = SequentialSlice::new_mut(&mut delayed[0], 1, output_frames)?;
                 resampler.process_into_buffer(&from, &mut to, None)?;
+                filler.fill(&delayed, block * self.output_block_frames);
             }
-            let wanted = s![skipped_frames..skipped_frames + frames];
-            resampled.assign(&ArrayView1::from(&delayed).slice(wanted));
         }
         Ok(output)
     }

@@ -8,11 +8,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ndarray::{ArrayView1, ArrayViewMut2, s};
+use ndarray::{ArrayViewMut2, s};
 
 use super::codecs::{Decoder, Setup};
 use super::containers::{Contents, Ending, Packets};
 use super::fault::{Fault, Result};
+use super::filler::Filler;
 use super::source::Source;
 use crate::AudioFormat;
 
@@ -27,7 +28,9 @@ pub(super) struct Timeline {
     pub(super) frames: u64,
     /// Whether the file ends before it says that it does.
     pub(super) is_cut_short: bool,
-    /// One for each link of a chained Ogg file, one for other packets, and none for PCM and FLAC.
+    /// Whether the samples are stored as integers, which cannot be NaN or infinite.
+    pub(super) has_integers: bool,
+    /// Several if Ogg or MP3 files were joined end to end, and none for PCM and FLAC.
     streams: Arc<[Stream]>,
 }
 
@@ -51,6 +54,7 @@ impl Timeline {
     pub(super) fn measure(source: &mut Source) -> Result<Self> {
         let mut contents = Contents::open(source, 0)?;
         let (format, codec_name) = (contents.format(), contents.codec_name());
+        let has_integers = contents.has_integers();
         let (mut streams, mut header_offset) = (Vec::new(), 0);
         let (mut frames, mut is_cut_short) = (0, false);
         loop {
@@ -73,7 +77,14 @@ impl Timeline {
                     }
                 }
             }
-            return Ok(Self { format, codec_name, frames, is_cut_short, streams: streams.into() });
+            return Ok(Self {
+                format,
+                codec_name,
+                frames,
+                is_cut_short,
+                has_integers,
+                streams: streams.into(),
+            });
         }
     }
 
@@ -207,34 +218,5 @@ impl Stream {
             }
         }
         Ok(())
-    }
-}
-
-/// Copies what is wanted of successive packets into an array of channels by frames.
-pub(super) struct Filler<'a> {
-    output: ArrayViewMut2<'a, f32>,
-    filled: usize,
-    pub(super) next_frame: u64,
-}
-
-impl<'a> Filler<'a> {
-    pub(super) fn new(output: ArrayViewMut2<'a, f32>, first_frame: u64) -> Self {
-        Self { output, filled: 0, next_frame: first_frame }
-    }
-
-    pub(super) fn is_full(&self) -> bool {
-        self.filled == self.output.ncols()
-    }
-
-    /// Takes from `planes`, which begin at `first_frame`: no later than the next wanted frame.
-    pub(super) fn fill(&mut self, planes: &[Vec<f32>], first_frame: u64) {
-        let skipped = (self.next_frame - first_frame).min(planes[0].len() as u64) as usize;
-        let count = (planes[0].len() - skipped).min(self.output.ncols() - self.filled);
-        for (mut row, plane) in self.output.rows_mut().into_iter().zip(planes) {
-            let samples = ArrayView1::from(&plane[skipped..skipped + count]);
-            row.slice_mut(s![self.filled..self.filled + count]).assign(&samples);
-        }
-        self.filled += count;
-        self.next_frame += count as u64;
     }
 }

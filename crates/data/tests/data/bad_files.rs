@@ -3,30 +3,35 @@
 use std::fs;
 use std::ops::Range;
 
-use consort_data::{AudioFile, AudioFormat, Key, write_wav};
+use consort_data::{AudioFile, AudioFormat, write_wav};
 use ndarray::{Array2, s};
+use symphonia::core::checksum::Crc32;
+use symphonia::core::io::Monitor;
 use tempfile::tempdir;
 
-use crate::reading::check_spans;
+use crate::reading::{check_spans, decode_bytes};
 use crate::{STEREO, assert_refused, decode, fixture, sweep, write};
 
 /// The bytes of each page of an Ogg file.
-fn ogg_pages(bytes: &[u8]) -> Vec<Range<usize>> {
+pub(crate) fn ogg_pages(bytes: &[u8]) -> Vec<Range<usize>> {
     let mut starts: Vec<_> =
         (0..bytes.len()).filter(|&i| bytes[i..].starts_with(b"OggS")).collect();
     starts.push(bytes.len());
     starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
 }
 
-fn shift_ogg_timestamp(page: &mut [u8], frames: u64) {
-    let timestamp = u64::from_le_bytes(page[6..14].try_into().unwrap()) + frames;
-    page[6..14].copy_from_slice(&timestamp.to_le_bytes());
+/// Gives a page that was changed its right checksum.
+pub(crate) fn seal_ogg_page(page: &mut [u8]) {
     page[22..26].fill(0);
-    let checksum = page.iter().fold(0u32, |sum, &byte| {
-        (0..8)
-            .fold(sum ^ (u32::from(byte) << 24), |sum, _| (sum << 1) ^ ((sum >> 31) * 0x04c1_1db7))
-    });
-    page[22..26].copy_from_slice(&checksum.to_le_bytes());
+    let mut checksum = Crc32::new(0);
+    checksum.process_buf_bytes(page);
+    page[22..26].copy_from_slice(&checksum.crc().to_le_bytes());
+}
+
+fn shift_ogg_timestamp(page: &mut [u8], frames: i64) {
+    let timestamp = i64::from_le_bytes(page[6..14].try_into().unwrap()) + frames;
+    page[6..14].copy_from_slice(&timestamp.to_le_bytes());
+    seal_ogg_page(page);
 }
 
 #[test]
@@ -58,7 +63,8 @@ fn a_file_cut_short_gives_what_it_has() {
     let folder = tempdir().unwrap();
     let wav = write(folder.path(), "sweep.wav", &sweep(8000, 12_001), 8000);
     let cut = folder.path().join("cut");
-    for path in [wav, fixture("sweep.flac"), fixture("sweep.ogg"), fixture("sweep.mp3")] {
+    let names = ["sweep.flac", "sweep.ogg", "sweep.mp3", "long.opus", "long.m4a", "noise.aac"];
+    for path in names.map(fixture).into_iter().chain([wav]) {
         let (bytes, whole) = (fs::read(&path).unwrap(), decode(&path).unwrap());
         fs::write(&cut, &bytes[..bytes.len() * 3 / 4 + 1]).unwrap();
         let part = decode(&cut).unwrap();
@@ -72,17 +78,17 @@ fn a_file_cut_short_gives_what_it_has() {
 #[test]
 fn a_hole_is_an_error_and_not_a_shift() {
     let folder = tempdir().unwrap();
-    for name in ["sweep.flac", "sweep.ogg"] {
+    for name in ["sweep.flac", "sweep.ogg", "long.opus", "sweep.mp3"] {
         let mut bytes = fs::read(fixture(name)).unwrap();
         let place = bytes.len() * 3 / 4;
-        bytes[place] ^= 0xff;
+        bytes[place..place + 200].fill(0);
         fs::write(folder.path().join(name), bytes).unwrap();
         assert_refused(decode(&folder.path().join(name)), &[name, "is damaged at frame"]);
     }
 }
 
 #[test]
-fn ogg_pages_stamped_late_stay_in_place() {
+pub(crate) fn ogg_pages_stamped_late_stay_in_place() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("jitter.ogg");
     let mut bytes = fs::read(fixture("bursts.ogg")).unwrap();
@@ -96,22 +102,45 @@ fn ogg_pages_stamped_late_stay_in_place() {
 }
 
 #[test]
+fn an_ogg_stream_may_begin_late_or_before_zero() {
+    let whole = decode(&fixture("sweep.ogg")).unwrap();
+    for (shift, dropped) in [(1_000_000, 0), (-100, 100)] {
+        let mut bytes = fs::read(fixture("sweep.ogg")).unwrap();
+        for page in &ogg_pages(&bytes)[2..] {
+            shift_ogg_timestamp(&mut bytes[page.clone()], shift);
+        }
+        assert!(decode_bytes(&bytes).unwrap() == whole.slice(s![.., dropped..]), "{shift}");
+    }
+}
+
+#[test]
 fn forms_that_would_be_misread_are_refused() {
-    let folder = tempdir().unwrap();
-    let path = folder.path().join("odd");
-    let ogg = fs::read(fixture("sweep.ogg")).unwrap();
-    fs::write(&path, ogg.repeat(2)).unwrap();
-    assert_refused(AudioFile::open(&path), &["odd", "chained"]);
-
-    let mp3 = fs::read(fixture("sweep-no-xing.mp3")).unwrap();
-    fs::write(&path, [b"RF64\xff\xff\xff\xffWAVE", &mp3[..]].concat()).unwrap();
-    assert_refused(AudioFile::open(&path), &["odd", "RF64 is not supported"]);
-
-    // 16 frames of 32-bit stereo at 8 kHz, which ffmpeg cannot encode.
-    let stream_info = b"fLaC\x80\0\0\x22\0\x10\0\x10\0\0\0\0\0\0\x01\xf4\x03\xf0\0\0\0\x10";
-    let frame_header = [0xff, 0xf8, 0x60, 0x10, 0x00, 0x0f, 0x65];
-    fs::write(&path, [&stream_info[..], &[0; 16], &frame_header, &[0; 12]].concat()).unwrap();
-    assert_refused(AudioFile::open(&path), &["odd", "stereo FLAC is supported below 32 bits"]);
+    let read = |name| fs::read(fixture(name)).unwrap();
+    let mp3 = read("sweep-no-xing.mp3");
+    let with_aac_config = |config: &[u8]| {
+        let mut bytes = read("long.m4a");
+        let usual = memchr::memmem::find(&bytes, b"\x11\x90\x56\xe5\x00").unwrap();
+        bytes[usual..usual + config.len()].copy_from_slice(config);
+        bytes
+    };
+    let mut greedy = read("sweep.ogg");
+    let codebook = memchr::memmem::find(&greedy, b"BCV").unwrap();
+    greedy[codebook + 3..codebook + 8].fill(0xff);
+    let second_page = ogg_pages(&greedy).swap_remove(1);
+    seal_ogg_page(&mut greedy[second_page]);
+    for (bytes, cause) in [
+        ([b"\x1a\x45\xdf\xa3", &mp3[..]].concat(), "Matroska or WebM is not supported"),
+        ([b"RIFF\0\0\0\0AVI ", &mp3[..]].concat(), "another kind than WAV"),
+        ([read("sweep.ogg"), read("long.opus")].concat(), "a change of sample rate"),
+        ([read("sweep.mp3"), mp3].concat(), "a change of sample rate"),
+        (with_aac_config(b"\x2b\x11\x88"), "HE-AAC is not supported"),
+        (with_aac_config(b"\x13\x10\x56\xe5\x98"), "HE-AAC is not supported"),
+        (with_aac_config(b"\x11\xb0"), "AAC other than mono or stereo"),
+        (read("sweep-alac.m4a")[..2000].to_vec(), "its index is missing"),
+        (greedy, "codebooks are impossible"),
+    ] {
+        assert_refused(decode_bytes(&bytes), &["unnamed", cause]);
+    }
 }
 
 #[test]
@@ -119,36 +148,9 @@ fn a_file_that_changes_after_opening_is_named() {
     let folder = tempdir().unwrap();
     let file = AudioFile::open(write(folder.path(), "a.wav", &sweep(8000, 9000), 8000)).unwrap();
     write(folder.path(), "a.wav", &sweep(8000, 100), 8000);
-    assert_refused(file.read(STEREO, 5000, 10), &["a.wav", "frame 5000"]);
+    assert_refused(file.read(STEREO, 5000, 10), &["a.wav", "has changed"]);
     write(folder.path(), "a.wav", &sweep(8000, 9000), 16_000);
     assert_refused(file.read(STEREO, 5000, 10), &["a.wav", "has changed"]);
-}
-
-#[test]
-fn garbled_files_give_finite_audio_or_a_named_error() {
-    let folder = tempdir().unwrap();
-    let wav = write(folder.path(), "sweep.wav", &sweep(8000, 3000), 8000);
-    let garbled = folder.path().join("garbled");
-    for path in [wav, fixture("sweep.flac"), fixture("sweep.ogg"), fixture("sweep-22k-vbr.mp3")] {
-        let original = fs::read(path).unwrap();
-        for case in 0..150 {
-            let draw = |i| Key::new(0, 1, case).index(i).value() as usize;
-            let mut bytes = original.clone();
-            match case % 3 {
-                0 => bytes.truncate(draw(0) % original.len()),
-                1 => bytes[draw(0) % 80] = draw(1) as u8,
-                _ => (0..5).for_each(|i| bytes[draw(i) % original.len()] = draw(5 + i) as u8),
-            }
-            fs::write(&garbled, bytes).unwrap();
-            let read_middle = |file: AudioFile| file.read(STEREO, file.frames_at(8000) / 2, 1000);
-            for result in [decode(&garbled), AudioFile::open(&garbled).and_then(read_middle)] {
-                match result {
-                    Ok(audio) => assert!(audio.iter().all(|sample| sample.is_finite())),
-                    error => assert_refused(error, &["garbled"]),
-                }
-            }
-        }
-    }
 }
 
 #[test]

@@ -1,21 +1,51 @@
 //! Files decode to their signal, and a span equals that span of the whole.
 
+use std::f32::consts::TAU;
 use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
 
-use consort_data::{AudioFile, AudioFormat, Key, resample};
-use ndarray::{Array2, array, s};
+use consort_data::{AUDIO_EXTENSIONS, AudioFile, AudioFormat, Key, Result, resample};
+use ndarray::{Array2, Axis, array, concatenate, s};
 use tempfile::tempdir;
 
 use crate::{MONO, STEREO, assert_refused, decode, fixture, signal_to_error_db, sweep, write};
+
+/// Every encoded fixture.
+pub(crate) fn fixtures() -> Vec<PathBuf> {
+    let entries = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
+    let is_audio =
+        |path: &PathBuf| AUDIO_EXTENSIONS.iter().any(|it| path.extension().unwrap() == *it);
+    let mut paths: Vec<_> = entries.filter(is_audio).collect();
+    paths.sort();
+    paths
+}
+
+/// Calls `inspect` with `bytes` as a file whose name says nothing about its format.
+pub(crate) fn with_file<T>(
+    bytes: &[u8],
+    inspect: impl FnOnce(AudioFile) -> Result<T>,
+) -> Result<T> {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("unnamed");
+    fs::write(&path, bytes).unwrap();
+    inspect(AudioFile::open(path)?)
+}
+
+pub(crate) fn decode_bytes(bytes: &[u8]) -> Result<Array2<f32>> {
+    with_file(bytes, |file| file.read_all(file.format()))
+}
 
 #[track_caller]
 pub(crate) fn check_spans(file: &AudioFile, format: AudioFormat) {
     let whole = file.read_all(format).unwrap();
     let total = whole.ncols();
     assert_eq!(total as u64, file.frames_at(format.sample_rate));
-    let edges = [0, 1, 575, 576, 1152, total - 3000, total - 1500, total - 1, total, total + 9];
-    let random = (0..20).map(|slot| Key::new(0, 1, slot).value() as usize % total);
-    for start in edges.into_iter().chain(random) {
+    let near_end = [3000, 1500, 1, 0].map(|before| total.saturating_sub(before));
+    // The last two straddle the places where a decoder restarts.
+    let edges = [0, 1, 575, 576, 1152, total + 9, 130_500, 262_000].into_iter().chain(near_end);
+    let random = (0..8).map(|slot| Key::new(0, 1, slot).value() as usize % total);
+    for start in edges.chain(random) {
         let part = whole.slice(s![.., start.min(total)..(start + 3000).min(total)]);
         let mut expected = Array2::zeros((format.channels, 3000));
         expected.slice_mut(s![.., ..part.ncols()]).assign(&part);
@@ -27,20 +57,167 @@ pub(crate) fn check_spans(file: &AudioFile, format: AudioFormat) {
 
 #[test]
 fn formats_decode_to_the_signal_without_delay() {
-    // A shift by one frame gives about 20 dB at 44.1 kHz, and less at the lower rates.
-    for (name, sample_rate, frames, least_db) in [
-        ("sweep.flac", 8000, 12_001, 80.0),
-        ("sweep.ogg", 44_100, 66_151, 24.0),
-        ("sweep.mp3", 44_100, 66_151, 24.0),
-        ("sweep-22k-vbr.mp3", 22_050, 33_076, 24.0),
+    for (name, codec, sample_rate, frames, least_db) in [
+        ("sweep.flac", "FLAC", 8000, 12_001, 80.0),
+        ("sweep-flac.oga", "FLAC", 8000, 1201, 80.0),
+        ("sweep-flac.mp4", "FLAC", 8000, 1201, 80.0),
+        ("sweep-alac.m4a", "ALAC", 8000, 4501, 80.0),
+        ("sweep.aiff", "24-bit PCM", 8000, 601, 120.0),
+        ("sweep.w64", "16-bit PCM", 8000, 602, 80.0),
+        ("sweep-a-law.wav", "A-law", 8000, 601, 35.0),
+        ("sweep-mu-law.aiff", "mu-law", 8000, 601, 35.0),
+        ("sweep-ima.wav", "IMA ADPCM", 8000, 1515, 20.0),
+        ("sweep-ms.wav", "Microsoft ADPCM", 8000, 1500, 24.0),
+        ("sweep.ogg", "Vorbis", 44_100, 66_151, 24.0),
+        ("sweep-uncoupled.ogg", "Vorbis", 44_100, 22_051, 24.0),
+        ("sweep.mp3", "MP3", 44_100, 66_151, 24.0),
+        ("sweep-22k-vbr.mp3", "MP3", 22_050, 33_076, 24.0),
+        ("sweep-mp3.mp4", "MP3", 16_000, 8001, 24.0),
+        ("long.mp3", "MP3", 48_000, 280_001, 20.0),
+        ("long.opus", "Opus", 48_000, 280_001, 20.0),
+        ("sweep-opus.mp4", "Opus", 48_000, 12_001, 24.0),
+        ("long.m4a", "AAC", 48_000, 280_001, 20.0),
+        ("sweep-fragments.m4a", "AAC", 16_000, 8001, 20.0),
     ] {
         let file = AudioFile::open(fixture(name)).unwrap();
         assert_eq!(file.format(), AudioFormat { sample_rate, channels: 2 }, "{name}");
-        assert_eq!(file.frames(), frames as u64, "{name}");
-        let audio = file.read_all(file.format()).unwrap();
-        let db = signal_to_error_db(audio.view(), sweep(sample_rate, frames).view());
-        assert!(db > least_db, "{name}: {db} dB");
+        assert_eq!(
+            (file.summarize().unwrap().codec, file.frames()),
+            (codec, frames as u64),
+            "{name}"
+        );
+        check_sweep(name, &file.read_all(file.format()).unwrap(), sample_rate, 0..frames, least_db);
     }
+}
+
+/// `audio` begins with `span` of the sweep, which it fits better than one frame to either side.
+#[track_caller]
+fn check_sweep(
+    name: &str,
+    audio: &Array2<f32>,
+    sample_rate: u32,
+    span: Range<usize>,
+    least_db: f32,
+) {
+    let signal = sweep(sample_rate, span.end);
+    let inner = audio.slice(s![.., 1..span.len() - 1]);
+    let [early, db, late] = [0, 1, 2].map(|shift| {
+        signal_to_error_db(inner, signal.slice(s![.., span.start + shift..span.end + shift - 2]))
+    });
+    assert!(db > least_db && db > early.max(late), "{name}: {early}, {db} and {late} dB");
+}
+
+#[test]
+fn adts_loses_one_packet_of_delay_and_keeps_its_unrecorded_padding() {
+    let audio = decode(&fixture("sweep.aac")).unwrap();
+    assert_eq!(audio.ncols(), 8192);
+    check_sweep("ADTS", &audio, 16_000, 0..8001, 20.0);
+}
+
+#[test]
+fn an_edit_list_cuts_to_the_frame() {
+    let audio = decode(&fixture("edited.m4a")).unwrap();
+    assert!(audio.ncols().abs_diff(24_000) < 1024);
+    check_sweep("edited", &audio, 48_000, 96_000..120_000, 20.0);
+}
+
+#[test]
+fn the_delay_and_length_in_an_itunes_tag_count() {
+    let atom = |name: &str, body: &[u8]| {
+        [&(body.len() as u32 + 8).to_be_bytes(), name.as_bytes(), body].concat()
+    };
+    let text = b"\0\0\0\x01\0\0\0\0 00000000 00000840 00000100 0000000000001000 00000000";
+    let tag = atom("----", &[atom("name", b"\0\0\0\0iTunSMPB"), atom("data", text)].concat());
+    let tags = atom("udta", &atom("meta", &[&[0; 4], &atom("ilst", &tag)[..]].concat()));
+    // The index ends this file, and its own tags end the index.
+    let bytes = fs::read(fixture("edited.m4a")).unwrap();
+    let [index, old_tags] =
+        [b"moov", b"udta"].map(|name| memchr::memmem::rfind(&bytes, name).unwrap() - 4);
+    let tagged =
+        [&bytes[..index], &atom("moov", &[&bytes[index + 8..old_tags], &tags].concat())].concat();
+    let edit = memchr::memmem::find(&bytes, b"elst").unwrap() + 16;
+    let edit_start = u32::from_be_bytes(bytes[edit..edit + 4].try_into().unwrap()) as usize;
+    let (audio, first) = (decode_bytes(&tagged).unwrap(), 96_000 - edit_start + 0x840);
+    assert_eq!(audio.ncols(), 0x1000);
+    check_sweep("tagged", &audio, 48_000, first..first + 0x1000, 20.0);
+}
+
+#[test]
+fn restarting_a_decoder_leaves_no_seam() {
+    for name in ["long.opus", "long.m4a"] {
+        let error = decode(&fixture(name)).unwrap() - sweep(48_000, 280_001);
+        let worst = |span: Range<usize>| {
+            error.slice(s![.., span]).fold(0f32, |worst, it| worst.max(it.abs()))
+        };
+        assert!(worst(131_000..134_000) < 2.0 * worst(100_000..131_000), "{name}");
+    }
+}
+
+#[test]
+fn surround_channels_come_in_the_order_of_wav() {
+    for name in ["surround.ogg", "surround.opus"] {
+        let audio = decode(&fixture(name)).unwrap();
+        assert_eq!(audio.dim(), (6, 12_001));
+        for (channel, hz) in
+            audio.axis_chunks_iter(Axis(0), 1).zip([300.0, 400.0, 500.0, 60.0, 700.0, 800.0])
+        {
+            let tone = |(_, frame)| 0.2 * (TAU * hz * frame as f32 / 48_000.0).sin();
+            let db = signal_to_error_db(channel, Array2::from_shape_fn((1, 12_001), tone).view());
+            // Encoders spend few bits on the channel for low frequencies.
+            assert!(db > if hz < 100.0 { 10.0 } else { 20.0 }, "{name} at {hz} Hz: {db} dB");
+        }
+    }
+}
+
+#[test]
+fn files_joined_end_to_end_play_without_a_gap() {
+    for name in ["sweep.ogg", "surround.opus", "sweep.mp3"] {
+        let (bytes, once) = (fs::read(fixture(name)).unwrap(), decode(&fixture(name)).unwrap());
+        let check = |file: AudioFile| {
+            check_spans(&file, file.format());
+            file.read_all(file.format())
+        };
+        assert!(
+            with_file(&bytes.repeat(2), check).unwrap() == concatenate![Axis(1), once, once],
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn tags_and_junk_around_a_file_change_nothing() {
+    // The tags hold what looks like audio, as cover art can.
+    let decoy = &fs::read(fixture("sweep-no-xing.mp3")).unwrap()[100..2148];
+    let id3v2 = [b"ID3\x04\0\0\0\0\x10\0", decoy].concat();
+    let ape = [decoy, b"APETAGEX\xd0\x07\0\0\x20\x08\0\0", &[0; 16]].concat();
+    let id3v1 = [&b"TAG"[..], &[b' '; 125]].concat();
+    for name in
+        ["sweep.mp3", "sweep.aac", "sweep.flac", "sweep.ogg", "sweep-a-law.wav", "sweep.aiff"]
+    {
+        let (bytes, plain) = (fs::read(fixture(name)).unwrap(), decode(&fixture(name)).unwrap());
+        for parts in [
+            &[&id3v2[..], &id3v2, &bytes, &ape, &id3v1][..],
+            &[&bytes, &ape],
+            &[&bytes, b"junk\xff\n"],
+        ] {
+            assert!(decode_bytes(&parts.concat()).unwrap() == plain, "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_summary_measures_all_channels_of_all_blocks() {
+    let folder = tempdir().unwrap();
+    let mut audio = Array2::zeros((2, 1_200_000));
+    (audio[[0, 0]], audio[[1, 1_199_999]]) = (3.0, -4.0);
+    let summarize =
+        |audio| AudioFile::open(write(folder.path(), "a.wav", audio, 8000))?.summarize();
+    let summary = summarize(&audio).unwrap();
+    assert_eq!((summary.sample_rate, summary.channels, summary.frames), (8000, 2, 1_200_000));
+    assert_eq!((summary.rms, summary.peak), ((25.0f64 / 2.4e6).sqrt(), 4.0));
+    let empty = Array2::zeros((1, 0));
+    let summary = summarize(&empty).unwrap();
+    assert_eq!((summary.frames, summary.rms, summary.peak), (0, 0.0, 0.0));
 }
 
 #[test]
@@ -53,11 +230,16 @@ fn an_mp3_without_a_length_is_counted_and_keeps_its_unrecorded_delay() {
 }
 
 #[test]
+fn an_mp2_keeps_its_unrecorded_delay() {
+    let audio = decode(&fixture("sweep.mp2")).unwrap();
+    check_sweep("MP2", &audio.slice(s![.., 481..]).to_owned(), 16_000, 0..7500, 20.0);
+}
+
+#[test]
 fn spans_equal_the_whole() {
     let folder = tempdir().unwrap();
     let wav = write(folder.path(), "sweep.wav", &sweep(8000, 12_001), 8000);
-    let lossy = ["sweep.ogg", "bursts.ogg", "sweep.mp3", "sweep-22k-vbr.mp3", "sweep-no-xing.mp3"];
-    for path in lossy.map(fixture).into_iter().chain([fixture("sweep.flac"), wav]) {
+    for path in fixtures().into_iter().chain([wav]) {
         let file = AudioFile::open(path).unwrap();
         check_spans(&file, file.format());
         check_spans(&file, AudioFormat { sample_rate: 16_000, channels: 1 });

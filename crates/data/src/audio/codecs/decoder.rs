@@ -1,4 +1,4 @@
-//! One face for the decoders of three crates.
+//! One face for the decoders of several crates.
 
 use flac_codec::decode::FlacStreamReader;
 use symphonia::core::audio::Channels;
@@ -9,6 +9,7 @@ use symphonia::core::units::{Duration, Timestamp};
 
 use super::flac::StreamInfo;
 use super::opus::{self, Opus};
+use super::vorbis::{self, Vorbis};
 use super::{Codec, Setup};
 use crate::audio::fault::{Fault, Result};
 
@@ -24,6 +25,7 @@ pub(in crate::audio) struct Decoder<'a> {
 enum Engine {
     Symphonia(Box<dyn AudioDecoder>),
     Opus(Opus),
+    Vorbis(Box<Vorbis>),
     /// The side channel of 32-bit FLAC takes 33 bits, which overflow silently in Symphonia.
     WideFlac,
 }
@@ -44,6 +46,7 @@ impl<'a> Decoder<'a> {
         match &mut self.engine {
             // Resetting AAC leaves its noise generator as it was.
             Engine::Symphonia(decoder) if self.setup.codec != Codec::Aac => decoder.reset(),
+            Engine::Vorbis(decoder) => decoder.reset(),
             engine => *engine = Engine::new(self.setup)?,
         }
         self.previous_vorbis_block = None;
@@ -73,6 +76,9 @@ impl<'a> Decoder<'a> {
     /// The mode, in up to 6 bits after the first, picks a length from the very end of the setup
     /// header. Asking the decoder about a silent packet of that mode saves parsing it all again.
     fn vorbis_block(&mut self, packet: &[u8]) -> Result<u64> {
+        if let Engine::Vorbis(decoder) = &self.engine {
+            return Ok(decoder.block_frames(packet)? as u64);
+        }
         let mode_bits = packet.first().map_or(0, |byte| byte & 0x7e);
         let slot = usize::from(mode_bits >> 1);
         if let Some(block) = self.vorbis_blocks[slot] {
@@ -99,6 +105,7 @@ impl<'a> Decoder<'a> {
                 audio.copy_to_vecs_planar(&mut self.planes);
             }
             Engine::Opus(decoder) => decoder.decode(packet, &mut self.planes)?,
+            Engine::Vorbis(decoder) => decoder.decode(packet, &mut self.planes)?,
             Engine::WideFlac => {
                 let mut reader = FlacStreamReader::new(packet);
                 let samples = reader.read().map_err(Fault::malformed)?.samples;
@@ -117,6 +124,9 @@ impl Engine {
         let mut parameters = AudioCodecParameters::new();
         parameters.codec = match setup.codec {
             Codec::Opus => return Opus::new(&setup.config).map(Self::Opus),
+            Codec::Vorbis if vorbis::needs_lewton(setup) => {
+                return Ok(Self::Vorbis(Box::new(Vorbis::new(&setup.config)?)));
+            }
             Codec::Flac
                 if StreamInfo::parse(&setup.config)?.bits == 32 && setup.format.channels == 2 =>
             {
@@ -129,7 +139,6 @@ impl Engine {
             Codec::MicrosoftAdpcm => CODEC_ID_ADPCM_MS,
             Codec::Mp2 => CODEC_ID_MP2,
             Codec::Mp3 => CODEC_ID_MP3,
-            Codec::QuickTimeAdpcm => CODEC_ID_ADPCM_IMA_QT,
             Codec::Vorbis => CODEC_ID_VORBIS,
         };
         parameters.sample_rate = Some(setup.format.sample_rate);

@@ -4,6 +4,7 @@ mod decoder;
 pub(super) mod flac;
 pub(super) mod opus;
 pub(super) mod pcm;
+pub(super) mod vorbis;
 
 pub(super) use decoder::Decoder;
 use symphonia::core::io::{BitReaderLtr, ReadBitsLtr};
@@ -36,7 +37,6 @@ pub(super) enum Codec {
     Mp2,
     Mp3,
     Opus,
-    QuickTimeAdpcm,
     Vorbis,
 }
 
@@ -46,7 +46,7 @@ impl Codec {
             Self::Aac => "AAC",
             Self::Alac => "ALAC",
             Self::Flac => "FLAC",
-            Self::ImaAdpcm | Self::QuickTimeAdpcm => "IMA ADPCM",
+            Self::ImaAdpcm => "IMA ADPCM",
             Self::MicrosoftAdpcm => "Microsoft ADPCM",
             Self::Mp2 => "MP2",
             Self::Mp3 => "MP3",
@@ -72,7 +72,8 @@ impl Codec {
             skipped + packets.count()
         };
         earlier.len().min(match self {
-            Self::Aac | Self::Vorbis | Self::Mp2 => 1,
+            Self::Aac | Self::Mp2 => 1,
+            Self::Vorbis => 2,
             Self::Mp3 => reaching(MP3_WARM_UP_PACKETS, MP3_RESERVOIR_BYTES, |packet| {
                 packet.len().saturating_sub(MP3_OVERHEAD_BYTES).max(1)
             }),
@@ -134,17 +135,5 @@ impl Setup {
         let sample_rate = fields.skip(10)?.number(4)? as u32;
         let setup = Self::fixed(Codec::Alac, AudioFormat { sample_rate, channels }, packet_frames);
         Ok(Self { config: config[..24].into(), ..setup })
-    }
-
-    /// From the first and the third of Vorbis's headers.
-    pub(super) fn vorbis(identification: &[u8], codebooks: &[u8]) -> Result<Self> {
-        let identification = Endian::Little.fields(identification).take(30)?;
-        let channels = usize::from(identification[11]);
-        let sample_rate = Endian::Little.number(&identification[12..16]) as u32;
-        if channels > 8 {
-            return Err(Fault::unsupported("Vorbis with over 8 channels"));
-        }
-        let (format, config) = (AudioFormat { sample_rate, channels }, [identification, codebooks]);
-        Ok(Self { codec: Codec::Vorbis, format, config: config.concat(), packet_frames: None })
     }
 }

@@ -2,24 +2,13 @@
 
 use opus_pure::{MAX_PACKET_SAMPLES, OpusMSDecoder};
 
-use super::{Codec, Setup};
+use super::{Codec, Setup, vorbis};
 use crate::AudioFormat;
 use crate::audio::fault::{Fault, Result};
 use crate::audio::fields::Endian;
 
 /// Opus counts frames at this rate, whatever the encoder was given.
 const SAMPLE_RATE: u32 = 48_000;
-/// For each channel in WAV's order, its place in Vorbis's, by the number of channels.
-const VORBIS_PLACES: [&[usize]; 8] = [
-    &[0],
-    &[0, 1],
-    &[0, 2, 1],
-    &[0, 1, 2, 3],
-    &[0, 2, 1, 3, 4],
-    &[0, 2, 1, 5, 3, 4],
-    &[0, 2, 1, 6, 5, 3, 4],
-    &[0, 2, 1, 7, 5, 6, 3, 4],
-];
 
 /// The setup and the frames of delay, from the header's fields after its signature and version.
 pub(in crate::audio) fn setup(header: &[u8], endian: Endian) -> Result<(Setup, u64)> {
@@ -52,9 +41,10 @@ impl Opus {
         let mut decoder =
             OpusMSDecoder::new(SAMPLE_RATE as i32, channels, family).map_err(|_| unusual())?;
         decoder.streams_mut().iter_mut().for_each(|stream| stream.gain_q8 = gain.into());
-        let mut places = VORBIS_PLACES[channels - 1].to_vec();
+        let mut places: Vec<_> =
+            (0..channels).map(|channel| vorbis::place_of_channel(channel, channels)).collect();
         if family != 0 {
-            // The decoder assumes the usual mapping of streams to channels, and ffmpeg's differs.
+            // The decoder assumes the usual mapping of streams to channels, which a file need not have.
             let layout = decoder.layout();
             if fields.take(2)? != [layout.nb_streams as u8, layout.nb_coupled_streams as u8] {
                 return Err(unusual());

@@ -1,11 +1,9 @@
 //! AIFF and AIFF-C.
 
 use super::Contents;
-use super::blocks::Blocks;
 use super::chunks::{Chunk, Framing};
 use crate::AudioFormat;
 use crate::audio::codecs::pcm::{Encoding, Pcm};
-use crate::audio::codecs::{Codec, Setup};
 use crate::audio::fault::{Fault, Result};
 use crate::audio::fields::Endian;
 use crate::audio::source::Source;
@@ -13,8 +11,6 @@ use crate::audio::source::Source;
 const FRAMING: Framing = Framing::Riff(Endian::Big);
 /// What SoX states as the size when it writes to a pipe, rounded down to whole frames.
 const SOX_UNKNOWN_BYTES: u64 = 0x7f00_0000;
-const ADPCM_BLOCK_BYTES: u64 = 34;
-const ADPCM_BLOCK_FRAMES: u64 = 64;
 
 pub(super) fn open(source: &mut Source, offset: u64) -> Result<Contents> {
     let names_codec = match source.bytes(offset + 8, 4)? {
@@ -69,18 +65,11 @@ fn contents(
         b"fl64" => (Encoding::F64, Endian::Big),
         b"alaw" => (Encoding::ALaw, Endian::Big),
         b"ulaw" => (Encoding::MuLaw, Endian::Big),
-        b"ima4" => {
-            let end = declared_end.unwrap_or(source.len);
-            let blocks = Blocks {
-                bytes: offset..end.min(source.len),
-                block_bytes: ADPCM_BLOCK_BYTES * channels,
-                declared_frames: None,
-                is_cut_short: end > source.len,
-            };
-            return blocks.of(Setup::fixed(Codec::QuickTimeAdpcm, format, ADPCM_BLOCK_FRAMES));
-        }
         _ => {
-            return Err(Fault::unsupported(format_args!("AIFF-C of type {}", codec.escape_ascii())));
+            return Err(Fault::unsupported(format_args!(
+                "AIFF-C of type {}",
+                codec.escape_ascii()
+            )));
         }
     };
     // The chunk can be padded to whole disk blocks, and only the count of frames tells.

@@ -13,8 +13,8 @@ use crate::audio::codecs::flac::{
 use crate::audio::codecs::{Decoder, Setup};
 use crate::audio::fault::{Fault, Result};
 use crate::audio::fields::Endian;
+use crate::audio::filler::Filler;
 use crate::audio::source::Source;
-use crate::audio::timeline::Filler;
 
 /// About one byte in 10^8 of audio looks like a header by chance, so more than this many in one
 /// block mean that it is damaged.

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use self::flac::Flac;
 use super::codecs::Setup;
-use super::codecs::pcm::Pcm;
+use super::codecs::pcm::{Encoding, Pcm};
 use super::fault::{Fault, Result};
 use super::source::Source;
 use crate::AudioFormat;
@@ -77,6 +77,14 @@ impl Contents {
         match self {
             Self::Pcm(pcm) => pcm.format,
             Self::Flac(Flac { setup, .. }) | Self::Packets(setup, _) => setup.format,
+        }
+    }
+
+    pub(super) fn has_integers(&self) -> bool {
+        match self {
+            Self::Pcm(pcm) => !matches!(pcm.encoding, Encoding::F32 | Encoding::F64),
+            Self::Flac(_) => true,
+            Self::Packets(..) => false,
         }
     }
 

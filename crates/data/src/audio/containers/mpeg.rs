@@ -87,13 +87,14 @@ struct Info {
 }
 
 impl Info {
-    fn parse(frame: &[u8], setup: &Setup) -> Option<Self> {
+    fn parse(frame: &[u8], kind: Kind) -> Option<Self> {
+        let Kind::Mpeg { codec: Codec::Mp3, format, frames } = kind else { return None };
         if frame.get(36..40) == Some(b"VBRI") {
             return Some(Self::default());
         }
-        let side_bytes = match (setup.packet_frames, setup.format.channels) {
-            (Some(1152), 2) => 32,
-            (Some(576), 1) => 9,
+        let side_bytes = match (frames, format.channels) {
+            (1152, 2) => 32,
+            (576, 1) => 9,
             _ => 17,
         };
         let mut fields = Endian::Big.fields(frame.get(4 + side_bytes..)?);
@@ -118,6 +119,8 @@ struct Frames {
     info: Info,
     has_junk_between_frames: bool,
     ends_within_frame: bool,
+    /// Where another file's first frame is, if files were joined end to end.
+    next_stream: Option<u64>,
 }
 
 pub(super) fn open(source: &mut Source, mut bytes: Range<u64>) -> Result<Contents> {
@@ -126,7 +129,7 @@ pub(super) fn open(source: &mut Source, mut bytes: Range<u64>) -> Result<Content
     let (offset, header) = first.ok_or_else(|| Fault::malformed("its format is not known"))?;
     let frame = source.bytes(offset, header.frame_bytes)?;
     let setup = setup(frame)?;
-    let info = Info::parse(frame, &setup).filter(|_| setup.codec == Codec::Mp3);
+    let info = Info::parse(frame, header.kind);
     bytes.start = if info.is_some() { offset + header.frame_bytes } else { offset };
     let frames = Frames {
         bytes,
@@ -134,6 +137,7 @@ pub(super) fn open(source: &mut Source, mut bytes: Range<u64>) -> Result<Content
         info: info.unwrap_or_default(),
         has_junk_between_frames: false,
         ends_within_frame: false,
+        next_stream: None,
     };
     Ok(Contents::Packets(setup, Box::new(frames)))
 }
@@ -186,13 +190,18 @@ impl Packets for Frames {
                 Some(found) => found,
             },
         };
-        self.has_junk_between_frames |= offset > start;
         self.bytes.start = offset + header.frame_bytes;
         if self.bytes.start > self.bytes.end {
             self.ends_within_frame = true;
             return Ok(None);
         }
-        Ok(Some(source.bytes(offset, header.frame_bytes)?[header.skipped_bytes..].to_vec()))
+        let frame = source.bytes(offset, header.frame_bytes)?;
+        if Info::parse(frame, self.kind).is_some() {
+            self.next_stream = Some(offset);
+            return Ok(None);
+        }
+        self.has_junk_between_frames |= offset > start;
+        Ok(Some(frame[header.skipped_bytes..].to_vec()))
     }
 
     fn ending(&self, frames: u64) -> Result<Ending> {
@@ -214,6 +223,7 @@ impl Packets for Frames {
                     ..(frames + DECODER_DELAY_FRAMES).saturating_sub(padding)
             }
         };
-        Ok(Ending::new(kept, lacks(1) || self.ends_within_frame))
+        let is_cut_short = lacks(1) || self.ends_within_frame;
+        Ok(Ending { kept, is_cut_short, next_stream: self.next_stream })
     }
 }

@@ -4,7 +4,7 @@ use symphonia::core::checksum::Crc32;
 use symphonia::core::io::Monitor;
 
 use super::{Contents, Ending, Packets};
-use crate::audio::codecs::{Codec, Setup, flac, opus};
+use crate::audio::codecs::{Codec, flac, opus, vorbis};
 use crate::audio::fault::{Fault, Result};
 use crate::audio::fields::Endian;
 use crate::audio::source::Source;
@@ -78,7 +78,7 @@ pub(super) fn open(source: &mut Source, offset: u64) -> Result<Contents> {
     let mut fields = Endian::Little.fields(&first);
     let (setup, delay) = if first.starts_with(VORBIS) {
         let (_comments, codebooks) = (header()?, header()?);
-        (Setup::vorbis(&first, &codebooks)?, 0)
+        (vorbis::setup(&first, &codebooks)?, 0)
     } else if first.starts_with(OPUS) {
         let _comments = header()?;
         opus::setup(fields.skip(OPUS.len() + 1)?.rest, Endian::Little)?

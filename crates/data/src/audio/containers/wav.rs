@@ -90,8 +90,8 @@ fn contents(source: &mut Source, header: &[u8], endian: Endian, data: Data) -> R
     let format = AudioFormat { sample_rate: fields.number(4)? as u32, channels: channels as usize };
     let (block_bytes, bits) = (fields.skip(4)?.number(2)?, fields.number(2)?);
     if tag == EXTENSIBLE {
-        // The GUID's first field is the plain tag.
-        tag = fields.skip(8)?.number(4)?;
+        // The GUID begins with the plain tag. In RIFX, writers differ on which half holds it.
+        tag = fields.skip(8)?.number(2)? | fields.number(2)?;
     }
     let Data { offset, declared_bytes, frames } = data;
     let declared_end = declared_bytes.map_or(source.len, |bytes| offset.saturating_add(bytes));
