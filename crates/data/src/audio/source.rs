@@ -1,5 +1,6 @@
 //! The bytes of a file by position, in as few reads as their order allows.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -9,6 +10,13 @@ use super::fault::{Fault, Result};
 /// Enough for most headers, so that opening a file is one read.
 const MIN_READ_BYTES: usize = 1 << 12;
 const MAX_READ_AHEAD_BYTES: usize = 1 << 17;
+/// The size of a buffer that a thread keeps, which holds a training chunk.
+pub(super) const KEPT_BUFFER_BYTES: usize = 1 << 22;
+
+thread_local! {
+    /// Fresh memory for each chunk would cost more in page faults than reading and converting it.
+    static SPARE_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 pub(super) struct Source {
     file: File,
@@ -21,7 +29,8 @@ pub(super) struct Source {
 
 impl Source {
     pub(super) fn new(file: File, len: u64) -> Self {
-        Self { file, len, buffer: Vec::new(), window: 0..0, read_ahead_bytes: MIN_READ_BYTES / 2 }
+        let buffer = SPARE_BUFFER.try_with(Cell::take).unwrap_or_default();
+        Self { file, len, buffer, window: 0..0, read_ahead_bytes: MIN_READ_BYTES / 2 }
     }
 
     /// The `count` bytes at `offset`, or as many as the file has: no header's claim can make this
@@ -70,5 +79,13 @@ impl Source {
         self.file.read_exact(&mut self.buffer[..count as usize]).map_err(Fault::Io)?;
         self.window = offset..offset + count;
         Ok(())
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        if self.buffer.len() <= KEPT_BUFFER_BYTES {
+            let _ = SPARE_BUFFER.try_with(|spare| spare.set(std::mem::take(&mut self.buffer)));
+        }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use ndarray::{ArrayViewMut2, s};
 
-use super::codecs::{Decoder, Setup};
+use super::codecs::{Codec, Decoder, Setup};
 use super::containers::{Contents, Ending, Packets};
 use super::fault::{Fault, Result};
 use super::filler::Filler;
@@ -198,8 +198,11 @@ impl Stream {
             }
             decoder.reset()?;
             for packet in &earlier[earlier.len() - setup.codec.pre_roll_packets(&earlier)..] {
-                // These may lack their own pre-roll, and only the state that they leave matters.
-                let _ = decoder.decode(packet);
+                match decoder.decode(packet) {
+                    // The first MP3 frames lack their reservoir, and only fill it for later ones.
+                    Err(fault) if setup.codec != Codec::Mp3 => return Err(fault),
+                    _ => {}
+                }
             }
             loop {
                 let planes = decoder.decode(&packet)?;

@@ -9,7 +9,7 @@ use symphonia::core::checksum::Crc32;
 use symphonia::core::io::Monitor;
 use tempfile::tempdir;
 
-use crate::reading::{check_spans, decode_bytes};
+use crate::reading::{check_spans, decode_bytes, with_file};
 use crate::{STEREO, assert_refused, decode, fixture, sweep, write};
 
 /// The bytes of each page of an Ogg file.
@@ -88,7 +88,21 @@ fn a_hole_is_an_error_and_not_a_shift() {
 }
 
 #[test]
-pub(crate) fn ogg_pages_stamped_late_stay_in_place() {
+fn a_chunk_that_depends_on_a_broken_packet_is_an_error() {
+    let mut bytes = fs::read(fixture("sweep.ogg")).unwrap();
+    let (whole, pages) = (decode_bytes(&bytes).unwrap(), ogg_pages(&bytes));
+    let frame = u64::from_le_bytes(bytes[pages[3].start + 6..][..8].try_into().unwrap());
+    // The first bit of the next page's first packet now says that it is no audio.
+    let page = &mut bytes[pages[4].clone()];
+    page[27 + usize::from(page[26])] |= 1;
+    seal_ogg_page(page);
+    let read = |start| with_file(&bytes, |file| file.read(file.format(), start, 100));
+    assert_refused(read(frame + 1100), &["unnamed", "is damaged at frame"]);
+    assert!(read(60_000).unwrap() == whole.slice(s![.., 60_000..60_100]));
+}
+
+#[test]
+fn ogg_pages_stamped_late_stay_in_place() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("jitter.ogg");
     let mut bytes = fs::read(fixture("bursts.ogg")).unwrap();

@@ -5,10 +5,7 @@ use ndarray::ArrayViewMut2;
 use crate::AudioFormat;
 use crate::audio::fault::{Fault, Result};
 use crate::audio::fields::Endian;
-use crate::audio::source::Source;
-
-/// A training chunk is one read, and a whole recording does not take its memory twice.
-const MAX_READ_BYTES: usize = 1 << 22;
+use crate::audio::source::{KEPT_BUFFER_BYTES, Source};
 
 /// How one sample is stored. Integers of fewer bits fill their bytes from the top.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -88,7 +85,8 @@ impl Pcm {
         mut output: ArrayViewMut2<f32>,
     ) -> Result<()> {
         let mut offset = self.offset + first_frame * self.frame_bytes() as u64;
-        let block_frames = MAX_READ_BYTES / self.frame_bytes();
+        // A training chunk is one read, and a whole recording does not take its memory twice.
+        let block_frames = KEPT_BUFFER_BYTES / self.frame_bytes();
         for mut block in output.axis_chunks_iter_mut(ndarray::Axis(1), block_frames) {
             let count = (block.ncols() * self.frame_bytes()) as u64;
             let bytes = source.bytes(offset, count)?;
