@@ -1,6 +1,7 @@
 //! Transforms that only scale or reorder samples.
 
 use ndarray::{Array2, Axis, Zip};
+use serde::Serialize;
 
 use crate::random::{GainRange, derive};
 use crate::{Result, Transform};
@@ -12,7 +13,7 @@ pub struct Loudness {
 }
 
 /// What [`Loudness`] draws.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct LoudnessDraw {
     /// The linear factor for every sample.

@@ -21,16 +21,48 @@
 //! assert_eq!(drums, &vocals * 2.0, "both stems were treated alike: {draw:?}");
 //! # Ok::<(), consort_augment::Error>(())
 //! ```
+//!
+//! Every transform keeps the audio's shape and adds no delay. [`keys`] builds a pipeline from the
+//! keys of an MSST config.
 
 mod basic;
+mod choice;
+mod distortion;
+mod dsp;
+mod equalizer;
 mod error;
+mod filter;
+pub mod keys;
 mod mixup;
+mod modulation;
+mod mp3;
+mod noise;
+mod parameter;
 mod pipeline;
+mod pitch;
 mod random;
+mod recordings;
+mod resample;
+mod reverb;
+mod room;
 mod transform;
 
 pub use basic::{ChannelSwap, Loudness, LoudnessDraw, Polarity, Reverse};
-pub use error::{Error, Result};
+pub use choice::{OneOf, SomeOf};
+pub use distortion::{
+    BitCrush, BitCrushDraw, Drive, DriveDraw, TanhDistortion, TanhDistortionDraw,
+};
+pub use equalizer::{BandDraw, BandShape, EqBand, SevenBandEq, SevenBandEqDraw};
+pub use error::{BoxedError, Error, Result};
+pub use filter::{Filter, FilterDraw};
 pub use mixup::{Mixup, MixupDraw};
+pub use modulation::{Chorus, ChorusDraw, Phaser, PhaserDraw, SweepDraw, SweepRanges};
+pub use mp3::{Mp3, Mp3Draw};
+pub use noise::{BackgroundNoise, BackgroundNoiseDraw, GaussianNoise, GaussianNoiseDraw};
 pub use pipeline::{Pipeline, PipelineDraw};
+pub use pitch::{PitchShift, PitchShiftDraw, TimeStretch, TimeStretchDraw};
+pub use recordings::{RecordingDraw, Recordings};
+pub use resample::{Resample, ResampleDraw};
+pub use reverb::{Reverb, ReverbDraw, ReverbRanges};
+pub use room::RoomResponse;
 pub use transform::Transform;

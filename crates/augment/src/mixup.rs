@@ -1,6 +1,7 @@
 //! Averaging a chunk with further chunks of the same stem.
 
 use ndarray::Array2;
+use serde::Serialize;
 
 use crate::random::{GainRange, Probability, derive};
 use crate::{Error, Result};
@@ -29,7 +30,7 @@ pub struct Mixup {
 }
 
 /// What [`Mixup`] draws: a linear gain for the chunk, and one for each chunk that joins it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct MixupDraw {
     gain: f32,
     extra_gains: Vec<f32>,

@@ -1,10 +1,12 @@
 //! Transforms in a row, each applied with some probability.
 
 use std::any::Any;
-use std::fmt::{self, Debug};
+use std::fmt::{self, Debug, Display};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ndarray::Array2;
+use serde::{Serialize, Serializer};
 
 use crate::random::{Probability, derive};
 use crate::{Error, Result, Transform};
@@ -27,6 +29,9 @@ struct Stage {
 }
 
 /// What a [`Pipeline`] draws. `Debug` lists the stages that apply, with their parameters.
+///
+/// So does `Display`, in one line: `polarity, loudness {"gain":1.2}`. Serialized, that is
+/// `[{"name":"polarity","draw":null},{"name":"loudness","draw":{"gain":1.2}}]`.
 #[derive(Clone)]
 pub struct PipelineDraw {
     /// Every stage's name, with `None` if it is skipped.
@@ -42,15 +47,63 @@ impl Pipeline {
     }
 
     /// Appends `transform`, to be applied with a `probability` from 0 to 1.
-    pub fn then(mut self, probability: f64, transform: impl Transform + 'static) -> Result<Self> {
-        let name = transform.name();
+    pub fn then(self, probability: f64, transform: impl Transform + 'static) -> Result<Self> {
+        self.then_named(transform.name(), probability, transform)
+    }
+
+    /// Appends `transform` under another name than its own, for its seed and for all reports.
+    pub fn then_named(
+        self,
+        name: &'static str,
+        probability: f64,
+        transform: impl Transform + 'static,
+    ) -> Result<Self> {
+        self.then_any(name, probability, Arc::new(transform))
+    }
+
+    /// The name and probability of each stage, in order.
+    pub fn stages(&self) -> impl ExactSizeIterator<Item = (&'static str, f64)> {
+        self.stages.iter().map(|stage| (stage.name, stage.probability.get()))
+    }
+
+    pub(crate) fn then_any(
+        mut self,
+        name: &'static str,
+        probability: f64,
+        transform: Arc<dyn AnyTransform>,
+    ) -> Result<Self> {
         self.stages.push(Stage {
             name,
             occurrence: self.stages.iter().filter(|stage| stage.name == name).count(),
             probability: Probability::new(name, probability)?,
-            transform: Arc::new(transform),
+            transform,
         });
         Ok(self)
+    }
+
+    /// Each stage's probability, and the hash that decides whether it applies.
+    pub(crate) fn chances(&self, seed: u64) -> impl Iterator<Item = (Probability, u64)> {
+        let chance =
+            move |stage: &Stage| (stage.probability, derive(stage.seed(seed), "applies", 0));
+        self.stages.iter().map(chance)
+    }
+
+    /// Draws for the stages that `applies` marks.
+    pub(crate) fn draw_marked(
+        &self,
+        seed: u64,
+        applies: impl Iterator<Item = bool>,
+    ) -> PipelineDraw {
+        let draw_stage = |(stage, applies): (&Stage, bool)| {
+            (stage.name, applies.then(|| stage.transform.draw_any(stage.seed(seed))))
+        };
+        PipelineDraw { stages: self.stages.iter().zip(applies).map(draw_stage).collect() }
+    }
+}
+
+impl Stage {
+    fn seed(&self, pipeline_seed: u64) -> u64 {
+        derive(pipeline_seed, self.name, self.occurrence)
     }
 }
 
@@ -62,22 +115,29 @@ impl Transform for Pipeline {
     }
 
     fn draw(&self, seed: u64) -> PipelineDraw {
-        let draw_stage = |stage: &Stage| {
-            let seed = derive(seed, stage.name, stage.occurrence);
-            let applies = stage.probability.occurs(derive(seed, "applies", 0));
-            (stage.name, applies.then(|| stage.transform.draw_any(seed)))
-        };
-        PipelineDraw { stages: self.stages.iter().map(draw_stage).collect() }
+        self.draw_marked(
+            seed,
+            self.chances(seed).map(|(probability, hash)| probability.occurs(hash)),
+        )
     }
 
     fn apply(&self, draw: &PipelineDraw, audio: &mut Array2<f32>) -> Result<()> {
+        self.apply_timed(draw, audio, &mut |_, _| {})
+    }
+
+    fn apply_timed(
+        &self,
+        draw: &PipelineDraw,
+        audio: &mut Array2<f32>,
+        report: Report,
+    ) -> Result<()> {
         let drawn_names = draw.stages.iter().map(|(name, _)| *name);
         if !drawn_names.eq(self.stages.iter().map(|stage| stage.name)) {
             return Err(foreign_draw());
         }
         for (stage, (_, draw)) in self.stages.iter().zip(&draw.stages) {
             if let Some(draw) = draw {
-                stage.transform.apply_any(draw.as_ref(), audio)?;
+                stage.transform.apply_any(stage.name, draw.as_ref(), audio, report)?;
             }
         }
         Ok(())
@@ -96,21 +156,71 @@ impl Debug for Pipeline {
     }
 }
 
-impl Debug for PipelineDraw {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let applied = self.stages.iter().filter_map(|(name, draw)| Some((name, draw.as_ref()?)));
-        f.debug_map().entries(applied).finish()
+impl PipelineDraw {
+    /// The names of the stages that apply, in order.
+    pub fn applied(&self) -> impl Iterator<Item = &'static str> {
+        self.draws().map(|(name, _)| name)
+    }
+
+    fn draws(&self) -> impl Iterator<Item = (&'static str, &dyn AnyDraw)> {
+        self.stages.iter().filter_map(|(name, draw)| Some((*name, draw.as_deref()?)))
     }
 }
 
-trait AnyDraw: Any + Debug + Send + Sync {}
+impl Debug for PipelineDraw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.draws()).finish()
+    }
+}
 
-impl<T: Any + Debug + Send + Sync> AnyDraw for T {}
+impl Display for PipelineDraw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |(name, draw): (&str, &dyn AnyDraw)| {
+            if let Some(group) = (draw as &dyn Any).downcast_ref::<Self>() {
+                return format!("{name} ({group})");
+            }
+            match serde_json::to_string(draw) {
+                Ok(json) if json == "null" => name.to_owned(),
+                Ok(json) => format!("{name} {json}"),
+                Err(_) => format!("{name} {draw:?}"),
+            }
+        };
+        let stages: Vec<_> = self.draws().map(describe).collect();
+        if stages.is_empty() { f.write_str("nothing") } else { f.write_str(&stages.join(", ")) }
+    }
+}
+
+impl Serialize for PipelineDraw {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Applied<'a> {
+            name: &'static str,
+            draw: &'a dyn AnyDraw,
+        }
+        let stages: Vec<_> = self.draws().map(|(name, draw)| Applied { name, draw }).collect();
+        stages.serialize(serializer)
+    }
+}
+
+pub(crate) type Report<'a> = &'a mut dyn FnMut(&'static str, Duration);
+
+pub(crate) trait AnyDraw: Any + Debug + erased_serde::Serialize + Send + Sync {}
+
+impl<T: Any + Debug + Serialize + Send + Sync> AnyDraw for T {}
+
+erased_serde::serialize_trait_object!(AnyDraw);
 
 /// [`Transform`] with the type of its draw erased, so that one list can hold all kinds.
-trait AnyTransform: Send + Sync {
+pub(crate) trait AnyTransform: Send + Sync {
     fn draw_any(&self, seed: u64) -> Arc<dyn AnyDraw>;
-    fn apply_any(&self, draw: &dyn Any, audio: &mut Array2<f32>) -> Result<()>;
+    /// Reports and fails under the `stage`'s name in place of the transform's own.
+    fn apply_any(
+        &self,
+        stage: &'static str,
+        draw: &dyn Any,
+        audio: &mut Array2<f32>,
+        report: Report,
+    ) -> Result<()>;
 }
 
 impl<T: Transform> AnyTransform for T {
@@ -118,7 +228,16 @@ impl<T: Transform> AnyTransform for T {
         Arc::new(self.draw(seed))
     }
 
-    fn apply_any(&self, draw: &dyn Any, audio: &mut Array2<f32>) -> Result<()> {
-        self.apply(draw.downcast_ref().ok_or_else(foreign_draw)?, audio)
+    fn apply_any(
+        &self,
+        stage: &'static str,
+        draw: &dyn Any,
+        audio: &mut Array2<f32>,
+        report: Report,
+    ) -> Result<()> {
+        let draw = draw.downcast_ref().ok_or_else(foreign_draw)?;
+        let rename = |name| if name == self.name() { stage } else { name };
+        self.apply_timed(draw, audio, &mut |name, time| report(rename(name), time))
+            .map_err(|error| error.renamed(rename))
     }
 }

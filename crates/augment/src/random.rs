@@ -11,8 +11,19 @@ pub(crate) fn derive(seed: u64, purpose: &str, index: usize) -> u64 {
 }
 
 /// Maps a hash to `[0, 1)`.
-fn unit_interval(hash: u64) -> f64 {
+pub(crate) fn unit_interval(hash: u64) -> f64 {
     (hash >> 11) as f64 / (1u64 << 53) as f64
+}
+
+/// Maps a hash to `[min, max]`.
+pub(crate) fn uniform(hash: u64, min: f32, max: f32) -> f32 {
+    let (min, max) = (f64::from(min), f64::from(max));
+    (min + (max - min) * unit_interval(hash)) as f32
+}
+
+/// Maps a hash to an index below `count`.
+pub(crate) fn index_below(hash: u64, count: usize) -> usize {
+    ((u128::from(hash) * count as u128) >> 64) as usize
 }
 
 /// A number known to lie between 0 and 1.
@@ -25,6 +36,10 @@ impl Probability {
             return Err(Error::parameter(transform, "probability", probability, "from 0 to 1"));
         }
         Ok(Self(probability))
+    }
+
+    pub(crate) fn get(self) -> f64 {
+        self.0
     }
 
     pub(crate) fn occurs(self, hash: u64) -> bool {
@@ -55,7 +70,6 @@ impl GainRange {
     }
 
     pub(crate) fn draw(self, hash: u64) -> f32 {
-        let (min, max) = (f64::from(self.min), f64::from(self.max));
-        (min + (max - min) * unit_interval(hash)) as f32
+        uniform(hash, self.min, self.max)
     }
 }

@@ -1,15 +1,17 @@
 //! The trait that every augmentation implements.
 
 use std::fmt::Debug;
+use std::time::{Duration, Instant};
 
 use ndarray::Array2;
+use serde::Serialize;
 
 use crate::Result;
 
 /// A change to a waveform, with drawing its parameters kept apart from applying them.
 pub trait Transform: Send + Sync {
     /// The parameters of one application.
-    type Draw: Debug + Clone + Send + Sync + 'static;
+    type Draw: Debug + Clone + Serialize + Send + Sync + 'static;
 
     /// A short name in snake case. A [`Pipeline`](crate::Pipeline) derives the stage's seed from
     /// it, so renaming a transform changes its draws.
@@ -20,4 +22,19 @@ pub trait Transform: Send + Sync {
 
     /// Applies `draw` to `audio` (channels by frames), keeping its shape.
     fn apply(&self, draw: &Self::Draw, audio: &mut Array2<f32>) -> Result<()>;
+
+    /// Does what [`apply`](Self::apply) does, and tells `report` the name and wall time of each
+    /// transform that ran. Groups such as a [`Pipeline`](crate::Pipeline) report their stages and
+    /// not themselves. A report comes as its stage ends, so `report` can read another clock too.
+    fn apply_timed(
+        &self,
+        draw: &Self::Draw,
+        audio: &mut Array2<f32>,
+        report: &mut dyn FnMut(&'static str, Duration),
+    ) -> Result<()> {
+        let start = Instant::now();
+        self.apply(draw, audio)?;
+        report(self.name(), start.elapsed());
+        Ok(())
+    }
 }

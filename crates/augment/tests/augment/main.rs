@@ -1,8 +1,17 @@
 //! Tests of the public API.
 
 mod basic;
+mod choice;
+mod contract;
+mod effects;
+mod keys;
 mod mixup;
+mod mp3;
+mod peers;
 mod pipeline;
+mod pitch;
+mod recordings;
+mod signals;
 
 use consort_augment::Transform;
 use ndarray::Array2;

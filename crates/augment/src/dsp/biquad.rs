@@ -1,0 +1,67 @@
+//! Recursive filters as cascades of second-order sections.
+
+use std::f64::consts::PI;
+
+use ndarray::Array2;
+
+use super::for_each_pair;
+
+/// Frames between two looks for states that are about to become subnormal.
+const FLUSH_EVERY: usize = 128;
+
+/// One section, with `a0` divided out.
+#[derive(Clone, Copy)]
+pub(crate) struct Biquad {
+    b: [f64; 3],
+    a: [f64; 2],
+}
+
+/// The analog frequency that the bilinear transform maps to `hz`, kept below the Nyquist limit.
+pub(crate) fn prewarp(hz: f64, sample_rate: f64) -> f64 {
+    (PI * (hz / sample_rate).min(0.49995)).tan()
+}
+
+impl Biquad {
+    /// The bilinear transform of a ratio of polynomials in `s`, each with its highest power first.
+    pub(crate) fn from_analog(numerator: [f64; 3], denominator: [f64; 3]) -> Self {
+        let is_first_order = denominator[0] == 0.0;
+        let digital = |[square, linear, constant]: [f64; 3]| match is_first_order {
+            true => [linear + constant, constant - linear, 0.0],
+            false => {
+                [square + linear + constant, 2.0 * (constant - square), square - linear + constant]
+            }
+        };
+        let [a0, a1, a2] = digital(denominator);
+        Self { b: digital(numerator).map(|b| b / a0), a: [a1 / a0, a2 / a0] }
+    }
+
+    /// The state after `input` has come in for ever. Leaves the output in `input`.
+    fn settled(&self, input: &mut [f64; 2]) -> [[f64; 2]; 2] {
+        let (Self { b, a }, x) = (self, *input);
+        *input = x.map(|x| x * (b[0] + b[1] + b[2]) / (1.0 + a[0] + a[1]));
+        [[0, 1].map(|i| input[i] - b[0] * x[i]), [0, 1].map(|i| b[2] * x[i] - a[1] * input[i])]
+    }
+}
+
+/// Filters each channel as if its first sample had always been there, so a chunk has no click.
+pub(crate) fn filter(sections: &[Biquad], audio: &mut Array2<f32>) {
+    for_each_pair(audio, |frames, _| {
+        let mut level = frames[0].map(f64::from);
+        let mut states: Vec<_> =
+            sections.iter().map(|section| section.settled(&mut level)).collect();
+        for block in frames.chunks_mut(FLUSH_EVERY) {
+            for frame in block {
+                let mut x = frame.map(f64::from);
+                for (Biquad { b, a }, [first, second]) in sections.iter().zip(&mut states) {
+                    let y = [0, 1].map(|i| b[0] * x[i] + first[i]);
+                    *first = [0, 1].map(|i| (b[1] * x[i] + second[i]) - a[0] * y[i]);
+                    *second = [0, 1].map(|i| b[2] * x[i] - a[1] * y[i]);
+                    x = y;
+                }
+                *frame = x.map(|x| x as f32);
+            }
+            let values = states.as_flattened_mut().as_flattened_mut();
+            values.iter_mut().filter(|value| value.abs() < 1e-30).for_each(|value| *value = 0.0);
+        }
+    });
+}

@@ -1,0 +1,79 @@
+//! Signal processing that several transforms share.
+
+pub(crate) mod biquad;
+pub(crate) mod sinc;
+pub(crate) mod vocoder;
+
+use ndarray::Array2;
+
+/// Why an FFT cannot fail.
+pub(crate) const PLANNED: &str = "the buffers were made for this plan";
+
+/// Runs `work` compiled for the processor's widest vectors, as far as it is inlined.
+#[inline(always)]
+pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(work)
+}
+
+/// All samples, one channel after another. An array of another layout is rearranged first.
+pub(crate) fn samples(audio: &mut Array2<f32>) -> &mut [f32] {
+    if !audio.is_standard_layout() {
+        *audio = audio.as_standard_layout().into_owned();
+    }
+    audio.as_slice_mut().expect("a standard layout is contiguous")
+}
+
+/// The samples of each channel, or nothing if there are no frames.
+pub(crate) fn channels(audio: &mut Array2<f32>) -> Vec<&mut [f32]> {
+    let frames = audio.ncols().max(1);
+    samples(audio).chunks_mut(frames).collect()
+}
+
+/// Lets `process` change the frames of two channels at a time, so that recursive filters work on
+/// both at once. A last lone channel fills both places, which the second argument tells.
+pub(crate) fn for_each_pair(
+    audio: &mut Array2<f32>,
+    mut process: impl FnMut(&mut [[f32; 2]], bool),
+) {
+    for pair in channels(audio).chunks_mut(2) {
+        let (first, last) = (&*pair[0], &*pair[pair.len() - 1]);
+        let mut frames: Vec<_> = first.iter().zip(last).map(|(a, b)| [*a, *b]).collect();
+        process(&mut frames, pair.len() == 1);
+        for (side, channel) in pair.iter_mut().enumerate() {
+            channel.iter_mut().zip(&frames).for_each(|(sample, frame)| *sample = frame[side % 2]);
+        }
+    }
+}
+
+/// Ends a decay before it reaches the subnormal numbers, which many processors are slow at.
+#[inline(always)]
+pub(crate) fn flushed(value: f32) -> f32 {
+    if value.abs() < 1e-20 { 0.0 } else { value }
+}
+
+/// The sum of squares.
+pub(crate) fn energy(samples: &[f32]) -> f64 {
+    let (blocks, rest) = samples.as_chunks::<8>();
+    let mut sums = [0.0; 8];
+    for block in blocks {
+        for lane in 0..8 {
+            sums[lane] += f64::from(block[lane]) * f64::from(block[lane]);
+        }
+    }
+    sums.iter().sum::<f64>() + rest.iter().map(|&x| f64::from(x) * f64::from(x)).sum::<f64>()
+}
+
+/// The gain that turns the energy `found` into `wanted`; 1 for silence.
+pub(crate) fn gain_between(found: f64, wanted: f64) -> f32 {
+    if found > 1e-30 { (wanted / found).sqrt() as f32 } else { 1.0 }
+}
+
+/// Copies `source` from `start` on into `target`, with zeros for what lies outside it.
+pub(crate) fn copy_padded(source: &[f32], start: isize, target: &mut [f32]) {
+    let source = source.get(start.max(0).unsigned_abs()..).unwrap_or_default();
+    let (before, target) = target.split_at_mut(start.min(0).unsigned_abs().min(target.len()));
+    let (inside, after) = target.split_at_mut(source.len().min(target.len()));
+    before.fill(0.0);
+    inside.copy_from_slice(&source[..inside.len()]);
+    after.fill(0.0);
+}

@@ -1,0 +1,87 @@
+//! Band-limited resampling by any real ratio, with no delay at all.
+
+use std::f64::consts::PI;
+
+use ndarray::Array2;
+use pulp::{Arch, Simd, WithSimd};
+
+use super::{channels, copy_padded};
+
+/// The kernel's length, in samples of the lower of the two rates.
+const TAPS: f64 = 64.0;
+/// Where the response is half, as a share of the lower Nyquist frequency.
+const CUTOFF: f64 = 0.95;
+/// Kernels for each sample of the lower rate. Those between them are interpolated.
+const PHASES: f64 = 64.0;
+/// Kernels are whole vectors of any instruction set.
+const LANES: usize = 16;
+
+/// Gives `frames` frames, of which the `n`th is the signal at position `n * step`.
+pub(crate) fn resample(audio: &mut Array2<f32>, step: f64, frames: usize) -> Array2<f32> {
+    let kernels = Kernels::new(step.max(1.0));
+    let mut result = Array2::zeros((audio.nrows(), frames));
+    let mut padded = vec![0.0; (frames as f64 * step) as usize + kernels.taps + 1];
+    for (source, target) in channels(audio).into_iter().zip(channels(&mut result)) {
+        copy_padded(source, 1 - (kernels.taps / 2) as isize, &mut padded);
+        Arch::new().dispatch(Interpolation { kernels: &kernels, step, padded: &padded, target });
+    }
+    result
+}
+
+/// A Blackman-windowed sinc at `phases + 1` fractional positions from 0 to 1.
+struct Kernels {
+    taps: usize,
+    phases: usize,
+    weights: Vec<f32>,
+}
+
+impl Kernels {
+    fn new(widening: f64) -> Self {
+        let taps = ((TAPS * widening) as usize).next_multiple_of(LANES);
+        let (phases, cutoff) = ((PHASES / widening).ceil() as usize, CUTOFF / widening);
+        let weight = |index: usize| {
+            let (phase, tap) = ((index / taps) as f64, (index % taps) as f64);
+            let angle = PI * (tap + 1.0 - (taps / 2) as f64 - phase / phases as f64);
+            let cosine = (2.0 * angle / taps as f64).cos();
+            let sinc = if angle == 0.0 { cutoff } else { (cutoff * angle).sin() / angle };
+            (sinc * (0.34 + cosine * (0.5 + 0.16 * cosine))) as f32
+        };
+        Self { taps, phases, weights: (0..(phases + 1) * taps).map(weight).collect() }
+    }
+}
+
+struct Interpolation<'a> {
+    kernels: &'a Kernels,
+    step: f64,
+    padded: &'a [f32],
+    target: &'a mut [f32],
+}
+
+impl WithSimd for Interpolation<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        // Positions have 32 fractional bits: in an hour they drift by under a twentieth of a sample.
+        const ONE: u64 = 1 << 32;
+        let &Kernels { taps, phases, ref weights } = self.kernels;
+        let (step, mut position) = ((self.step * ONE as f64) as u64, 0);
+        let vectors = |floats| S::as_simd_f32s(floats).0.iter();
+        for sample in self.target {
+            let phase = position % ONE * phases as u64;
+            let (before, after) =
+                weights[(phase / ONE) as usize * taps..][..2 * taps].split_at(taps);
+            let source = &self.padded[(position / ONE) as usize..][..taps];
+            let (mut early, mut late) = (simd.splat_f32s(0.0), simd.splat_f32s(0.0));
+            for ((&x, &before), &after) in vectors(source).zip(vectors(before)).zip(vectors(after))
+            {
+                early = simd.mul_add_e_f32s(x, before, early);
+                late = simd.mul_add_e_f32s(x, after, late);
+            }
+            let blend = simd.splat_f32s((phase % ONE) as f32 / ONE as f32);
+            let sums = simd.mul_add_e_f32s(blend, simd.sub_f32s(late, early), early);
+            *sample = simd.reduce_sum_f32s(sums);
+            position += step;
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! A round trip through a real MP3 codec: LAME encodes, and Symphonia decodes.
+
+mod frames;
+mod lame;
+
+use std::ops::RangeInclusive;
+
+use ndarray::Array2;
+use serde::Serialize;
+
+use self::lame::Lame;
+use crate::dsp::{channels, samples, sinc::resample};
+use crate::parameter::{Parameter, Span, checked_rate};
+use crate::random::{derive, index_below};
+use crate::{Error, Result, Transform};
+
+const SAMPLE_RATES: [u32; 9] = [8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000];
+/// Those of any sample rate, in kbit/s.
+const BITRATES: [u16; 18] =
+    [8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 320];
+const VBR_QUALITY: Parameter = Parameter("vbr_quality", 0.0..=10.0);
+
+/// Encodes as MP3 and decodes again, with the codec's delay removed.
+///
+/// Needs the system's LAME library: the constructors fail without it, and say how to install it.
+/// Channels are coded in stereo pairs. Audio is resampled to a rate that MP3 has and back, and
+/// scaled down to full scale and back, where it has to be.
+#[derive(Debug, Clone)]
+pub struct Mp3 {
+    lame: &'static Lame,
+    sample_rate: u32,
+    choices: Choices,
+}
+
+#[derive(Debug, Clone)]
+enum Choices {
+    Bitrates(Vec<u16>),
+    Qualities(Span),
+}
+
+/// What [`Mp3`] draws.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Mp3Draw {
+    /// A constant bitrate. If the sample rate does not allow it, LAME takes the nearest.
+    BitrateKbps(u16),
+    /// A variable bitrate, from 0 (the best) to 10.
+    VbrQuality(f32),
+}
+
+impl Mp3 {
+    const NAME: &str = "mp3";
+
+    /// Draws uniformly from the standard bitrates in a range within 8 to 320 kbit/s.
+    pub fn constant_bitrate(sample_rate: u32, bitrate_kbps: RangeInclusive<f32>) -> Result<Self> {
+        let Span { min, max, .. } =
+            Parameter("bitrate_kbps", 8.0..=320.0).span(Self::NAME, bitrate_kbps)?;
+        let mut bitrates = BITRATES.to_vec();
+        bitrates.retain(|&bitrate| (min..=max).contains(&bitrate.into()));
+        if bitrates.is_empty() {
+            let expected = format!("wide enough to hold one of {BITRATES:?}");
+            return Err(Error::parameter(
+                Self::NAME,
+                "bitrate_kbps",
+                format!("{min} to {max}"),
+                expected,
+            ));
+        }
+        Self::new(sample_rate, Choices::Bitrates(bitrates))
+    }
+
+    /// Draws LAME's quality uniformly from a range within 0 (the best) to 10.
+    pub fn variable_bitrate(sample_rate: u32, vbr_quality: RangeInclusive<f32>) -> Result<Self> {
+        Self::new(sample_rate, Choices::Qualities(VBR_QUALITY.span(Self::NAME, vbr_quality)?))
+    }
+
+    fn new(sample_rate: u32, choices: Choices) -> Result<Self> {
+        checked_rate(Self::NAME, sample_rate)?;
+        let lame =
+            Lame::get().map_err(|cause| Error::MissingLame { transform: Self::NAME, cause })?;
+        Ok(Self { lame, sample_rate, choices })
+    }
+
+    /// The lowest of MP3's rates that loses nothing, or else the highest that the bitrate allows.
+    fn codec_rate(&self, draw: Mp3Draw) -> u32 {
+        let highest = if matches!(draw, Mp3Draw::BitrateKbps(..32)) { 24000 } else { 48000 };
+        SAMPLE_RATES
+            .into_iter()
+            .find(|&rate| rate >= self.sample_rate.min(highest))
+            .unwrap_or(highest)
+    }
+
+    fn round_trip(&self, audio: &mut Array2<f32>, rate: u32, draw: Mp3Draw) -> Result<()> {
+        for pair in channels(audio).chunks_mut(2) {
+            (self.lame.encode(pair, rate, draw))
+                .and_then(|encoded| frames::decode(&encoded, rate, pair))
+                .map_err(|problem| Error::Input { transform: Self::NAME, problem })?;
+        }
+        Ok(())
+    }
+}
+
+impl Transform for Mp3 {
+    type Draw = Mp3Draw;
+
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn draw(&self, seed: u64) -> Mp3Draw {
+        match &self.choices {
+            Choices::Bitrates(bitrates) => Mp3Draw::BitrateKbps(
+                bitrates[index_below(derive(seed, "bitrate", 0), bitrates.len())],
+            ),
+            Choices::Qualities(span) => Mp3Draw::VbrQuality(span.draw(seed)),
+        }
+    }
+
+    fn apply(&self, &draw: &Mp3Draw, audio: &mut Array2<f32>) -> Result<()> {
+        if let Mp3Draw::VbrQuality(quality) = draw {
+            VBR_QUALITY.span(Self::NAME, quality..=quality)?;
+        }
+        // As bits, NaN is larger than any other magnitude.
+        let peak = samples(audio).iter().map(|sample| sample.abs().to_bits()).max();
+        let peak = f32::from_bits(peak.unwrap_or(0));
+        if !peak.is_finite() {
+            let problem = "the audio has samples that are not finite".into();
+            return Err(Error::Input { transform: Self::NAME, problem });
+        }
+        if peak == 0.0 {
+            return Ok(());
+        }
+        if peak > 1.0 {
+            *audio /= peak;
+        }
+        let (rate, frames) = (self.codec_rate(draw), audio.ncols());
+        if rate == self.sample_rate {
+            self.round_trip(audio, rate, draw)?;
+        } else {
+            let step = f64::from(self.sample_rate) / f64::from(rate);
+            let mut coded = resample(audio, step, (frames as f64 / step).ceil() as usize);
+            self.round_trip(&mut coded, rate, draw)?;
+            *audio = resample(&mut coded, 1.0 / step, frames);
+        }
+        if peak > 1.0 {
+            *audio *= peak;
+        }
+        Ok(())
+    }
+}

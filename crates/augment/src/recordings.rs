@@ -1,0 +1,110 @@
+//! Where room responses and background noises come from.
+
+use std::fmt::{self, Debug};
+use std::ops::Range;
+use std::sync::Arc;
+
+use ndarray::{Array2, s};
+use serde::Serialize;
+
+use crate::random::{derive, index_below};
+use crate::{BoxedError, Error, Result};
+
+/// A fixed list of recordings, at the sample rate of the audio that they are applied to.
+///
+/// The caller decides how they are found, decoded and cached. A `Vec` of arrays is one such list.
+pub trait Recordings: Send + Sync {
+    /// How many there are.
+    fn count(&self) -> usize;
+
+    /// What draws and errors call a recording, such as its path.
+    fn name(&self, index: usize) -> String;
+
+    /// A recording's length.
+    fn frames(&self, index: usize) -> Result<usize, BoxedError>;
+
+    /// A part of a recording, as any number of channels by frames. `frames` lies within it.
+    fn read(&self, index: usize, frames: Range<usize>) -> Result<Array2<f32>, BoxedError>;
+}
+
+impl Recordings for Vec<Array2<f32>> {
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    fn name(&self, index: usize) -> String {
+        format!("recording {index}")
+    }
+
+    fn frames(&self, index: usize) -> Result<usize, BoxedError> {
+        Ok(self[index].ncols())
+    }
+
+    fn read(&self, index: usize, frames: Range<usize>) -> Result<Array2<f32>, BoxedError> {
+        Ok(self[index].slice(s![.., frames]).to_owned())
+    }
+}
+
+/// One of some [`Recordings`], drawn uniformly.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RecordingDraw {
+    /// Its place in the list.
+    pub index: usize,
+    /// Its name.
+    pub name: String,
+}
+
+/// Recordings that are known not to be none, and are checked as they are read.
+#[derive(Clone)]
+pub(crate) struct Source {
+    transform: &'static str,
+    recordings: Arc<dyn Recordings>,
+}
+
+impl Source {
+    pub(crate) fn new(transform: &'static str, recordings: Arc<dyn Recordings>) -> Result<Self> {
+        if recordings.count() == 0 {
+            return Err(Error::parameter(transform, "the number of recordings", 0, "1 or more"));
+        }
+        Ok(Self { transform, recordings })
+    }
+
+    pub(crate) fn draw(&self, seed: u64) -> RecordingDraw {
+        let index = index_below(derive(seed, "recording", 0), self.recordings.count());
+        RecordingDraw { index, name: self.recordings.name(index) }
+    }
+
+    /// Reads the part that `choose` picks, given the recording's length. It is never empty.
+    pub(crate) fn read(
+        &self,
+        draw: &RecordingDraw,
+        choose: impl FnOnce(usize) -> Range<usize>,
+    ) -> Result<Array2<f32>> {
+        let read = || -> Result<_, BoxedError> {
+            if draw.index >= self.recordings.count() {
+                return Err("it was drawn from other recordings; draw from these".into());
+            }
+            let audio =
+                self.recordings.read(draw.index, choose(self.recordings.frames(draw.index)?))?;
+            if audio.is_empty() {
+                return Err("it is empty; remove it".into());
+            }
+            if !audio.fold(true, |finite, sample| finite & sample.is_finite()) {
+                return Err("it has samples that are not finite; remove it".into());
+            }
+            Ok(audio)
+        };
+        read().map_err(|cause| self.fault(draw, cause))
+    }
+
+    pub(crate) fn fault(&self, draw: &RecordingDraw, cause: BoxedError) -> Error {
+        Error::Recording { transform: self.transform, recording: draw.name.clone(), cause }
+    }
+}
+
+impl Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} recordings", self.recordings.count())
+    }
+}
