@@ -62,7 +62,7 @@ impl WithSimd for Interpolation<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        // Positions have 32 fractional bits: in an hour they drift by under a twentieth of a sample.
+        // With 32 fractional bits, positions drift by under a twentieth of a sample in an hour.
         const ONE: u64 = 1 << 32;
         let &Kernels { taps, phases, ref weights } = self.kernels;
         let (step, mut position) = ((self.step * ONE as f64) as u64, 0);

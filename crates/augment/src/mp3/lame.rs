@@ -19,6 +19,8 @@ const FILE_NAMES: &[&str] = cfg_select! {
     windows => &["libmp3lame.dll", "libmp3lame-0.dll"],
     _ => &["libmp3lame.so.0", "libmp3lame.so"],
 };
+const PLAIN_STEREO: c_int = 0;
+const MONO: c_int = 3;
 /// `vbr_mtrh`, the default among the variable modes.
 const VARIABLE_MODE: c_int = 4;
 /// How hard LAME searches, from 0 to 9. This is audiomentations' choice.
@@ -37,6 +39,7 @@ pub(super) struct Lame {
     set_in_samplerate: Setter<c_int>,
     set_out_samplerate: Setter<c_int>,
     set_num_channels: Setter<c_int>,
+    set_mode: Setter<c_int>,
     set_quality: Setter<c_int>,
     set_brate: Setter<c_int>,
     set_vbr: Setter<c_int>,
@@ -96,6 +99,7 @@ impl Lame {
                 set_in_samplerate: *library.get("lame_set_in_samplerate")?,
                 set_out_samplerate: *library.get("lame_set_out_samplerate")?,
                 set_num_channels: *library.get("lame_set_num_channels")?,
+                set_mode: *library.get("lame_set_mode")?,
                 set_quality: *library.get("lame_set_quality")?,
                 set_brate: *library.get("lame_set_brate")?,
                 set_vbr: *library.get("lame_set_VBR")?,
@@ -117,7 +121,7 @@ impl Lame {
     }
 
     /// Encodes one or two channels. LAME aborts on samples that are not finite or are huge, so the
-    /// caller keeps them within full scale.
+    /// caller keeps them near full scale.
     pub(super) fn encode(
         &self,
         channels: &[&mut [f32]],
@@ -188,6 +192,7 @@ impl<'a> Encoder<'a> {
             (lame.set_in_samplerate)(handle, sample_rate as c_int);
             (lame.set_out_samplerate)(handle, sample_rate as c_int);
             (lame.set_num_channels)(handle, channels as c_int);
+            (lame.set_mode)(handle, if channels == 1 { MONO } else { PLAIN_STEREO });
             (lame.set_quality)(handle, EFFORT);
             (lame.set_write_tag)(handle, 0);
             match draw {

@@ -3,13 +3,14 @@
 mod frames;
 mod lame;
 
+use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::RangeInclusive;
 
 use ndarray::Array2;
 use serde::Serialize;
 
 use self::lame::Lame;
-use crate::dsp::{channels, samples, sinc::resample};
+use crate::dsp::{channels, energy, samples, sinc::resample};
 use crate::parameter::{Parameter, Span, checked_rate};
 use crate::random::{derive, index_below};
 use crate::{Error, Result, Transform};
@@ -23,8 +24,8 @@ const VBR_QUALITY: Parameter = Parameter("vbr_quality", 0.0..=10.0);
 /// Encodes as MP3 and decodes again, with the codec's delay removed.
 ///
 /// Needs the system's LAME library: the constructors fail without it, and say how to install it.
-/// Channels are coded in stereo pairs. Audio is resampled to a rate that MP3 has and back, and
-/// scaled down to full scale and back, where it has to be.
+/// Channels are coded in pairs, as mid and side if that suits them. Where it has to be, audio is
+/// resampled to a rate that MP3 has and back, and scaled down to full scale and back.
 #[derive(Debug, Clone)]
 pub struct Mp3 {
     lame: &'static Lame,
@@ -93,11 +94,35 @@ impl Mp3 {
 
     fn round_trip(&self, audio: &mut Array2<f32>, rate: u32, draw: Mp3Draw) -> Result<()> {
         for pair in channels(audio).chunks_mut(2) {
+            // LAME's joint stereo would choose for each frame, but has to analyse both ways for
+            // that, which takes a third longer.
+            let as_mid_and_side = matches!(pair, [left, right] if suits_mid_and_side(left, right));
+            if as_mid_and_side {
+                swap_mid_and_side(pair);
+            }
             (self.lame.encode(pair, rate, draw))
                 .and_then(|encoded| frames::decode(&encoded, rate, pair))
                 .map_err(|problem| Error::Input { transform: Self::NAME, problem })?;
+            if as_mid_and_side {
+                swap_mid_and_side(pair);
+            }
         }
         Ok(())
+    }
+}
+
+/// Whether mid and side need fewer bits, which grow with the logarithm of each channel's energy.
+fn suits_mid_and_side(left: &[f32], right: &[f32]) -> bool {
+    let common: f64 = left.iter().zip(right).map(|(left, right)| f64::from(left * right)).sum();
+    2.0 * common.abs() > (energy(left) - energy(right)).abs()
+}
+
+/// MP3's matrix from left and right to mid and side, which is its own inverse.
+fn swap_mid_and_side(pair: &mut [&mut [f32]]) {
+    if let [first, second] = pair {
+        for (a, b) in first.iter_mut().zip(second.iter_mut()) {
+            (*a, *b) = ((*a + *b) * FRAC_1_SQRT_2, (*a - *b) * FRAC_1_SQRT_2);
+        }
     }
 }
 

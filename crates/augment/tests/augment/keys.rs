@@ -67,8 +67,9 @@ fn other_faults_are_named() {
         ),
         (json!({"low_pass_filter": 1, "low_pass_filter_min_rolloff": 10}), "multiples of 6"),
         (
-            json!({"mp3_compression": 1, "mp3_compression_min_bitrate": 260, "mp3_compression_max_bitrate": 300}),
-            "mp3_compression_max_bitrate are 260 to 300, but must be wide enough",
+            json!({"mp3_compression": 1, "mp3_compression_max_bitrate": 33,
+                "mp3_compression_min_bitrate": 33}),
+            "mp3_compression_max_bitrate are 33 to 33, but must be wide enough",
         ),
         (json!({"room_response": 1}), "room_response_path is not set"),
         (json!({"room_response": 1, "room_response_path": "empty"}), "holds no recordings"),
