@@ -63,9 +63,9 @@ mod sampler;
 mod table;
 mod training;
 
+pub use audio::{AUDIO_EXTENSIONS, AudioFile, AudioFormat, AudioSummary, resample, write_wav};
 pub use bad_files::BadFiles;
 pub use cache::{AudioCache, CacheCounts, CacheOptions};
-pub use audio::{AUDIO_EXTENSIONS, AudioFile, AudioFormat, AudioSummary, resample, write_wav};
 pub use error::{Error, Result};
 pub use folders::{Song, ValidationSongs, find_audio_files};
 pub use index::{Index, IndexedFile, Phase, Progress, default_cache_folder};

@@ -44,10 +44,14 @@ fn validate_repeats_the_runs_own_record_from_any_form_of_the_weights() {
     let record = |line: &str| {
         serde_json::from_str::<Value>(&project.succeed(&format!("{line} --json")).stdout).unwrap()
     };
-    let last = project.log("run").pop().unwrap();
+    let mut log = project.log("run");
+    for line in log.iter_mut().filter_map(Value::as_object_mut) {
+        line.retain(|field, _| !["criterion", "is_best", "worst"].contains(&field.as_str()));
+    }
+    let last = log.last().unwrap().clone();
     assert_eq!((&last["event"], &last["items"]), (&json!("validation"), &json!(1)));
     assert_eq!(record("validate run/checkpoints/step-6 --valid valid"), last);
-    assert!(project.log("run").contains(&record("validate run --set inference.batch_size=3")));
+    assert!(log.contains(&record("validate run --set inference.batch_size=3")));
 
     fs::copy(
         project.path("run/checkpoints/step-6/model.safetensors"),
@@ -111,11 +115,11 @@ fn what_is_left_out_of_the_data_is_named() {
     let project = Project::new();
     project.write_tone("train/one/drums.wav", 1.0, 8000, 2);
     project.write_tone("train/two/low.wav", 0.2, 16_000, 2);
-    fs::write(project.path("train/one/piano.m4a"), "").unwrap();
+    fs::write(project.path("train/one/piano.wma"), "").unwrap();
     project.write_tone("train/three/low.wav", 0.2, 8000, 2);
     project.write_tone("train/three/high.wav", 2.0, 8000, 2);
     let stderr = project.succeed(&format!("{TRAIN} --set stems.names=[]")).stderr;
-    for expected in ["only some songs have them: drums", "piano.m4a", "two/low.wav lasts 0.19 s"] {
+    for expected in ["only some songs have them: drums", "piano.wma", "two/low.wav lasts 0.19 s"] {
         assert!(stderr.contains(expected), "{stderr}");
     }
 }
@@ -138,11 +142,17 @@ fn a_run_that_diverges_fails_with_status_1_and_saves_no_nan() {
     let outcome =
         project.run(&format!("{TRAIN} --set optimizer.lr=1e30 --set train.max_skipped=4"));
     assert_eq!(outcome.status, Some(1), "{}", outcome.stderr);
-    assert!(outcome.stderr.contains("not finite in 4 steps in a row"), "{}", outcome.stderr);
+    assert!(outcome.stderr.contains("4 steps in a row were not finite"), "{}", outcome.stderr);
     assert!(!outcome.stderr.contains("(best)"), "{}", outcome.stderr);
 
+    fs::remove_dir_all(project.path("run")).unwrap();
     // One such step leaves weights that are finite, but whose output is not.
     project.succeed(&format!("{TRAIN} --set optimizer.lr=1e30 --set train.steps=1"));
+    let validation = project.log("run").pop().unwrap();
+    assert!(
+        validation["metrics"]["sdr"].is_null() && validation["is_best"] == false,
+        "{validation}"
+    );
     project.write_tone("song.wav", 0.2, 8000, 2);
     assert_eq!(project.run("separate run song.wav --out stems").status, Some(1));
     assert!(!project.path("stems/song/low.wav").exists());

@@ -5,13 +5,8 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::{AUDIO_EXTENSIONS, Error, Result};
 
-/// The extensions that count as audio, the preferred one first.
-const EXTENSIONS: &[&str] = &[
-    "wav", "wave", "bwf", "rf64", "w64", "aiff", "aif", "aifc", "flac", "ogg", "oga", "opus",
-    "m4a", "m4b", "mp4", "aac", "mp3", "mp2",
-];
 /// Common audio that cannot be decoded, which must not go missing without a word.
 const UNREAD_EXTENSIONS: [&str; 4] = ["wma", "wv", "ape", "caf"];
 /// Folders that systems make for themselves. The first holds the `._*` files of a macOS archive.
@@ -42,10 +37,10 @@ pub fn find_audio_files(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// The place of `file`'s extension in [`EXTENSIONS`], if it is audio.
+/// The place of `file`'s extension in [`AUDIO_EXTENSIONS`], if it is audio.
 pub(super) fn preference(file: &Path) -> Option<usize> {
     let extension = file.extension()?;
-    EXTENSIONS.iter().position(|known| extension.eq_ignore_ascii_case(known))
+    AUDIO_EXTENSIONS.iter().position(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// The visible entries of one folder, sorted.

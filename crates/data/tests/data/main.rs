@@ -2,14 +2,13 @@
 
 mod bad_files;
 mod cache;
+mod flac_forms;
+mod garbling;
 mod index;
 mod layouts;
 mod loader;
 mod mid_run;
 mod monitor;
-mod flac_forms;
-mod garbling;
-mod loader;
 mod pcm_forms;
 mod reading;
 mod resampling;

@@ -94,6 +94,7 @@ impl<'a, T: Task> Run<'a, T> {
     pub(super) fn train(mut self) -> Result<Summary> {
         self.open()?;
         let steps_done = self.progress.step;
+        self.collective.announce(steps_done, "starting");
         if self.has_work() {
             self.stopwatch = Stopwatch::start();
             self.emit(Event::Started { steps_done, steps: self.settings.train.steps });
