@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 
 Audio = NDArray[np.float32]
 Peer = Callable[[Audio, int], Audio]
-RATE, FRAMES, REPEATS = 44100, 261120, 6
+RATE, FRAMES, REPEATS = 44100, 261120, 2
 SHIFTS, SPEEDS = (-7, -4, -1.5, 1.5, 4, 7), (0.8, 0.93, 1.08, 1.25)
 
 
@@ -210,7 +210,7 @@ def quality(music: Path, second: int = 60) -> None:
         ]
         for name, tool in tools.items():
             means = np.mean([score(tool, *case) for case in cases], axis=0)
-            print(f"| {title} | {name} |", " | ".join(f"{x:.2f}" for x in means), "|", flush=True)
+            print(f"| {title} | {name} |", " | ".join(f"{x:.3f}" for x in means), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
 
 use super::{PLANNED, channels, copy_padded, energy, gain_between, vectorized};
 
-const WINDOW_SECS: f64 = 0.055;
+const WINDOW_SECS: f64 = 0.046;
 /// How many frames cover each sample.
 const OVERLAP: usize = 4;
 /// An onset multiplies the power by this much within a hop, in this share of the bins.
