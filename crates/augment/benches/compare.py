@@ -123,7 +123,8 @@ def speed(music: Path) -> None:
 def spectra(audio: Audio, centers: NDArray[np.float64], size: int) -> NDArray[np.complex64]:
     padded = np.pad(audio, ((0, 0), (size // 2, size)))
     frames = np.lib.stride_tricks.sliding_window_view(padded, size, axis=1)
-    return np.fft.rfft(frames[:, centers.round().astype(int)] * np.hanning(size).astype("f4"))
+    windowed = frames[:, centers.round().astype(int)] * np.hanning(size).astype("f4")
+    return np.asarray(np.fft.rfft(windowed), np.complex64)
 
 
 def band_power(spectrum: NDArray[np.complex64]) -> Audio:
