@@ -94,7 +94,7 @@ impl Stem {
     fn with_effects(&self, chunk: Chunk, key: Key, story: &mut Vec<String>) -> Result<Array2<f32>> {
         let Chunk { mut audio, origin, .. } = chunk;
         let draw = transform(&self.effects, key.stage("effects"), &mut audio)?;
-        story.push(format!("{origin} {draw:?}"));
+        story.push(format!("{origin} {draw}"));
         Ok(audio)
     }
 }

@@ -50,7 +50,7 @@ fn contents(
 
     let offset = sound.offset + 8 + Endian::Big.fields(source.bytes(sound.offset, 4)?).number(4)?;
     let is_unknown = sound.size < 8
-        || sound.size == u32::MAX.into()
+        || sound.size == u64::from(u32::MAX)
         || (sound.end() > source.len && sound.size.abs_diff(SOX_UNKNOWN_BYTES) < 1 << 10);
     let declared_end = (!is_unknown).then_some(sound.end());
 

@@ -39,7 +39,7 @@ pub(super) fn open(source: &mut Source, offset: u64) -> Result<Contents> {
             b"fact" => frames = endian.fields(&chunk.head(source)?).number(4).ok(),
             b"data" => {
                 chunk.size =
-                    long_size.filter(|_| chunk.size == u32::MAX.into()).unwrap_or(chunk.size);
+                    long_size.filter(|_| chunk.size == u64::from(u32::MAX)).unwrap_or(chunk.size);
                 data = Some(chunk);
             }
             _ => {}
@@ -78,7 +78,7 @@ fn declared_bytes(source: &mut Source, framing: Framing, data: Chunk) -> Result<
         return Ok(None);
     }
     // Past 4 GiB, a size in 32 bits has stuck at its limit or wrapped around.
-    if data.size == u32::MAX.into() {
+    if data.size == u64::from(u32::MAX) {
         return Ok(None);
     }
     Ok(Some(data.size + (available.saturating_sub(data.size) >> 32 << 32)))
