@@ -170,7 +170,7 @@ impl Case {
             let (output, loss) = self.forward(model)?;
             let mut accumulator = Accumulator::new();
             accumulator.add(Loss::mean_of(loss, output.dims()[0]))?;
-            let reduced = accumulator.reduce(model.network().parameters(), &Solo, None)?;
+            let reduced = accumulator.reduce(None, model.network().parameters(), &Solo, None)?;
             optimizer.step(reduced.gradients.context("the step is not finite")?, LEARNING_RATE)?;
             let share_of_bound = (reduced.loss / expected - 1.0).abs() / LOSS_BOUND;
             checks.push(Check { what: format!("step {step}"), share_of_bound });
