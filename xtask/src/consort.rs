@@ -37,11 +37,16 @@ pub(crate) fn output_of(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// A release build of `consort`.
+/// A release build of `consort`, as `cargo xtask` is one of xtask.
 pub(crate) struct Binary(PathBuf);
 
 impl Binary {
     pub(crate) fn build() -> Result<Self> {
+        // CI runs the debug build of xtask, with the debug build that lies beside it.
+        if cfg!(debug_assertions) {
+            let name = format!("consort{}", env::consts::EXE_SUFFIX);
+            return Ok(Self(env::current_exe()?.with_file_name(name)));
+        }
         let build =
             "build --release --package consort-cli --message-format json-render-diagnostics";
         let messages = output_of(cargo().args(build.split(' ')))?;
@@ -62,6 +67,8 @@ impl Binary {
 
     /// Runs one of its commands in the terminal, and passes on its exit status.
     pub(crate) fn run(&self, name: &str, arguments: &[impl AsRef<OsStr>]) -> Result<ExitCode> {
+        // Ctrl-C reaches both programs, and this one waits while `consort` saves.
+        let _signals = consort_dist::StopSignals::catch();
         let status = self.command(name).args(arguments).status().context("cannot run consort")?;
         Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
     }
