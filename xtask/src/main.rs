@@ -59,6 +59,7 @@ fn stress(kills: u32, seed: u64) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, -1);
     let done = |()| ExitCode::SUCCESS;
     let result = match Task::parse() {
         Task::Train { arguments } if demo::is_wanted(&arguments) => demo::run(&arguments),

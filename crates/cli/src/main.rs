@@ -14,6 +14,8 @@ use consort_dist::Failure;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    // Nor should this one return them after a second, as the next step needs them again.
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, -1);
     let command = arguments::Command::parse();
     messages::install(matches!(command, arguments::Command::Train { .. }));
     let Err(error) = commands::run(command) else { return ExitCode::SUCCESS };

@@ -47,6 +47,7 @@ struct State {
     is_unheld: Arc<AtomicBool>,
     was_interrupted: Arc<AtomicBool>,
     received: Arc<AtomicUsize>,
+    is_acknowledged: AtomicBool,
 }
 
 static STATE: LazyLock<State> = LazyLock::new(|| {
@@ -77,6 +78,7 @@ impl StopSignals {
         if STATE.is_unheld.load(SeqCst) {
             STATE.received.store(0, SeqCst);
             STATE.was_interrupted.store(false, SeqCst);
+            STATE.is_acknowledged.store(false, SeqCst);
             STATE.is_unheld.store(false, SeqCst);
         }
         *holders += 1;
@@ -86,6 +88,19 @@ impl StopSignals {
     /// The latest that this process has received. Other ranks may not have, so gather this.
     pub fn received(&self) -> Option<StopSignal> {
         Some(StopSignal(STATE.received.load(SeqCst) as c_int)).filter(|signal| signal.0 != 0)
+    }
+
+    /// Says once that a signal has been heard, since the step under way may take a while.
+    #[cfg(unix)]
+    pub(crate) fn acknowledge() {
+        let Some(state) = LazyLock::get(&STATE) else { return };
+        let signal = StopSignal(state.received.load(SeqCst) as c_int);
+        if signal.0 != 0
+            && !state.is_unheld.load(SeqCst)
+            && !state.is_acknowledged.swap(true, SeqCst)
+        {
+            tracing::warn!("stopping on {signal}; a second SIGINT exits at once, unsaved");
+        }
     }
 
     /// Acts as if the signal had been sent to this process, unless one has been: Ctrl-C reaches a

@@ -13,7 +13,7 @@ use super::{
     watch::{Action, Watch},
     wire::{PULSE, Report},
 };
-use crate::{Background, Collective, Error, Failure, Result, Settings, Solo};
+use crate::{Background, Collective, Error, Failure, Result, Settings, Solo, StopSignals};
 
 #[derive(Default)]
 struct Alone(Activity);
@@ -37,6 +37,7 @@ impl Alone {
     fn watch(&self, settings: &Settings, running: &Receiver<()>) {
         let mut watch = Watch::new(settings, 1);
         while running.recv_timeout(PULSE) == Err(RecvTimeoutError::Timeout) {
+            StopSignals::acknowledge();
             watch.hear(0, Report::Heartbeat(self.0.status()), Vec::new());
             match watch.tick(PULSE.as_secs_f64()).pop() {
                 Some(Action::Warn(text)) => tracing::warn!("{text}"),

@@ -7,6 +7,7 @@ use std::{
         Arc,
         mpsc::{Receiver, Sender, channel},
     },
+    thread,
     time::Instant,
 };
 
@@ -17,7 +18,7 @@ use super::{
     watch::{Action, Watch},
     wire::{Notice, PULSE, Report, encode, read_message},
 };
-use crate::{Failure, Result, Settings, StopSignal};
+use crate::{Failure, Result, Settings, StopSignal, StopSignals};
 
 thread_local! {
     /// What the hub logs is for its own process to print, even if that is a rank.
@@ -75,6 +76,7 @@ impl Hub {
                 // Time in which this process did not run, as after Ctrl-Z, is not held against a rank.
                 actions.extend(watch.tick(last_tick.elapsed().min(2 * PULSE).as_secs_f64()));
                 self.tell(&signal().map_or(Notice::Heartbeat, Notice::Stop), &[]);
+                StopSignals::acknowledge();
                 last_tick = Instant::now();
             }
             for action in actions {
@@ -88,7 +90,22 @@ impl Hub {
         }
     }
 
-    pub(super) fn tell(&self, notice: &Notice, payload: &[u8]) {
+    /// For the hub of rank 0. That rank hears the verdict last, as it may exit once it has.
+    pub(super) fn give_verdict(self, failure: &Failure) {
+        let (bytes, began) =
+            (Arc::new(encode(&Notice::Verdict(failure.clone()), &[])), Instant::now());
+        self.outgoing[1..].iter().for_each(|rank| drop(rank.send(bytes.clone())));
+        // Each writer lets go of the bytes when it has sent them.
+        while Arc::strong_count(&bytes) > 1 && began.elapsed() < PULSE {
+            thread::sleep(PULSE / 100);
+        }
+        drop(self.outgoing[0].send(bytes));
+        // The links stay open until this process ends: the others wait for that, so that rank 0
+        // can say why before their launcher kills it.
+        std::mem::forget(self);
+    }
+
+    fn tell(&self, notice: &Notice, payload: &[u8]) {
         let bytes = Arc::new(encode(notice, payload));
         // A rank that has gone is noticed by its reader.
         self.outgoing.iter().for_each(|rank| drop(rank.send(bytes.clone())));

@@ -8,8 +8,9 @@ use crate::{Failure, Settings};
 
 /// How long the other ranks have to fail too, or to write what they were writing, after one fails.
 const GRACE_SECS: f64 = 2.0;
-/// A rank that uses less of a core than this between heartbeats is doing little but beat.
-const BUSY_CPU_SECS: f64 = 0.005;
+/// A rank that has used less of a core than this since it last did more is only beating and
+/// keeping its report.
+const BUSY_SHARE: f64 = 0.025;
 /// Past this many different warnings, earlier ones are forgotten and may be shown again.
 const REMEMBERED_WARNINGS: usize = 10_000;
 
@@ -39,6 +40,8 @@ struct Rank {
     unmoved_secs: f64,
     /// Since it last did that or used the processor.
     idle_secs: f64,
+    /// Its processor time when that began.
+    idle_from_cpu_secs: f64,
     is_warned_of: bool,
 }
 
@@ -55,7 +58,12 @@ enum State {
 
 impl Rank {
     fn move_on(&mut self) {
-        (self.unmoved_secs, self.idle_secs, self.is_warned_of) = (0.0, 0.0, false);
+        (self.unmoved_secs, self.is_warned_of) = (0.0, false);
+        self.end_idling();
+    }
+
+    fn end_idling(&mut self) {
+        (self.idle_secs, self.idle_from_cpu_secs) = (0.0, self.status.cpu_secs);
     }
 
     fn is_running(&self) -> bool {
@@ -74,12 +82,14 @@ impl Watch {
         rank.silent_secs = 0.0;
         match report {
             Report::Heartbeat(status) => {
-                if status.announcements != rank.status.announcements {
-                    rank.move_on();
-                } else if status.cpu_secs - rank.status.cpu_secs > BUSY_CPU_SECS {
-                    rank.idle_secs = 0.0;
-                }
+                let has_announced = status.announcements != rank.status.announcements;
+                let used_secs = status.cpu_secs - rank.idle_from_cpu_secs;
                 rank.status = status;
+                if has_announced {
+                    rank.move_on();
+                } else if used_secs > BUSY_SHARE * rank.idle_secs.max(1.0) {
+                    rank.end_idling();
+                }
                 Vec::new()
             }
             Report::Warning(text) => {
@@ -267,6 +277,9 @@ mod tests {
             (1801, format!("rank 1 made no progress for 1800 s (dist.stall_timeout){all}")),
         ];
         assert_eq!(two_hours(|_| Status::default()), expected);
+        let writing_reports =
+            |second| Status { cpu_secs: (second / 30) as f64 * 0.2, ..Status::default() };
+        assert_eq!(two_hours(writing_reports), expected);
     }
 
     #[test]

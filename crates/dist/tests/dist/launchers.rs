@@ -144,6 +144,19 @@ fn ranks_out_of_step() {
 }
 
 #[test]
+fn the_others_wait_until_rank_0_has_said_why() {
+    let test = Test::begin(&on_ranks(1), |world| match world.rank() {
+        0 => for_ever(),
+        _ => Err(Failure::new("no disk")),
+    });
+    let port = free_port();
+    let [mut first, mut second] = [0, 1].map(|rank| start(&test, rank, 2, port));
+    // As mpiexec does when one rank fails.
+    second.wait().and_then(|_| first.kill()).unwrap();
+    test.end(vec![first, second], 2).is_error(&["rank 1: no disk"]);
+}
+
+#[test]
 fn ranks_that_are_stuck_when_another_fails_end_themselves() {
     let test = Test::begin(&on_ranks(1), |world| match world.rank() {
         1 => Err(Failure::new("no disk")),

@@ -187,3 +187,17 @@ SUCCEED(cublasDestroy_v2)
 SUCCEED(curandSetStream)
 SUCCEED(curandSetPseudoRandomGeneratorSeed)
 SUCCEED(curandDestroyGenerator)
+
+int cuStreamIsCapturing(void *stream, int *status) { return *status = 0, 0; }
+
+#define NEVER(name) int name(void) { return require(0, #name " is not in the double"), 1; }
+NEVER(cuCtxDestroy_v2)
+NEVER(cuGetErrorString)
+NEVER(cuLaunchKernel)
+NEVER(cuMemAlloc_v2)
+NEVER(cuMemFree_v2)
+NEVER(cuMemcpyPeerAsync)
+NEVER(cuModuleGetFunction)
+NEVER(cuModuleLoad)
+NEVER(cuModuleLoadData)
+NEVER(cuModuleUnload)

@@ -26,7 +26,7 @@ pub(super) struct Manifest {
 
 impl Manifest {
     /// Writes the manifest of `files`, and flushes them and it to the disk.
-    pub(super) fn seal(folder: &Path, files: &[&str]) -> io::Result<()> {
+    pub(super) fn seal(folder: &Path, files: &[&str], advance: impl Fn()) -> io::Result<()> {
         let mut xxh3 = BTreeMap::new();
         for &file in files {
             xxh3.insert(file.to_owned(), checksum_of_file(&folder.join(file))?);
@@ -34,7 +34,7 @@ impl Manifest {
         let manifest = Self { format_version: FORMAT_VERSION, xxh3 };
         fs::write(folder.join(FILE), serde_json::to_vec_pretty(&manifest)?)?;
         let sync = |file: &&str| File::options().append(true).open(folder.join(file))?.sync_all();
-        files.iter().chain([&FILE]).try_for_each(sync)
+        files.iter().chain([&FILE]).try_for_each(|file| sync(file).map(|()| advance()))
     }
 
     pub(super) fn read(folder: &Path) -> Result<Self> {

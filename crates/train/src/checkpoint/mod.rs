@@ -8,6 +8,10 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs, io,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use candle_core::{Device, Tensor};
@@ -33,8 +37,12 @@ pub struct Progress {
     pub step: u64,
     /// The best validations so far, from the very best down. Their checkpoints are kept.
     pub bests: Vec<Best>,
-    /// How many regular validations in a row have not been the best.
+    /// The best score of a regular validation, turned so that higher is better.
+    pub regular_best: Option<f64>,
+    /// How many regular validations in a row have not beaten it.
     pub validations_since_best: u64,
+    /// In the first steps, the parameters that are still to get a gradient.
+    pub unreached: Vec<String>,
     /// Identifies the metric and the validation set that `bests` were chosen by.
     pub scoring: String,
     /// The steps that were the best on earlier validation sets. Their checkpoints are kept.
@@ -131,6 +139,8 @@ pub(crate) struct Snapshot {
     progress: Progress,
     config: String,
     tensor_files: Vec<(&'static str, HashMap<String, Tensor>)>,
+    /// Rises with each file that is written or flushed, to tell a slow disk from a stuck one.
+    advances: Arc<AtomicUsize>,
 }
 
 impl Snapshot {
@@ -160,7 +170,12 @@ impl Snapshot {
             Ok((file, tensors.into_iter().map(copy).collect::<Result<_>>()?))
         });
         let tensor_files = tensor_files.collect::<Result<_>>()?;
-        Ok(Self { progress: progress.clone(), config: config.to_owned(), tensor_files })
+        Ok(Self {
+            progress: progress.clone(),
+            config: config.to_owned(),
+            tensor_files,
+            advances: Arc::default(),
+        })
     }
 
     /// Fills an empty folder, and returns once the files are on disk.
@@ -173,9 +188,14 @@ impl Snapshot {
             candle_core::safetensors::save(tensors, &path).map_err(io::Error::other)?;
             // safetensors goes through a temporary file, which only its owner may read.
             fs::set_permissions(path, permissions.clone())?;
+            self.advance();
         }
         let files = self.tensor_files.iter().map(|(file, _)| *file).chain([CONFIG, PROGRESS]);
-        Manifest::seal(folder, &Vec::from_iter(files))
+        Manifest::seal(folder, &Vec::from_iter(files), || self.advance())
+    }
+
+    fn advance(&self) {
+        self.advances.fetch_add(1, Ordering::Relaxed);
     }
 }
 

@@ -4,7 +4,12 @@ use std::{
     fs::File,
     panic::resume_unwind,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use super::{CheckpointStore, Snapshot};
@@ -12,7 +17,10 @@ use crate::{Error, Result, log::METRICS};
 
 /// Dropping it waits for the write under way, so no way out of a run loses that.
 #[derive(Default)]
-pub(crate) struct Saver(Option<JoinHandle<Result<PathBuf>>>);
+pub(crate) struct Saver {
+    writer: Option<JoinHandle<Result<PathBuf>>>,
+    advances: Arc<AtomicUsize>,
+}
 
 impl Saver {
     /// Begins to write, and then to prune to `keep` checkpoints. The last write must be collected.
@@ -23,6 +31,7 @@ impl Saver {
         keep: Option<usize>,
     ) -> Result<()> {
         let (store, log) = (CheckpointStore::of_run(run), run.join(METRICS));
+        self.advances = snapshot.advances.clone();
         let write = move || {
             // First, so that the log never lags behind a checkpoint.
             let synced = File::options().append(true).open(&log).and_then(|log| log.sync_data());
@@ -31,17 +40,29 @@ impl Saver {
             keep.map_or(Ok(()), |keep| store.prune(keep)).map(|()| path)
         };
         let writer = thread::Builder::new().name("saver".into()).spawn(write);
-        self.0 = Some(writer.map_err(Error::io("start a thread to save in", run))?);
+        self.writer = Some(writer.map_err(Error::io("start a thread to save in", run))?);
         Ok(())
     }
 
     pub(crate) fn is_writing(&self) -> bool {
-        self.0.as_ref().is_some_and(|writer| !writer.is_finished())
+        self.writer.as_ref().is_some_and(|writer| !writer.is_finished())
+    }
+
+    /// Waits for the write under way, and calls `on_advance` whenever that has got further.
+    pub(crate) fn wait(&self, on_advance: impl Fn()) {
+        let mut seen = None;
+        while self.is_writing() {
+            let advances = Some(self.advances.load(Ordering::Relaxed));
+            if std::mem::replace(&mut seen, advances) != advances {
+                on_advance();
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Waits for the last write, and returns its folder unless that has been collected before.
     pub(crate) fn collect(&mut self) -> Result<Option<PathBuf>> {
-        self.0
+        self.writer
             .take()
             .map(|writer| writer.join().unwrap_or_else(|panic| resume_unwind(panic)))
             .transpose()
@@ -50,7 +71,7 @@ impl Saver {
 
 impl Drop for Saver {
     fn drop(&mut self) {
-        if let Some(Ok(Err(error))) = self.0.take().map(JoinHandle::join) {
+        if let Some(Ok(Err(error))) = self.writer.take().map(JoinHandle::join) {
             tracing::warn!("{error}");
         }
     }

@@ -25,7 +25,13 @@ impl CheckpointStore {
 
     /// Where the checkpoint of a step is, or would be.
     pub fn path(&self, step: u64) -> PathBuf {
-        self.folder.join(format!("step-{step}"))
+        // A run that is killed as it replaces a checkpoint leaves the old one under its other name.
+        let [path, replaced] = self.names(step);
+        if !path.exists() && replaced.exists() { replaced } else { path }
+    }
+
+    fn names(&self, step: u64) -> [PathBuf; 2] {
+        ["", ".replaced"].map(|suffix| self.folder.join(format!("step-{step}{suffix}")))
     }
 
     /// The newest checkpoint that is whole; `None` if there are none at all.
@@ -52,11 +58,16 @@ impl CheckpointStore {
     }
 
     /// The newest whole checkpoint whose weights are from before `step`, if there is one.
-    pub(crate) fn before(&self, step: u64) -> Result<Option<Checkpoint>> {
+    pub(crate) fn before(
+        &self,
+        step: u64,
+        skips_change_nothing: bool,
+    ) -> Result<Option<Checkpoint>> {
         let mut all =
             self.steps()?.into_iter().rev().flat_map(|step| Checkpoint::open(self.path(step)));
-        // Skipped steps have changed nothing.
-        let is_before = |at: &Progress| at.step.saturating_sub(at.skipped_in_a_row) < step;
+        let is_before = |at: &Progress| {
+            at.step < step + if skips_change_nothing { at.skipped_in_a_row } else { 0 }
+        };
         Ok(all.find(|found| is_before(&found.progress) && found.verify().is_ok()))
     }
 
@@ -90,15 +101,15 @@ impl CheckpointStore {
     }
 
     pub(super) fn write(&self, snapshot: &Snapshot) -> Result<PathBuf> {
-        let (path, unfinished) =
-            (self.path(snapshot.progress.step), self.folder.join(".unfinished"));
+        let [path, replaced] = self.names(snapshot.progress.step);
+        let unfinished = self.folder.join(".unfinished");
         let write = || {
             remove_if_there(&unfinished)?;
             fs::create_dir_all(&unfinished)?;
             snapshot.write(&unfinished)?;
             sync_folder(&unfinished)?;
+            snapshot.advance();
             // An earlier one of this step stays on disk until the new one has its name.
-            let replaced = path.with_extension("replaced");
             if path.exists() {
                 remove_if_there(&replaced).and_then(|()| fs::rename(&path, &replaced))?;
             }
@@ -116,11 +127,15 @@ impl CheckpointStore {
         let mut doomed = self.steps()?;
         for step in doomed.clone().into_iter().rev().take(keep) {
             doomed.remove(&step);
-            if let Ok(Checkpoint { progress, .. }) = Checkpoint::open(self.path(step)) {
-                let bests =
-                    progress.bests.iter().map(|best| &best.step).chain(&progress.former_bests);
-                doomed = &doomed - &bests.copied().collect();
-            }
+            let progress = match Checkpoint::open(self.path(step)) {
+                Ok(checkpoint) => checkpoint.progress,
+                Err(error) => {
+                    tracing::warn!("{error}; it may name the best, so no checkpoint is removed");
+                    return Ok(());
+                }
+            };
+            let bests = progress.bests.iter().map(|best| &best.step).chain(&progress.former_bests);
+            doomed = &doomed - &bests.copied().collect();
         }
         // Renamed first, so that a half-removed folder is never taken for a checkpoint.
         let leaving = self.folder.join(".leaving");
@@ -154,8 +169,15 @@ impl CheckpointStore {
         }
         let entries = fs::read_dir(&self.folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
         let step_of = |entry: &fs::DirEntry| {
-            let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
-            (entry.path() == self.path(step)).then_some(step)
+            let step = entry
+                .file_name()
+                .to_str()?
+                .strip_prefix("step-")?
+                .split('.')
+                .next()?
+                .parse()
+                .ok()?;
+            self.names(step).contains(&entry.path()).then_some(step)
         };
         Ok(entries.map_err(Error::io("list", &self.folder))?.iter().filter_map(step_of).collect())
     }

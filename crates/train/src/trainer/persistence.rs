@@ -41,8 +41,10 @@ impl<T: Task> Run<'_, T> {
         let unusable = |problem| Error::UnusableCheckpoint { path: path.to_owned(), problem };
         let (parameters, state) = (self.task.parameters(), checkpoint.optimizer_state()?);
         parameters.load(&checkpoint.weights()?).map_err(|error| unusable(error.to_string()))?;
-        self.progress = checkpoint.progress().clone();
+        let expected =
+            std::mem::replace(&mut self.progress, checkpoint.progress().clone()).unreached;
         self.saved_step = Some(self.progress.step);
+        self.progress.unreached.retain(|name| expected.contains(name));
         for trainee in &mut self.trainees {
             trainee.restore(parameters, &state).map_err(|error| unusable(error.to_string()))?;
             let saved = self.progress.schedules.get(&trainee.name).unwrap_or_default();
@@ -135,7 +137,7 @@ impl<T: Task> Run<'_, T> {
     /// Learns how the last save has ended, if it has or this is to wait for it.
     pub(super) fn collect_save(&mut self, should_wait: bool) -> Result<()> {
         if should_wait {
-            self.collective.announce(self.progress.step, "saving");
+            self.saver.wait(|| self.collective.announce(self.progress.step, "saving"));
         } else if self.saver.is_writing() {
             return Ok(());
         }
@@ -164,6 +166,8 @@ impl<T: Task> Run<'_, T> {
         own: Option<Box<dyn StdError + Send + Sync>>,
     ) -> Result<Never> {
         self.save_for_good()?;
+        // The report is completed now, since this rank may be killed where it waits.
+        self.files = None;
         if own.is_none() {
             self.collective.barrier()?;
         }

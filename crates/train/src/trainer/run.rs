@@ -4,7 +4,6 @@
 //! holding the run's files and observers.
 
 use std::{
-    collections::BTreeSet,
     ops::RangeInclusive,
     path::PathBuf,
     time::{Duration, Instant},
@@ -48,8 +47,6 @@ pub(super) struct Run<'a, T> {
     pub(super) saved_step: Option<u64>,
     pub(super) saved_at: Instant,
     pub(super) stopwatch: Stopwatch,
-    /// The parameters that should get a gradient, and have had none yet.
-    unreached: BTreeSet<&'a str>,
 }
 
 impl<'a, T: Task> Run<'a, T> {
@@ -70,18 +67,26 @@ impl<'a, T: Task> Run<'a, T> {
         }
         let trainees =
             objectives.into_iter().map(|each| each.build(&settings, parameters, &frozen));
+        let trainees = trainees.collect::<Result<Vec<_>>>()?;
+        if let Some(twice) = (1..trainees.len())
+            .find(|&at| trainees[..at].iter().any(|each| each.name == trainees[at].name))
+        {
+            return Err(Error::Task(
+                format!("two objectives are named `{}`", trainees[twice].name).into(),
+            ));
+        }
+        let unreached = names().filter(|name| !excused.contains(name)).map(str::to_owned);
         Ok(Self {
-            trainees: trainees.collect::<Result<_>>()?,
+            trainees,
             average: (decay > 0.0).then(|| MovingAverage::new(parameters, decay)).transpose()?,
             observers: if collective.rank() == 0 { trainer.observers } else { Vec::new() },
             store: CheckpointStore::of_run(&folder),
             saver: Saver::default(),
             files: None,
-            progress: Progress::default(),
+            progress: Progress { unreached: unreached.collect(), ..Progress::default() },
             saved_step: None,
             saved_at: Instant::now(),
             stopwatch: Stopwatch::start(),
-            unreached: names().filter(|name| !excused.contains(name)).collect(),
             task,
             settings,
             folder,
@@ -127,11 +132,14 @@ impl<'a, T: Task> Run<'a, T> {
                 return self.save_and_fail(self.divergence());
             }
             let is_last = step == train.steps;
-            if step == steps_done + STEPS_TO_REACH || (is_last && steps_done == 0) {
-                self.check_gradients(step - steps_done)?;
+            if (step >= STEPS_TO_REACH || is_last) && !self.progress.unreached.is_empty() {
+                return Err(Error::CutGradient {
+                    names: self.progress.unreached.clone(),
+                    steps: step,
+                });
             }
 
-            let is_due = |every: u64| step % every == 0 || is_last;
+            let is_due = |every| step.is_multiple_of(every) || is_last;
             let is_among_best = is_due(validation.every) && self.validate()?;
             let (signal, is_time_to_save) = self.requests()?;
             // Weights that give no finite step must not push healthy checkpoints out.
@@ -208,10 +216,10 @@ impl<'a, T: Task> Run<'a, T> {
             stopwatch.lap(Phase::Other);
         }
 
-        self.unreached.retain(|name| {
-            trainee.parameters.get(name).is_none()
-                || reduced.unreached.iter().any(|each| each == name)
-        });
+        let is_unreached = |name: &String| {
+            trainee.parameters.get(name).is_none() || reduced.unreached.contains(name)
+        };
+        self.progress.unreached.retain(is_unreached);
         (record.loss, record.lr, record.grad_norm) = (reduced.loss, lr, reduced.grad_norm);
         record.examples = reduced.examples;
         record.terms.extend(reduced.terms);
@@ -297,12 +305,6 @@ impl<'a, T: Task> Run<'a, T> {
         Error::Diverged { step, count, saved: self.store.path(step) }
     }
 
-    fn check_gradients(&mut self, steps: u64) -> Result<()> {
-        let names =
-            Vec::from_iter(std::mem::take(&mut self.unreached).into_iter().map(str::to_owned));
-        if names.is_empty() { Ok(()) } else { Err(Error::CutGradient { names, steps }) }
-    }
-
     fn finish(&mut self, steps_before: u64) -> Summary {
         let (step, best) = (self.progress.step, self.progress.bests.first().cloned());
         let summary = Summary {
@@ -319,7 +321,8 @@ impl<'a, T: Task> Run<'a, T> {
     }
 
     pub(super) fn replay(mut self, step: u64, max_steps: u64) -> Result<Option<StepRecord>> {
-        let checkpoint = self.store.before(step)?;
+        // Objectives before the one that was not finite have been applied.
+        let checkpoint = self.store.before(step, self.trainees.len() == 1)?;
         let first = checkpoint.as_ref().map_or(1, |found| found.progress().step + 1).min(step);
         if step - first >= max_steps {
             return Ok(None);

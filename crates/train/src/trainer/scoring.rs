@@ -57,12 +57,15 @@ impl<T: Task> Run<'_, T> {
         bests.truncate(keep);
         let is_best = is_among_best && place == 0;
         // Only the regular ones count, so that a run that was extended equals one that was not.
-        if step > 0 && step % self.settings.validation.every == 0 {
-            self.trainees.iter_mut().for_each(|each| each.schedule.observe(criterion.merit(score)));
-            self.progress.validations_since_best += 1;
-        }
-        if is_best {
-            self.progress.validations_since_best = 0;
+        if step.is_multiple_of(self.settings.validation.every) {
+            let (merit, progress) = (criterion.merit(score), &mut self.progress);
+            if merit.is_finite() && progress.regular_best.is_none_or(|best| merit > best) {
+                (progress.regular_best, progress.validations_since_best) = (Some(merit), 0);
+            } else if step > 0 {
+                progress.validations_since_best += 1;
+            }
+            let listeners = self.trainees.iter_mut().filter(|_| step > 0);
+            listeners.for_each(|trainee| trainee.schedule.observe(merit));
         }
 
         let worst = self.worst(&record, &criterion);
@@ -145,7 +148,7 @@ impl<T: Task> Run<'_, T> {
         let scoring = format!("{end} {} of {items} items, {fingerprint:016x}", criterion.metric());
         if std::mem::replace(&mut progress.scoring, scoring) != progress.scoring {
             self.trainees.iter_mut().for_each(|trainee| trainee.schedule.forget_scores());
-            progress.validations_since_best = 0;
+            (progress.regular_best, progress.validations_since_best) = (None, 0);
             if let Some(best) = std::mem::take(&mut progress.bests).first() {
                 tracing::warn!(
                     "the validation set or metric has changed, so a best is chosen anew; the best \

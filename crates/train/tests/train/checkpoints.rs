@@ -80,6 +80,41 @@ fn a_validation_that_fails_costs_no_step_and_is_made_up_for() {
 }
 
 #[test]
+fn a_kill_while_a_checkpoint_is_replaced_loses_nothing() {
+    let ((task, settings), run) = (plan(), tempdir().unwrap());
+    task.with(|task| task.step_without_validation_data = Some(2))
+        .train(&settings, run.path())
+        .unwrap_err();
+    let checkpoint = run.path().join("checkpoints/step-2");
+    fs::rename(&checkpoint, checkpoint.with_extension("replaced")).unwrap();
+    let task = plan().0.with(|task| task.step.set(2));
+    assert_eq!(task.train(&settings, run.path()).unwrap().new_steps, 10);
+    assert_equals_unbroken_run(run.path());
+    assert_eq!(checkpoint_names(run.path()), ["step-12", "step-4", "step-9"]);
+}
+
+#[test]
+fn nothing_is_pruned_while_it_is_unknown_which_is_the_best() {
+    let run = tempdir().unwrap();
+    resume(run.path()).unwrap();
+    fs::remove_file(run.path().join("checkpoints/step-12/progress.json")).unwrap();
+    CheckpointStore::of_run(run.path()).prune(1).unwrap();
+    assert_eq!(checkpoint_names(run.path()), ["step-12", "step-4", "step-9"]);
+}
+
+#[test]
+fn a_truncated_checkpoint_is_passed_over() {
+    let run = tempdir().unwrap();
+    fail_at(11, run.path());
+    let file = fs::File::options()
+        .write(true)
+        .open(run.path().join("checkpoints/step-9/model.safetensors"));
+    file.unwrap().set_len(100).unwrap();
+    assert_eq!(resume(run.path()).unwrap().new_steps, 6);
+    assert_equals_unbroken_run(run.path());
+}
+
+#[test]
 fn a_best_from_another_validation_set_is_kept_but_not_compared_with() {
     let ((task, settings), run) = (plan(), tempdir().unwrap());
     fail_at(8, run.path());

@@ -44,6 +44,16 @@ fn a_run_stops_early_until_it_is_given_more_patience() {
 }
 
 #[test]
+fn the_validation_at_the_end_of_a_shorter_run_does_not_count_towards_stopping() {
+    let (mut settings, run) = (settings(3, 2), tempdir().unwrap());
+    settings.train.early_stop = 1;
+    let scores = [0.0, 1.0, 9.0, 2.0, 0.0, 3.0];
+    scoring(&scores).train(&settings, run.path()).unwrap();
+    settings.train.steps = 6;
+    assert_eq!(scoring(&scores).train(&settings, run.path()).unwrap().steps, 6);
+}
+
+#[test]
 fn the_moving_average_is_saved_and_scored_beside_the_weights() {
     let (mut settings, run, plain) = (settings(1, 2), tempdir().unwrap(), tempdir().unwrap());
     (settings.ema.decay, settings.validation.metric) = (0.75, Some("ema/score".into()));

@@ -82,7 +82,10 @@ fn a_parameter_may_be_optional_or_reached_only_now_and_then() {
     let optional = Pair { optional: vec!["a".into()], ..Pair::new(through_a_dropping_op) };
     optional.train(&settings(9, 1000)).unwrap();
     let seldom = Pair::new(|pass, a, b| if pass.step == 4 { a * b } else { b.sqr() });
-    seldom.train(&settings(9, 1000)).unwrap();
+    let run = tempdir().unwrap();
+    for steps in [4, 20] {
+        Trainer::new(&seldom, &settings(steps, 1000), run.path()).run().unwrap();
+    }
 }
 
 #[test]

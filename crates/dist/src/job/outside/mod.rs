@@ -24,7 +24,7 @@ use super::{
     link::Link,
     rank, spawn,
     sum::{Carrier, Mpi, SharedMemory},
-    wire::{Notice, Operation},
+    wire::Operation,
 };
 use crate::{Backend, Collective, Error, Failure, Result, Settings};
 
@@ -100,7 +100,7 @@ fn start_hub(
     let settings = settings.clone();
     let serve = move || {
         let outcome = hub.run(&settings, |_| "its link closed".to_owned(), || None);
-        outcome.inspect_err(|failure| hub.tell(&Notice::Verdict(failure.clone()), &[]))
+        outcome.inspect_err(|failure| hub.give_verdict(failure))
     };
     Ok((own.into(), spawn("hub", serve)?))
 }

@@ -106,7 +106,7 @@ impl Communicator {
         let (mut flat, mut start) = (self.device.alloc_zeros::<f32>(len.max(1))?, 0);
         for tensor in tensors.iter().filter(|tensor| tensor.elem_count() > 0) {
             let dense =
-                tensor.detach().to_device(&Device::Cuda(self.device.clone()))?.contiguous()?;
+                tensor.detach().contiguous()?.to_device(&Device::Cuda(self.device.clone()))?;
             let (storage, layout) = dense.storage_and_layout();
             let Storage::Cuda(storage) = &*storage else { unreachable!("it was just put there") };
             let (from, len) = (layout.start_offset(), dense.elem_count());
