@@ -13,26 +13,14 @@ const WARM_UP_SUMS: usize = 3;
 const TIMED_SUMS: usize = 15;
 
 pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Result<()> {
-    let start = |devices: usize, global: usize| {
-        let batch = format!("batch.global={global} batch.micro=2");
-        Run::start(
-            binary,
-            config,
-            options,
-            &format!("runtime.threads=1 dist.devices={devices} {batch}"),
-        )
+    let step_secs = |devices: usize| {
+        let settings =
+            format!("runtime.threads=1 batch.global=4 batch.micro=2 dist.devices={devices}");
+        let mut run = Run::start(binary, config, options, &settings)?;
+        run.watch(|_| ()).map(|()| run.typical("/seconds"))
     };
-    let finish = |mut run: Run| run.watch(|_| ()).map(|()| run.typical("/seconds"));
-    let [one, two, apart] = options.in_turns(|| {
-        let (one, two) = (finish(start(1, 4)?)?, finish(start(2, 4)?)?);
-        let (first, second) = (start(1, 2)?, start(1, 2)?);
-        Ok([one, two, finish(first)?.max(finish(second)?)])
-    })?;
+    let [one, two] = options.in_turns(|| Ok([step_secs(1)?, step_secs(2)?]))?;
     println!("  step:       1 rank {one:.3} s, 2 ranks {two:.3} s, {:.2} times as fast", one / two);
-    println!(
-        "  limit:      2 runs of half the batch at once {apart:.3} s, {:.2} times",
-        one / apart
-    );
 
     let seconds = |command: &mut Command| anyhow::Ok(output_of(command)?.trim().parse::<f64>()?);
     let [ours, theirs] = options.in_turns(|| {
