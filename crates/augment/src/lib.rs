@@ -25,6 +25,7 @@
 //! Every transform keeps the audio's shape and adds no delay. [`keys`] builds a pipeline from the
 //! keys of an MSST config.
 
+mod ambience;
 mod basic;
 mod choice;
 mod distortion;
@@ -47,6 +48,7 @@ mod reverb;
 mod room;
 mod transform;
 
+pub use ambience::{Ambience, AmbienceDraw, AmbienceOptions};
 pub use basic::{ChannelSwap, Loudness, LoudnessDraw, Polarity, Reverse};
 pub use choice::{OneOf, SomeOf};
 pub use distortion::{

@@ -66,6 +66,14 @@ impl Pipeline {
         self.stages.iter().map(|stage| (stage.name, stage.probability.get()))
     }
 
+    /// Each stage's name and probability, with a pipeline that always applies just that stage.
+    pub fn each_alone(&self) -> impl Iterator<Item = (&'static str, f64, Self)> {
+        self.stages.iter().map(|stage| {
+            let certain = Stage { probability: Probability::CERTAIN, ..stage.clone() };
+            (stage.name, stage.probability.get(), Self { stages: vec![certain] })
+        })
+    }
+
     pub(crate) fn then_any(
         mut self,
         name: &'static str,

@@ -31,6 +31,8 @@ pub(crate) fn index_below(hash: u64, count: usize) -> usize {
 pub(crate) struct Probability(f64);
 
 impl Probability {
+    pub(crate) const CERTAIN: Self = Self(1.0);
+
     pub(crate) fn new(transform: &'static str, probability: f64) -> Result<Self> {
         if !(0.0..=1.0).contains(&probability) {
             return Err(Error::parameter(transform, "probability", probability, "from 0 to 1"));

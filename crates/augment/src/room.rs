@@ -64,7 +64,7 @@ fn direct_sound(response: &[f32]) -> Option<usize> {
 }
 
 /// Overlap-save, leaving out the first `delay` frames of the result.
-fn convolve(audio: &mut Array2<f32>, responses: &[&mut [f32]], delay: usize) {
+pub(crate) fn convolve(audio: &mut Array2<f32>, responses: &[&mut [f32]], delay: usize) {
     let frames = audio.ncols();
     let taps = responses[0].len().min(delay + frames);
     let size = (2 * taps).max(4096).min(frames + taps).next_power_of_two();

@@ -28,6 +28,57 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Check a training job and name its bottleneck, in under a minute and without training
+    #[command(
+        after_help = "Example:\n  consort doctor --preset small --data songs/train --valid songs/valid"
+    )]
+    Doctor {
+        #[command(flatten)]
+        job: TrainingJob,
+        /// The run folder that would be resumed; nothing is written to it
+        #[arg(long, value_name = "RUN")]
+        out: Option<PathBuf>,
+        /// Weights to start from: a run, a checkpoint folder or an upstream file
+        #[arg(long, value_name = "WEIGHTS")]
+        init: Option<PathBuf>,
+        /// Print one JSON record
+        #[arg(long)]
+        json: bool,
+    },
+    /// Decode audio files, and print their format, length and level
+    #[command(after_help = "Example:\n  consort inspect song.opus songs/train --json")]
+    Inspect {
+        /// Audio files, or folders of them
+        #[arg(value_name = "FILE", required = true)]
+        files: Vec<PathBuf>,
+        /// Print a line of JSON for each file
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write audio before and after a config's augmentations, with the drawn parameters
+    #[command(
+        after_help = "Examples:\n  consort augment config.yaml --data songs/train --out heard\n  \
+        consort augment --input song.wav --set augmentations.all.pitch_shift=1 --out heard"
+    )]
+    Augment {
+        #[command(flatten)]
+        job: TrainingJob,
+        /// An audio file to change whole, in place of the examples of --data
+        #[arg(long, value_name = "FILE", conflicts_with = "data")]
+        input: Option<PathBuf>,
+        /// The stem whose effects --input gets [default: those for all]
+        #[arg(long, value_name = "NAME", requires = "input")]
+        stem: Option<String>,
+        /// How many draws to write
+        #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
+        count: u16,
+        /// Where to write a folder for each draw
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+        /// Print a line of JSON for each draw
+        #[arg(long)]
+        json: bool,
+    },
     /// Score a model on songs whose stems are known
     #[command(after_help = "Example:\n  consort validate runs/first --valid songs/valid")]
     Validate {
@@ -116,9 +167,13 @@ pub(crate) struct TrainingJob {
     /// A built-in config to start from: small or mdx23c
     #[arg(long, value_name = "NAME")]
     preset: Option<String>,
-    /// A folder of SONG/STEM.wav (or .flac, .ogg, .mp3) to train on; may be repeated
+    /// A folder of SONG/STEM.wav (or any other audio format) to train on; may be repeated
     #[arg(long, value_name = "DIR")]
     data: Vec<PathBuf>,
+    /// The layout of --data, by MSST's number or by name: 1 songs, 2 stem_folders, 3 manifest,
+    /// 4 aligned, 5 passes, 6 with_mixture, 7 class_balanced, 8 dry_stems [default: 1]
+    #[arg(long, alias = "dataset_type", value_name = "TYPE")]
+    dataset_type: Option<String>,
     /// A folder of songs to score on; may be repeated
     #[arg(long, value_name = "DIR")]
     valid: Vec<PathBuf>,
@@ -144,6 +199,9 @@ impl TrainingJob {
         let flags = [
             folders("--data", "data.train", &self.data)?,
             folders("--valid", "data.valid", &self.valid)?,
+            (self.dataset_type.as_ref())
+                .map(|layout| Layer::flag("--dataset-type", "data.layout", layout))
+                .transpose()?,
             self.devices
                 .map(|count| Layer::flag("--devices", "dist.devices", count))
                 .transpose()?,

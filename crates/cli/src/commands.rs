@@ -8,10 +8,11 @@ use std::{
 
 use consort_dist::{Collective, Error::Job, Failure, Solo, launch};
 use consort_recipes::{
-    Error, Result,
-    separation::{self, Config, Model, ReplayOptions},
+    Error, Result, inspect,
+    separation::{self, AugmentOptions, Config, Model, ReplayOptions},
 };
 use consort_train::{Metrics, Summary, Terminal};
+use serde::Serialize;
 use serde_json::json;
 
 use crate::arguments::{Command, InferenceJob, TrainingJob, WeightsChoice};
@@ -19,6 +20,15 @@ use crate::arguments::{Command, InferenceJob, TrainingJob, WeightsChoice};
 pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
     let outcome = match command {
         Command::Train { job, out, init, json } => return train(&job, &out, init.as_deref(), json),
+        Command::Doctor { job, out, init, json } => {
+            doctor(&job, out.as_deref(), init.as_deref(), json)
+        }
+        Command::Inspect { files, json } => inspect(&files, |file| show(&file, json)),
+        Command::Augment { job, input, stem, count, out, json } => {
+            let mut options = AugmentOptions::default();
+            (options.input, options.stem, options.count) = (input, stem, count.into());
+            augment(&job, &out, &options, json)
+        }
         Command::Validate { job, valid, json } => validate(&job, &valid, json),
         Command::Separate { job, inputs, out } => separate(&job, &inputs, &out),
         Command::Export { weights, out } => export(&weights, &out),
@@ -67,6 +77,17 @@ fn train(
     launch(&config.dist, |world| on_each_rank(world).map_err(failure))
 }
 
+fn doctor(job: &TrainingJob, out: Option<&Path>, init: Option<&Path>, json: bool) -> Result<()> {
+    let config = Config::for_training(&job.layers()?)?.into_config();
+    show(&separation::doctor(&config, out, init)?, json)
+}
+
+fn augment(job: &TrainingJob, out: &Path, options: &AugmentOptions, json: bool) -> Result<()> {
+    let config = Config::for_training(&job.layers()?)?.into_config();
+    let draws = config.runtime.run(&Solo, || separation::augment(&config, out, options))?;
+    draws.iter().try_for_each(|draw| show(draw, json))
+}
+
 fn validate(job: &InferenceJob, valid: &[PathBuf], json: bool) -> Result<()> {
     let (model, step) = load(job, valid)?;
     let show_song = |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
@@ -94,8 +115,7 @@ fn export(weights: &WeightsChoice, out: &Path) -> Result<()> {
 }
 
 fn replay(run: &Path, step: u64, options: &ReplayOptions, json: bool) -> Result<()> {
-    let replay = separation::replay(run, step, options, &mut Terminal::new())?;
-    if json { print(json!(replay)) } else { print(replay) }
+    show(&separation::replay(run, step, options, &mut Terminal::new())?, json)
 }
 
 fn report(runs: &[PathBuf], out: Option<&Path>) -> Result<()> {
@@ -142,6 +162,10 @@ fn describe(summary: &Summary, run: &Path) -> String {
 fn list(metrics: &Metrics, separator: &str) -> String {
     let items: Vec<_> = metrics.iter().map(|(name, value)| format!("{name} {value:.3}")).collect();
     items.join(separator)
+}
+
+fn show(result: &(impl Display + Serialize), json: bool) -> Result<()> {
+    if json { print(json!(result)) } else { print(result) }
 }
 
 /// A reader that has seen enough, as `head` does, is no failure.

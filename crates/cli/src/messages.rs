@@ -1,12 +1,25 @@
 //! Shows what the libraries report through `tracing`, as plain lines on standard error.
 
-use std::{fmt, io::IsTerminal};
+use std::{
+    fmt,
+    io::IsTerminal,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
-use tracing::{Event, Level, Subscriber};
+use consort_recipes::PROGRESS_TARGET;
+use tracing::{
+    Event, Level, Subscriber,
+    field::{Field, Visit},
+};
 use tracing_subscriber::{
     fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
     registry::LookupSpan,
 };
+
+const ERASE_LINE: &str = "\r\x1b[2K";
+/// The time between lines of progress when there is no terminal.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// `may_be_rank` is whether this command launches a job, whose ranks speak with one voice.
 pub(crate) fn install(may_be_rank: bool) {
@@ -14,13 +27,59 @@ pub(crate) fn install(may_be_rank: bool) {
         .with_max_level(Level::INFO)
         .with_writer(std::io::stderr)
         .log_internal_errors(false)
-        .event_format(PlainLine { may_be_rank, is_terminal: std::io::stderr().is_terminal() })
+        .event_format(PlainLine {
+            may_be_rank,
+            is_terminal: std::io::stderr().is_terminal(),
+            last_progress: Mutex::default(),
+        })
         .init();
 }
 
 struct PlainLine {
     may_be_rank: bool,
     is_terminal: bool,
+    last_progress: Mutex<Option<Instant>>,
+}
+
+/// The fields of an event of [`PROGRESS_TARGET`].
+#[derive(Default)]
+struct Progress {
+    label: String,
+    done: u64,
+    total: u64,
+}
+
+impl Visit for Progress {
+    fn record_u64(&mut self, field: &Field, count: u64) {
+        *(if field.name() == "done" { &mut self.done } else { &mut self.total }) = count;
+    }
+
+    fn record_debug(&mut self, _: &Field, label: &dyn fmt::Debug) {
+        self.label = format!("{label:?}");
+    }
+}
+
+impl PlainLine {
+    fn progress(&self, writer: &mut Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        const WIDTH: u64 = 12;
+        let mut progress = Progress::default();
+        event.record(&mut progress);
+        let Progress { label, done, total } = progress;
+        let count = if total > 0 { format!(" {done}/{total}") } else { String::new() };
+        if self.is_terminal && total > 0 && done == total {
+            return writer.write_str(ERASE_LINE);
+        } else if self.is_terminal {
+            let cell = |place| if place * total < done * WIDTH { '█' } else { '░' };
+            let bar = String::from_iter((0..WIDTH).map(cell));
+            return write!(writer, "{ERASE_LINE}{bar}{count}  {label}");
+        }
+        let mut last = self.last_progress.lock().map_err(|_| fmt::Error)?;
+        if last.is_some_and(|at| at.elapsed() < LINE_INTERVAL) {
+            return Ok(());
+        }
+        *last = Some(Instant::now());
+        writeln!(writer, "{label}{count}")
+    }
 }
 
 impl<S, N> FormatEvent<S, N> for PlainLine
@@ -39,13 +98,16 @@ where
         if self.may_be_rank && consort_dist::relay_message(level, &message) {
             return Ok(());
         }
+        if event.metadata().target() == PROGRESS_TARGET {
+            return self.progress(&mut writer, event);
+        }
         let label = match level {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
             _ => "",
         };
         // Erases a progress bar, which draws itself again below.
-        let erase = if self.is_terminal && !label.is_empty() { "\r\x1b[2K" } else { "" };
+        let erase = if self.is_terminal { ERASE_LINE } else { "" };
         writeln!(writer, "{erase}{label}{message}")
     }
 }

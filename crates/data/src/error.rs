@@ -52,8 +52,8 @@ pub enum Error {
     },
     /// More files turned out bad during a run than may be passed over.
     #[error(
-        "{} files turned out bad, and only {limit} may be passed over; mend them, or raise the \
-         limit:\n  {}",
+        "{} files turned out bad, and only {limit} may be passed over; mend them, or raise \
+         max_bad_files:\n  {}",
         faults.len(),
         faults.join("\n  ")
     )]

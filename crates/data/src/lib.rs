@@ -71,12 +71,11 @@ pub use folders::{Song, ValidationSongs, find_audio_files};
 pub use index::{Index, IndexedFile, Phase, Progress, default_cache_folder};
 pub use key::Key;
 pub use loader::{Dataset, LoadedStep, Loader, LoaderOptions};
-pub use monitor::{Activity, LoadingTotals, Monitor, TimeSpent};
+pub use monitor::{Activity, LoadingTotals, Monitor, Stopwatch, TimeSpent};
 pub use sampler::{BucketSampler, FrameBudget, PassSampler, Plan, RandomSampler, Sampler};
 pub use table::{Row, Table};
 pub use training::{
-    AlignedChunks, Changes, Chunk, Inventory, Layout, Origin, Source, StemOptions, Track,
-    TrainingSongs,
+    AlignedChunks, Chunk, Layout, Origin, Source, StemOptions, Track, TrainingSongs,
 };
 
 /// Nothing here is left half changed by a panic, so a poisoned lock is as good as any.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::ops::AddAssign;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -136,20 +137,44 @@ impl LoadingTotals {
     fn add(&mut self, other: Self) {
         self.examples += other.examples;
         self.reads += other.reads;
-        for (own, other) in [(&mut self.making, other.making), (&mut self.reading, other.reading)] {
-            own.wall += other.wall;
-            own.cpu += other.cpu;
-        }
+        self.making += other.making;
+        self.reading += other.reading;
     }
 }
 
 impl TimeSpent {
     fn on<T>(work: impl FnOnce() -> T) -> (T, Self) {
-        let (started, cpu_before) = (Instant::now(), thread_cpu_time());
-        let result = work();
-        let cpu = thread_cpu_time().zip(cpu_before).map(|(now, then)| now.saturating_sub(then));
-        let wall = started.elapsed();
-        (result, Self { wall, cpu: cpu.unwrap_or(wall) })
+        let mut watch = Stopwatch::start();
+        (work(), watch.lap())
+    }
+}
+
+impl AddAssign for TimeSpent {
+    fn add_assign(&mut self, other: Self) {
+        self.wall += other.wall;
+        self.cpu += other.cpu;
+    }
+}
+
+/// Times the stages of one thread's work, such as those of making an example.
+#[derive(Debug)]
+pub struct Stopwatch {
+    wall: Instant,
+    cpu: Option<Duration>,
+}
+
+impl Stopwatch {
+    /// Begins the first lap.
+    pub fn start() -> Self {
+        Self { wall: Instant::now(), cpu: thread_cpu_time() }
+    }
+
+    /// The time since the last lap, which must have been on this thread.
+    pub fn lap(&mut self) -> TimeSpent {
+        let before = std::mem::replace(self, Self::start());
+        let wall = self.wall - before.wall;
+        let cpu = self.cpu.zip(before.cpu).map(|(now, then)| now.saturating_sub(then));
+        TimeSpent { wall, cpu: cpu.unwrap_or(wall) }
     }
 }
 

@@ -17,11 +17,16 @@
 //! ```
 
 pub mod config;
+mod costs;
 mod error;
+mod inspection;
 mod runtime;
 pub mod separation;
+mod storage;
 mod trained;
 
 pub use error::{Error, Result};
+pub use inspection::{Inspection, inspect};
 pub use runtime::Runtime;
+pub use storage::PROGRESS_TARGET;
 pub use trained::Trained;

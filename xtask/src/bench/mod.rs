@@ -1,6 +1,7 @@
 //! Benchmarks of real training runs, most beside PyTorch. docs/performance.md gives the methods.
 
 pub(crate) mod devices;
+mod loader;
 mod overhead;
 mod run;
 mod step;
@@ -14,7 +15,7 @@ use crate::consort::{Binary, output_of, workspace};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// MSST configs of MDX23C to time [default: mdx23c.yaml or learn.yaml in SHARED/bench]
+    /// MSST configs of MDX23C to time [default: the subject's own in SHARED/bench]
     configs: Vec<PathBuf>,
     /// What to measure
     #[arg(long, value_enum, default_value_t = Subject::Step)]
@@ -50,15 +51,20 @@ enum Subject {
     Devices,
     /// What the loop, its log and its saves add to a step, and memory over many steps
     Loop,
+    /// The loader's examples per CPU second on --data, beside MSST's
+    Loader,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let (measure, default): (fn(&_, &_, &_) -> _, _) = match options.of {
-        Subject::Step => (step::compare, "mdx23c.yaml"),
-        Subject::Devices => (devices::compare, "mdx23c.yaml"),
-        Subject::Loop => (overhead::measure, "learn.yaml"),
+    let (measure, default): (fn(&_, &_, &_) -> _, &[_]) = match options.of {
+        Subject::Step => (step::compare, &["mdx23c.yaml"]),
+        Subject::Devices => (devices::compare, &["mdx23c.yaml"]),
+        Subject::Loop => (overhead::measure, &["learn.yaml"]),
+        Subject::Loader => (loader::compare, &["loader-plain.yaml", "loader-augmented.yaml"]),
     };
-    let (binary, default) = (Binary::build()?, [options.shared().join("bench").join(default)]);
+    let default =
+        Vec::from_iter(default.iter().map(|name| options.shared().join("bench").join(name)));
+    let binary = Binary::build()?;
     let [name, family, model] = ["model name", "cpu family", "model"]
         .map(|field| proc_field("cpuinfo", field).unwrap_or_else(|| "unknown".into()));
     println!("{name} (family {family}, model {model})");

@@ -1,5 +1,6 @@
 //! Tests of the public API.
 
+mod ambience;
 mod basic;
 mod choice;
 mod contract;

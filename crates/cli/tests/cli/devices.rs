@@ -119,7 +119,7 @@ fn a_loader_that_fails_on_one_rank_names_the_rank_and_the_file() {
     let project = Project::new();
     project.write_nan("train/two/low.wav");
     let outcome = project
-        .run(&format!("{TRAIN} --devices 2 --set train.steps=500 --set training.batch_size=1"));
+        .run(&format!("{TRAIN} --devices 2 --set train.steps=500 --set training.batch_size=1 --set data.max_bad_files=0"));
     let error = outcome.stderr.split_once("error: ").map_or("", |(_, error)| error);
     assert!(error.starts_with("rank ") && error.contains("two/low.wav"), "{}", outcome.stderr);
     assert_eq!(outcome.status, Some(2));

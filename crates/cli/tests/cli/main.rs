@@ -4,6 +4,9 @@ mod bad_input;
 mod commands;
 #[cfg(unix)]
 mod devices;
+mod doctor;
+mod examples;
+mod loading;
 mod project;
 mod report;
 #[cfg(unix)]

@@ -11,7 +11,8 @@ use crate::folders::song::{
 };
 use crate::{Error, Phase, Result, Row, Table, find_audio_files};
 
-const MANIFEST_COLUMNS: [&[&str]; 2] = [&["instrum", "instrument", "stem"], &["path", "file"]];
+pub(super) const MANIFEST_COLUMNS: [&[&str]; 2] =
+    [&["instrum", "instrument", "stem"], &["path", "file"]];
 
 /// The files of what is to be a [`Track`](super::Track).
 pub(super) struct Found {
@@ -36,21 +37,26 @@ struct Visit {
     warning: Option<String>,
 }
 
+/// Refuses a folder where a manifest is due, and the reverse.
+pub(super) fn check_kind(layout: Layout, source: &Path) -> Result<()> {
+    if layout == Layout::Manifest && source.is_dir() {
+        let problem = "is a folder, but dataset type 3 takes a CSV, TSV or JSONL manifest";
+        return Err(Error::folder(source, problem));
+    }
+    if layout != Layout::Manifest && source.is_file() {
+        return Err(Error::file(source, "is not a folder; for a manifest, choose dataset type 3"));
+    }
+    Ok(())
+}
+
 impl Discovery<'_> {
     pub(super) fn find(&self, faults: &mut Faults) -> Vec<Found> {
-        let found = match (self.options.layout, self.source.is_dir()) {
-            (Layout::Manifest, true) => {
-                let problem = "is a folder, but dataset type 3 takes a CSV, TSV or JSONL manifest";
-                Err(Error::folder(self.source, problem))
-            }
-            (Layout::Manifest, false) => self.manifest(faults),
-            _ if self.source.is_file() => {
-                let problem = "is not a folder; for a manifest, choose dataset type 3";
-                Err(Error::file(self.source, problem))
-            }
-            (Layout::StemFolders, _) => self.stem_folders(faults),
+        let layout = self.options.layout;
+        let found = check_kind(layout, self.source).and_then(|()| match layout {
+            Layout::Manifest => self.manifest(faults),
+            Layout::StemFolders => self.stem_folders(faults),
             _ => self.songs(faults),
-        };
+        });
         faults.note(found).unwrap_or_default()
     }
 

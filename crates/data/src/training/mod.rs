@@ -3,17 +3,16 @@
 mod chunk;
 mod discovery;
 mod draw;
-mod inventory;
 mod loudness;
 mod options;
 mod passes;
 mod pool;
+mod stems;
 mod track;
 
 use std::sync::{Arc, Once};
 
 pub use self::chunk::{AlignedChunks, Chunk, Origin};
-pub use self::inventory::{Changes, Inventory};
 use self::loudness::LoudnessMap;
 pub use self::options::{Layout, Source, StemOptions};
 use self::pool::Pool;
@@ -158,10 +157,5 @@ impl TrainingSongs {
     pub fn fingerprint(&self) -> u64 {
         let add = |key: Key, track: &Track| key.index(track.hash as usize);
         self.all.hash(self.tracks.iter().fold(Key::new(0, 0, 0), add)).value()
-    }
-
-    /// What to keep with a run, so that it can say on resuming what has changed.
-    pub fn inventory(&self) -> Inventory {
-        Inventory::new(self.fingerprint(), &self.tracks)
     }
 }

@@ -2,32 +2,45 @@
 
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::require_positive;
 use crate::folders::song::{MIXTURE, check_stems};
 use crate::{AudioCache, AudioFormat, Error, Index, Result};
 
 /// How the data is laid out and drawn from. These are MSST's dataset types.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+///
+/// One is serialised as its name in snake case, and is also read from its type's number as text.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Layout {
     /// Type 1: `<song>/<stem>.wav`. Each stem is drawn from a song of its own.
     #[default]
+    #[serde(alias = "1")]
     Songs,
     /// Type 2: audio files at any depth below `<stem>/`.
+    #[serde(alias = "2")]
     StemFolders,
     /// Type 3: a [`Table`](crate::Table) with the columns `instrum` and `path`.
+    #[serde(alias = "3")]
     Manifest,
     /// Type 4: songs, all of whose stems are drawn at one offset. A stem may be missing.
+    #[serde(alias = "4")]
     Aligned,
     /// Type 5: songs, cut into chunks that overlap by half. A pass visits each loud chunk once.
+    #[serde(alias = "5")]
     Passes,
     /// Type 6: as [`Aligned`](Self::Aligned), and `mixture.wav` is read where there is one.
+    #[serde(alias = "6")]
     WithMixture,
     /// Type 7: as [`WithMixture`](Self::WithMixture), but a rare stem is drawn first and then a
     /// song that has it. Loudness is not looked at.
+    #[serde(alias = "7")]
     ClassBalanced,
     /// Type 8: songs of dry stems to add reverb to, drawn at one offset where their sum is loud.
     /// If no stems are named, all the audio files of a song are its stems.
+    #[serde(alias = "8")]
     DryStems,
 }
 

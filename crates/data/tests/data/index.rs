@@ -1,10 +1,10 @@
-//! What the index remembers, and what a dataset's inventory tells.
+//! What the index remembers, and what a dataset's fingerprint tells.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 
-use consort_data::{Index, Inventory, Layout, Phase, Progress, TrainingSongs};
+use consort_data::{Index, Layout, Phase, Progress, TrainingSongs};
 use tempfile::{TempDir, tempdir};
 
 use crate::support::{open, with_warnings};
@@ -150,22 +150,15 @@ fn every_bad_file_is_listed_in_order_and_tried_again() {
 }
 
 #[test]
-fn an_inventory_survives_a_move_and_tells_what_changed() {
+fn a_fingerprint_survives_a_move_and_not_a_change() {
     let (folder, elsewhere) = (project(), project());
-    let inventory = |root: &Path| open(root, Layout::Songs, |_| ()).unwrap().inventory();
-    let json = serde_json::to_string(&inventory(&folder.path().join("data"))).unwrap();
-    let earlier: Inventory = serde_json::from_str(&json).unwrap();
+    let fingerprint = |root: &Path| open(root, Layout::Songs, |_| ()).unwrap().fingerprint();
+    let earlier = fingerprint(&folder.path().join("data"));
     let root = elsewhere.path().join("mounted");
     fs::rename(elsewhere.path().join("data"), &root).unwrap();
-    assert_eq!(inventory(&root).changes_since(&earlier), None);
-
-    fs::remove_dir_all(root.join("0")).unwrap();
+    assert_eq!(fingerprint(&root), earlier);
     write_song(&root, "1", 99);
-    ["a", "b", "c", "d"].iter().for_each(|name| write_song(&root, name, 5));
-    assert_eq!(
-        inventory(&root).changes_since(&earlier).unwrap().to_string(),
-        "4 added (a, b, c and 1 more); 1 removed (0); 1 of another length (1)"
-    );
+    assert_ne!(fingerprint(&root), earlier);
 }
 
 #[test]

@@ -215,8 +215,7 @@ fn a_weight_is_a_source_s_share_whatever_its_size() {
     assert_chances(|key| draw(&plain, key), &[1, 2, 3].map(|level| (level, 1.0 / 3.0)));
     assert!(keys(50).all(|key| draw(&weighted, key) == draw(&swapped, key)));
     assert_eq!(weighted.fingerprint(), swapped.fingerprint());
-    let changes = weighted.inventory().changes_since(&plain.inventory()).unwrap();
-    assert!(changes.to_string().contains("weights"));
+    assert_ne!(weighted.fingerprint(), plain.fingerprint());
 
     assert_refused(open([x, ("y", None)], Layout::Songs), &["weight is missing for", "y, but"]);
     assert_refused(open([x, ("y", Some(f64::NAN))], Layout::Songs), &["weight is NaN"]);

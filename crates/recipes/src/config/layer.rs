@@ -91,7 +91,7 @@ impl Layer {
 
     /// Whether a key says where a job runs, and not what it computes.
     pub(crate) fn is_of_machine(key: &str) -> bool {
-        key.starts_with("runtime.") || key.starts_with("dist.")
+        ["runtime.", "dist.", "cache."].iter().any(|section| key.starts_with(section))
     }
 
     fn of_table(kind: Kind, origin: &str, table: &Value) -> Self {

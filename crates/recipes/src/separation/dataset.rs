@@ -1,71 +1,68 @@
 //! Training examples: chunks of stems, augmented and summed.
 
-use std::sync::Arc;
+use std::{
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
-use consort_augment::{ChannelSwap, Loudness, Mixup, Pipeline, Polarity, Reverse, Transform};
-use consort_data::{Chunk, Dataset, Key, Sampler, Source, StemOptions, TrainingSongs};
-use ndarray::{Array2, Array3, Axis};
+use consort_data::{
+    AlignedChunks, Chunk, Dataset, Key, Layout, Sampler, StemOptions, TrainingSongs, write_wav,
+};
+use consort_dist::Collective;
+use ndarray::{Array2, s};
 
-use super::{Augmentations, Config, Effects, Mixing, config::ALL_STEMS};
-use crate::{Error, Result, config::nearest};
+use super::{
+    Config,
+    augmenter::{Augmenter, Story},
+    dereverb::name_of,
+    files::create_folder,
+};
+use crate::{
+    Error, Result,
+    costs::{Costs, READING},
+    storage::Storage,
+};
 
-/// A mixture `[channels, samples]`, and the stems `[targets, channels, samples]` to get from it.
+pub(super) const MIXTURE: &str = "mixture";
+const MIXING: &str = "mixing";
+
+/// A mixture, and the stems to get from it. All are `[channels, samples]`.
 pub(super) struct Example {
     pub(super) mixture: Array2<f32>,
-    pub(super) targets: Array3<f32>,
+    pub(super) targets: Vec<Array2<f32>>,
     /// Each stem's file and offset, and the augmentations that were drawn for it.
     pub(super) origin: String,
 }
 
 pub(super) struct Mixtures {
     pub(super) songs: TrainingSongs,
-    mixing: Mixing,
-    stems: Vec<Stem>,
-    mixup: Option<Mixup>,
-    loudness: Option<Loudness>,
-}
-
-struct Stem {
-    name: String,
-    is_target: bool,
-    effects: Pipeline,
+    /// The stems that are read, in the order that `songs` has them.
+    pub(super) stems: Vec<String>,
+    targets: Vec<String>,
+    pub(super) augmenter: Augmenter,
+    costs: Mutex<Costs>,
 }
 
 impl Mixtures {
-    pub(super) fn open(config: &Config) -> Result<Self> {
-        let (names, mixing) = (&config.stems.names, config.data.mixing);
-        let mut options = StemOptions::new(config.audio.format(), config.audio.chunk_size);
-        options.min_mean_abs = config.data.min_mean_abs;
-        let sources: Vec<_> = config.data.train.iter().map(Source::new).collect();
-        let songs = TrainingSongs::open(&sources, names, options)?;
-
-        let none = Augmentations::default();
-        let settings = if config.augmentations.enable { &config.augmentations } else { &none };
-        for name in
-            settings.effects.keys().filter(|name| *name != ALL_STEMS && !names.contains(name))
-        {
-            let near = nearest(name, names).map_or("", String::as_str);
-            tracing::warn!(
-                "augmentations.{name} is ignored: no stem has that name (nearest: {near})"
-            );
-        }
-        if settings.mixup && mixing == Mixing::Aligned {
-            tracing::warn!("augmentations.mixup is ignored, as it needs data.mixing = \"random\"");
-        }
-        let (low, high) = (settings.loudness_min, settings.loudness_max);
-        let mixup = settings.mixup.then(|| Mixup::new(settings.mixup_probs.clone(), low, high));
-        let loudness = settings.loudness.then(|| Loudness::new(low, high));
-        let stem = |name: &String| {
-            let is_target = config.targets().contains(name);
-            Ok(Stem { name: name.clone(), is_target, effects: effects_of(name, settings)? })
+    pub(super) fn open(config: &Config, world: &dyn Collective) -> Result<Self> {
+        let (data, targets) = (&config.data, config.targets().to_vec());
+        let stems = match data.layout {
+            Layout::DryStems => config.reverb.sources().to_vec(),
+            _ if data.target_only => targets.clone(),
+            _ => config.stems.names.clone(),
         };
-        let stems = names.iter().map(stem).collect::<Result<_>>()?;
-        Ok(Self {
-            songs,
-            mixing,
-            stems,
-            mixup: mixup.transpose()?,
-            loudness: loudness.transpose()?,
+        Storage::with(&config.cache, world, |storage| {
+            // First, as its faults are found sooner.
+            let augmenter = Augmenter::open(config, &stems, storage)?;
+            let mut options = StemOptions::new(config.audio.format(), config.audio.chunk_size);
+            (options.layout, options.min_mean_abs) = (data.layout, data.min_mean_abs);
+            options.insists_on_loud = data.insists_on_loud || data.target_only;
+            options.max_class_presence = data.max_class_presence;
+            options.excluded_stems = config.reverb.exclude_instruments.clone();
+            options.max_bad_files = data.max_bad_files;
+            (options.index, options.cache) = (storage.index.clone(), storage.cache.clone());
+            let songs = TrainingSongs::open(&data.sources(), &stems, options)?;
+            Ok(Self { songs, stems, targets, augmenter, costs: Mutex::default() })
         })
     }
 
@@ -74,79 +71,154 @@ impl Mixtures {
         Ok(self.songs.sampler(trainer.train.seed, batch.global, batch.micro_size())?)
     }
 
+    /// The time that the examples so far have taken.
+    pub(super) fn costs(&self) -> MutexGuard<'_, Costs> {
+        self.costs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The share of reads that the cache has answered, unless it was asked for none.
+    pub(super) fn hit_rate(&self) -> Option<f64> {
+        self.songs.options().cache.as_ref()?.counts().hit_rate()
+    }
+
+    /// The example of `key` under any augmentations, which do not affect the chunks that are drawn.
+    pub(super) fn make(&self, key: Key, augmenter: &Augmenter) -> Result<Example> {
+        let mut story = Story::start();
+        let (mut mixture, mut targets) = match self.songs.options().layout {
+            Layout::DryStems => self.with_reverb(key, augmenter, &mut story)?,
+            _ => self.of_stems(key, augmenter, &mut story)?,
+        };
+        story.apply_effects(&augmenter.on_mixture, MIXTURE, key.stage(MIXTURE), &mut mixture)?;
+        if let Some(samples) = augmenter.chunk_size(key.step()) {
+            for audio in targets.iter_mut().chain([&mut mixture]) {
+                audio.slice_collapse(s![.., ..samples]);
+            }
+            story.tell("all", format!("cut to {samples} samples"));
+        }
+        let origin = story.text();
+        story.meter.lap(MIXING, "");
+        self.costs().add(Costs { examples: 1, ..story.meter.costs });
+        Ok(Example { mixture, targets, origin })
+    }
+
+    fn silence(&self) -> Array2<f32> {
+        let options = self.songs.options();
+        Array2::zeros((options.format.channels, options.chunk_frames))
+    }
+
+    fn aligned_chunks(&self, key: Key, story: &mut Story) -> Result<AlignedChunks> {
+        let chunks = self.songs.aligned_chunks(key)?;
+        story.meter.lap(READING, "");
+        Ok(chunks)
+    }
+
+    fn of_stems(&self, key: Key, augmenter: &Augmenter, story: &mut Story) -> Result<Mixed> {
+        let (mut aligned, mut mixture) = (Vec::new().into_iter(), None);
+        if self.songs.options().layout.is_aligned() {
+            let chunks = self.aligned_chunks(key, story)?;
+            aligned = chunks.stems.into_iter();
+            if let Some(Chunk { audio, origin, .. }) = chunks.mixture {
+                story.tell(MIXTURE, origin);
+                mixture = Some(audio);
+            }
+        }
+        let (is_read, mut targets) = (mixture.is_some(), Vec::new());
+        for (index, stem) in self.stems.iter().enumerate() {
+            let (key, is_target) = (key.stage("stem").stage(stem), self.targets.contains(stem));
+            // A mixture that was read follows its stems' changes, and keeps what else it holds.
+            let is_added = !is_read || augmenter.changes(stem);
+            let mut audio = match aligned.next() {
+                None => self.random_stem(index, key, augmenter, story)?,
+                Some(None) => {
+                    targets.extend(is_target.then(|| self.silence()));
+                    continue;
+                }
+                Some(Some(Chunk { mut audio, origin, .. })) => {
+                    if let Some(mixture) = mixture.as_mut().filter(|_| is_read && is_added) {
+                        *mixture -= &audio;
+                    }
+                    story.tell(stem, origin);
+                    story.meter.lap(MIXING, "");
+                    augmenter.add_effects(stem, key, &mut audio, story)?;
+                    audio
+                }
+            };
+            augmenter.set_loudness(stem, key, &mut audio, story)?;
+            match &mut mixture {
+                Some(mixture) if is_added => *mixture += &audio,
+                Some(_) => {}
+                None => mixture = Some(audio.clone()),
+            }
+            targets.extend(is_target.then_some(audio));
+            story.meter.lap(MIXING, "");
+        }
+        Ok((mixture.unwrap_or_else(|| self.silence()), targets))
+    }
+
     /// A stem from a random song and place, perhaps blended with others of its kind.
-    fn random_stem(&self, index: usize, key: Key, story: &mut Vec<String>) -> Result<Array2<f32>> {
+    fn random_stem(
+        &self,
+        index: usize,
+        key: Key,
+        augmenter: &Augmenter,
+        story: &mut Story,
+    ) -> Result<Array2<f32>> {
+        let stem = &self.stems[index];
         let mut chunk = |key: Key| {
-            self.stems[index].with_effects(self.songs.random_chunk(index, key)?, key, story)
+            let Chunk { mut audio, origin, .. } = self.songs.random_chunk(index, key)?;
+            story.tell(stem, origin);
+            story.meter.lap(READING, stem);
+            augmenter.add_effects(stem, key, &mut audio, story).map(|()| audio)
         };
         let mut audio = chunk(key)?;
-        if let Some(mixup) = &self.mixup {
+        if let Some(mixup) = &augmenter.mixup {
             let (key, draw) = (key.stage("mixup"), mixup.draw(key.stage("mixup").value()));
             let extras = (0..draw.extra_chunks()).map(|extra| chunk(key.index(extra)));
             mixup.apply(&draw, &mut audio, &extras.collect::<Result<Vec<_>>>()?)?;
-            story.push(format!("{draw:?}"));
+            story.tell_draw(stem, "mixup", &draw);
+            story.meter.lap("mixup", stem);
         }
         Ok(audio)
     }
-}
 
-impl Stem {
-    fn with_effects(&self, chunk: Chunk, key: Key, story: &mut Vec<String>) -> Result<Array2<f32>> {
-        let Chunk { mut audio, origin, .. } = chunk;
-        let draw = transform(&self.effects, key.stage("effects"), &mut audio)?;
-        story.push(format!("{origin} {draw}"));
-        Ok(audio)
+    fn with_reverb(&self, key: Key, augmenter: &Augmenter, story: &mut Story) -> Result<Mixed> {
+        let stems = Vec::from_iter(self.aligned_chunks(key, story)?.stems.into_iter().flatten());
+        let (mut dry, mut wet) = (self.silence(), self.silence());
+        if let Some(rooms) = &augmenter.rooms {
+            rooms.mix(stems, key, [&mut dry, &mut wet], story)?;
+        } else {
+            for chunk in &stems {
+                story.tell(&name_of(chunk), &chunk.origin);
+                dry += &chunk.audio;
+            }
+            wet.assign(&dry);
+        }
+        story.meter.lap(MIXING, "");
+        Ok((wet, vec![dry]))
     }
 }
+
+/// A mixture and its targets.
+type Mixed = (Array2<f32>, Vec<Array2<f32>>);
 
 impl Dataset for Mixtures {
     type Example = Example;
     type Error = Error;
 
     fn example(&self, key: Key) -> Result<Example> {
-        let mut aligned = match self.mixing {
-            Mixing::Aligned => self.songs.aligned_chunks(key)?.stems.into_iter(),
-            Mixing::Random => Vec::new().into_iter(),
-        };
-        let (mut chunks, mut stories) = (Vec::new(), Vec::new());
-        for (index, stem) in self.stems.iter().enumerate() {
-            let (key, mut story) = (key.stage("stem").stage(&stem.name), Vec::new());
-            let mut audio = match aligned.next().flatten() {
-                Some(chunk) => stem.with_effects(chunk, key, &mut story)?,
-                None => self.random_stem(index, key, &mut story)?,
-            };
-            if let Some(loudness) = &self.loudness {
-                story
-                    .push(format!("{:?}", transform(loudness, key.stage("loudness"), &mut audio)?));
-            }
-            chunks.push(audio);
-            stories.push(format!("{}: {}", stem.name, story.join(", ")));
-        }
-
-        let mixture = chunks[1..].iter().fold(chunks[0].clone(), |sum, chunk| sum + chunk);
-        let targets = self.stems.iter().zip(&chunks).filter(|(stem, _)| stem.is_target);
-        let targets: Vec<_> = targets.map(|(_, chunk)| chunk.view()).collect();
-        let targets =
-            ndarray::stack(Axis(0), &targets).map_err(|error| Error::Failed(error.to_string()))?;
-        Ok(Example { mixture, targets, origin: stories.join("; ") })
+        self.make(key, &self.augmenter)
     }
 }
 
-fn transform<T: Transform>(transform: &T, key: Key, audio: &mut Array2<f32>) -> Result<T::Draw> {
-    let draw = transform.draw(key.value());
-    transform.apply(&draw, audio)?;
-    Ok(draw)
-}
-
-/// A stem's own probabilities come before those for all stems, and reach no other stem.
-fn effects_of(stem: &str, settings: &Augmentations) -> Result<Pipeline> {
-    let probability = |effect: fn(&Effects) -> Option<f64>| {
-        let set =
-            [stem, ALL_STEMS].into_iter().find_map(|name| effect(settings.effects.get(name)?));
-        set.unwrap_or(0.0).max(0.0)
-    };
-    Ok(Pipeline::new()
-        .then(probability(|effects| effects.channel_shuffle), ChannelSwap)?
-        .then(probability(|effects| effects.random_inverse), Reverse)?
-        .then(probability(|effects| effects.random_polarity), Polarity)?)
+impl Example {
+    /// Writes `<target>.wav` and `mixture.wav`.
+    pub(super) fn write(&self, folder: &Path, config: &Config) -> Result<()> {
+        create_folder(folder)?;
+        let stems = config.targets().iter().map(String::as_str).zip(&self.targets);
+        for (name, audio) in stems.chain([(MIXTURE, &self.mixture)]) {
+            let path = folder.join(format!("{name}.wav"));
+            write_wav(path, audio.view(), config.audio.sample_rate)?;
+        }
+        Ok(())
+    }
 }

@@ -25,12 +25,7 @@ pub fn separate_files(
     let planned = plan(inputs, out)?;
     protect_recordings(model, &planned)?;
     for (folder, file) in planned {
-        fs::create_dir_all(&folder).map_err(|error| {
-            Error::Input(format!(
-                "cannot create {}: {error}; choose another --out",
-                folder.display()
-            ))
-        })?;
+        create_folder(&folder)?;
         let sample_rate = file.format().sample_rate;
         let song = file.read_all(model.format_at(sample_rate))?;
         let stems = model.separate_at(song.view(), sample_rate)?;
@@ -101,10 +96,16 @@ fn protect_recordings(model: &Model, planned: &BTreeMap<PathBuf, AudioFile>) -> 
     Ok(())
 }
 
+pub(super) fn create_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(|error| {
+        Error::Input(format!("cannot create {}: {error}; choose another --out", folder.display()))
+    })
+}
+
 fn stem_path(folder: &Path, stem: &str) -> PathBuf {
     folder.join(format!("{stem}.wav"))
 }
 
-fn is_inside(path: &Path, folder: &Path) -> bool {
+pub(super) fn is_inside(path: &Path, folder: &Path) -> bool {
     matches!((path.canonicalize(), folder.canonicalize()), (Ok(path), Ok(folder)) if path.starts_with(&folder))
 }

@@ -1,8 +1,12 @@
 //! Source separation: training on folders of stems, scoring by SDR, and separating files.
 
+mod audition;
+mod augmenter;
 mod chunks;
 mod config;
 mod dataset;
+mod dereverb;
+mod doctor;
 mod files;
 mod model;
 mod preparation;
@@ -11,9 +15,14 @@ mod scoring;
 mod task;
 mod training;
 
+pub use audition::{Audition, AugmentOptions, augment};
 pub use config::{
-    AudioConfig, Augmentations, BatchConfig, Config, DataConfig, Effects, InferenceConfig,
-    InitConfig, LossConfig, LossName, Mixing, ModelConfig, StemsConfig, preset,
+    AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, DataConfig, InferenceConfig,
+    InitConfig, LossConfig, LossName, ModelConfig, ReverbConfig, ReverbMethods, StemsConfig,
+    preset,
+};
+pub use doctor::{
+    Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,
 };
 pub use files::separate_files;
 pub use model::Model;

@@ -87,7 +87,7 @@ impl Model {
     }
 }
 
-pub(super) fn to_tensor<D: Dimension>(array: Array<f32, D>) -> candle_core::Result<Tensor> {
+fn to_tensor<D: Dimension>(array: Array<f32, D>) -> candle_core::Result<Tensor> {
     let shape = array.shape().to_vec();
     match array.as_slice() {
         Some(elements) => Tensor::from_slice(elements, shape, &Device::Cpu),

@@ -2,10 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
-use consort_data::find_audio_files;
+use consort_data::Layout;
 use consort_train::Checkpoint;
 
 use super::Config;
@@ -21,16 +21,23 @@ pub(super) fn complete(
     ranks: usize,
 ) -> Result<Config> {
     let mut config = config.clone();
-    let Some(folder) = config.data.train.first() else {
+    let Config { data, stems, .. } = &mut config;
+    if data.train.is_empty() {
         let advice = "give --data DIR, a folder of <song>/<stem>.wav";
         return Err(Error::Config(format!("there are no songs to train on; {advice}")));
-    };
-    if config.stems.names.is_empty() {
-        config.stems.names = stems_in(folder)?;
     }
-    for folder in config.data.train.iter_mut().chain(&mut config.data.valid) {
-        *folder = std::path::absolute(&*folder).unwrap_or_else(|_| folder.clone());
+    if data.target_only && (data.layout != Layout::WithMixture || stems.target.is_none()) {
+        let key = "data.target_only (MSST's training.single_target_from_mixture)";
+        return Err(Error::Config(format!("{key} needs --dataset-type 6 and stems.target")));
     }
+    if stems.names.is_empty() {
+        stems.names = match data.layout {
+            Layout::DryStems => vec![stems.target.clone().unwrap_or_else(|| "dry".into())],
+            layout => layout.find_stems(&data.sources())?,
+        };
+        config.check()?;
+    }
+    make_paths_absolute(&mut config);
     if let Some(checkpoint) = earlier.filter(|_| config.batch.is_per_device) {
         let kept =
             Config::for_inference(&[Layer::of_checkpoint(checkpoint)?])?.into_config().batch.global;
@@ -58,32 +65,16 @@ pub(super) fn complete(
     Ok(config)
 }
 
-/// The most common set of names among the audio files of a folder's songs.
-fn stems_in(folder: &Path) -> Result<Vec<String>> {
-    let mut by_song = BTreeMap::<PathBuf, BTreeSet<String>>::new();
-    for file in find_audio_files(folder)? {
-        let (Some(song), Some(name)) = (file.parent(), file.file_stem()) else { continue };
-        let name = Some(name.to_string_lossy().to_lowercase()).filter(|name| name != "mixture");
-        by_song.entry(song.to_owned()).or_default().extend(name);
-    }
-    let mut counts = BTreeMap::<_, usize>::new();
-    by_song.into_values().for_each(|names| *counts.entry(names).or_default() += 1);
-    let all: BTreeSet<String> = counts.keys().flatten().cloned().collect();
-    match counts.into_iter().max_by_key(|(names, count)| (*count, names.len())) {
-        Some((names, _)) if names.len() > 1 => {
-            let rare =
-                Vec::from_iter(all.difference(&names).take(10).map(String::as_str)).join(", ");
-            if !rare.is_empty() {
-                tracing::warn!(
-                    "left out, as only some songs have them: {rare}; set stems.names to choose"
-                );
-            }
-            Ok(names.into_iter().collect())
+/// So that the run's own config resumes it from any working directory.
+fn make_paths_absolute(config: &mut Config) {
+    let Config { data, reverb, cache, augmentations, .. } = config;
+    let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let folders = data.train.iter_mut().chain(&mut data.valid).chain(&mut reverb.ir_paths);
+    folders.chain(&mut cache.folder).for_each(|path| *path = absolute(path));
+    for (key, value) in augmentations.effects.values_mut().flatten() {
+        if let Some(path) = value.as_str().filter(|_| key.ends_with("_path")) {
+            *value = absolute(path.as_ref()).to_string_lossy().into();
         }
-        _ => Err(Error::Input(format!(
-            "{} has no songs of two or more stems; lay it out as <song>/<stem>.wav",
-            folder.display()
-        ))),
     }
 }
 

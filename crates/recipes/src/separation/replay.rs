@@ -2,12 +2,12 @@
 
 use std::{
     fmt,
-    fs::{self, File},
+    fs::File,
     io::{BufRead, BufReader},
     path::{Path, PathBuf},
 };
 
-use consort_data::{Dataset, write_wav};
+use consort_data::Dataset;
 use consort_dist::Solo;
 use consort_train::{Observer, StepRecord, Trainer};
 use serde::Serialize;
@@ -56,7 +56,7 @@ pub fn replay(
     }
     let config = Config::for_training(&[Layer::file(&path)?])?.into_config();
     config.runtime.run(&Solo, || {
-        let task = Separation::open(Model::new(&config)?)?;
+        let task = Separation::open(Model::new(&config)?, &Solo)?;
         if let Some(init) = &options.init {
             let parameters = task.model.network().parameters();
             Trained::open(init)?.initialize(parameters, &config.init.options())?;
@@ -78,13 +78,7 @@ fn write_examples(task: &Separation, step: u64, out: &Path) -> Result<Vec<(PathB
     let plan = task.mixtures.sampler(config)?.plan(step);
     let write = |(number, &key): (usize, _)| {
         let (example, folder) = (task.mixtures.example(key)?, out.join(number.to_string()));
-        fs::create_dir_all(&folder).map_err(|error| {
-            Error::Input(format!("cannot create {}: {error}; give another --out", folder.display()))
-        })?;
-        let stems = config.targets().iter().map(String::as_str).zip(example.targets.outer_iter());
-        for (name, audio) in stems.chain([("mixture", example.mixture.view())]) {
-            write_wav(folder.join(format!("{name}.wav")), audio, config.audio.sample_rate)?;
-        }
+        example.write(&folder, config)?;
         Ok((folder, example.origin))
     };
     (1..).zip(plan.share(0, 1).into_iter().flatten()).map(write).collect()

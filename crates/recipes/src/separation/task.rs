@@ -1,22 +1,22 @@
 //! Separation as a [`Task`] for the trainer.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
-use candle_core::Tensor;
-use consort_data::{LoadedStep, Loader, LoaderOptions, Monitor};
-use consort_dist::Background;
+use candle_core::{Device, Tensor};
+use consort_data::{Layout, LoadedStep, Loader, LoaderOptions, Monitor, Sampler};
+use consort_dist::{Background, Collective};
 use consort_ops::{Kernels, Parameters};
 use consort_train::{
     Batches, Clip, Criterion, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult,
 };
+use ndarray::Array2;
 
 use super::{
     Model,
     dataset::{Example, Mixtures},
-    model::to_tensor,
     scoring::{SDR, Scorer},
 };
-use crate::Result;
+use crate::{Result, costs::Meter};
 
 /// Past this many songs, a checkpoint keeps only their number and a hash.
 const MAX_LISTED_SONGS: usize = 5000;
@@ -28,34 +28,70 @@ pub(super) struct Separation {
     monitor: Monitor,
 }
 
+#[derive(Clone)]
 pub(super) struct Batch {
-    mixtures: Tensor,
-    targets: Tensor,
-    origins: Vec<String>,
+    pub(super) mixtures: Tensor,
+    pub(super) targets: Tensor,
+    pub(super) origins: Vec<String>,
 }
 
 impl Batch {
-    fn of(examples: Vec<Example>) -> candle_core::Result<Self> {
-        let origins = examples.iter().map(|example| example.origin.clone()).collect();
-        let tensors =
-            |example: Example| Ok((to_tensor(example.mixture)?, to_tensor(example.targets)?));
-        let (mixtures, targets): (Vec<_>, Vec<_>) =
-            examples.into_iter().map(tensors).collect::<candle_core::Result<_>>()?;
-        let (mixtures, targets) = (Tensor::stack(&mixtures, 0)?, Tensor::stack(&targets, 0)?);
-        Ok(Self { mixtures, targets, origins })
+    /// There must be an example, and all must have one shape. Each sample is copied once.
+    pub(super) fn of(examples: Vec<Example>) -> candle_core::Result<Self> {
+        let (count, stems) = (examples.len(), examples[0].targets.len());
+        let (channels, samples) = examples[0].mixture.dim();
+        let join = |arrays: Vec<&Array2<f32>>, shape: &[usize]| {
+            let mut joined = Vec::with_capacity(shape.iter().product());
+            for row in arrays.into_iter().flat_map(|array| array.rows()) {
+                match row.as_slice() {
+                    Some(row) => joined.extend_from_slice(row),
+                    None => joined.extend(row),
+                }
+            }
+            Tensor::from_vec(joined, shape, &Device::Cpu)
+        };
+        let mixtures = examples.iter().map(|example| &example.mixture).collect();
+        let targets = examples.iter().flat_map(|example| &example.targets).collect();
+        Ok(Self {
+            mixtures: join(mixtures, &[count, channels, samples])?,
+            targets: join(targets, &[count, stems, channels, samples])?,
+            origins: examples.into_iter().map(|example| example.origin).collect(),
+        })
     }
 }
 
 impl Separation {
     /// Opens the data of the model's config.
-    pub(super) fn open(model: Model) -> Result<Self> {
-        let (mixtures, scorer) = (Mixtures::open(model.config())?, Scorer::open(model.config())?);
-        Ok(Self { model, mixtures: Arc::new(mixtures), scorer, monitor: Monitor::new() })
+    pub(super) fn open(model: Model, world: &dyn Collective) -> Result<Self> {
+        let mixtures = Arc::new(Mixtures::open(model.config(), world)?);
+        Ok(Self { scorer: Scorer::open(model.config())?, model, mixtures, monitor: Monitor::new() })
     }
 
-    fn chunk_secs(&self) -> f64 {
-        let audio = &self.model.config().audio;
-        audio.chunk_size as f64 / f64::from(audio.sample_rate)
+    fn secs_of(&self, samples: usize) -> f64 {
+        samples as f64 / f64::from(self.model.config().audio.sample_rate)
+    }
+
+    /// One rank's micro-batches for each of `steps`.
+    pub(super) fn load(
+        &self,
+        sampler: Arc<dyn Sampler>,
+        steps: RangeInclusive<u64>,
+        (rank, world_size): (usize, usize),
+    ) -> Result<impl Iterator<Item = Result<StepBatches<Batch>>>> {
+        let mut options = LoaderOptions::default();
+        // They sleep while they are ahead, so they take cores from the kernels only when needed.
+        options.workers = rayon::current_num_threads();
+        (options.rank, options.world_size) = (rank, world_size);
+        options.monitor = self.monitor.clone();
+        Ok(Loader::start(self.mixtures.clone(), sampler, steps, options)?.map(|loaded| {
+            let LoadedStep { micro_batches, fingerprint, .. } = loaded?;
+            let mut meter = Meter::start();
+            let samples = micro_batches.iter().flatten().map(|it| it.mixture.ncols()).sum();
+            let batches = micro_batches.into_iter().map(Batch::of).collect::<Result<_, _>>()?;
+            meter.lap("batching", "");
+            self.mixtures.costs().add(meter.costs);
+            Ok(StepBatches::new(batches, fingerprint).with_audio_secs(self.secs_of(samples)))
+        }))
     }
 
     pub(super) fn describe(&self, devices: usize) {
@@ -67,8 +103,13 @@ impl Separation {
             config.targets().join(", ")
         );
         tracing::info!(
-            "data: {} songs ({:.1} min) to train on, {} to validate on",
+            "data: {} {} ({:.1} min) to train on, {} to validate on",
             songs.tracks().len(),
+            if matches!(config.data.layout, Layout::StemFolders | Layout::Manifest) {
+                "files"
+            } else {
+                "songs"
+            },
             songs.duration_secs() / 60.0,
             self.validation_items()
         );
@@ -77,7 +118,7 @@ impl Separation {
         tracing::info!("devices: {devices} (CPU, {kernels} kernels), threads on each: {threads}");
         tracing::info!("batch: global {global}, micro {micro}, accumulation {accumulation}");
         let examples = config.trainer.train.steps.saturating_mul(global as u64);
-        let secs = self.chunk_secs();
+        let secs = self.secs_of(config.audio.chunk_size);
         let hours = examples as f64 * secs / 3600.0;
         tracing::info!("examples: {examples} of {secs:.2} s, {hours:.2} hours of audio in all");
         if self.scorer.is_none() {
@@ -95,18 +136,8 @@ impl Task for Separation {
 
     fn batches(&self, share: Share) -> TaskResult<Batches<'_, Batch>> {
         let sampler = self.mixtures.sampler(self.model.config())?;
-        let mut options = LoaderOptions::default();
-        // They sleep while they are ahead, so they take cores from the kernels only when needed.
-        options.workers = rayon::current_num_threads();
-        (options.rank, options.world_size) = (share.rank, share.world_size);
-        options.monitor = self.monitor.clone();
-        let loader = Loader::start(self.mixtures.clone(), sampler, share.steps, options)?;
-        Ok(Box::new(loader.map(|loaded| {
-            let LoadedStep { micro_batches, fingerprint, .. } = loaded?;
-            let secs = micro_batches.iter().flatten().count() as f64 * self.chunk_secs();
-            let batches = micro_batches.into_iter().map(Batch::of).collect::<Result<_, _>>()?;
-            Ok(StepBatches::new(batches, fingerprint).with_audio_secs(secs))
-        })))
+        let steps = self.load(sampler, share.steps, (share.rank, share.world_size))?;
+        Ok(Box::new(steps.map(|step| Ok(step?))))
     }
 
     fn loss(&self, pass: &Pass, batch: &Batch) -> TaskResult<Loss> {

@@ -46,6 +46,7 @@ fn config(songs: &Path, assignments: &str) -> Config {
         words("stems.names=vocals,other"),
         folder("data.train"),
         folder("data.valid"),
+        Layer::flag("test", "cache.folder", songs.join(".cache")).unwrap(),
         words(assignments),
     ];
     Config::for_training(&layers).unwrap().into_config()
@@ -105,7 +106,7 @@ fn one_batch_of_8_equals_4_accumulated_batches_of_2() {
 fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() {
     let songs = songs(8000);
     for variant in
-        ["", "model.norm=BatchNorm data.mixing=aligned optimizer.name=adamw batch.micro=3"]
+        ["", "model.norm=BatchNorm data.layout=aligned optimizer.name=adamw batch.micro=3"]
     {
         let (unbroken, resumed) = (tempdir().unwrap(), tempdir().unwrap());
         let until = |steps: u64| {

@@ -2,17 +2,19 @@
 
 use std::{fmt::Display, ops::RangeInclusive};
 
-use super::{ALL_STEMS, Augmentations, Config, Effects, ModelConfig, StemsConfig};
-use crate::{Runtime, config::nearest};
+use consort_data::Layout;
+
+use super::{Config, ModelConfig, StemsConfig, augmentations};
+use crate::Runtime;
 
 /// A key, and the rest of a sentence about its value.
-type Fault = (String, String);
+pub(super) type Fault = (String, String);
 
 /// About six minutes at 44.1 kHz.
 const MAX_CHUNK_SAMPLES: usize = 1 << 24;
 const MAX_BATCH: usize = 1 << 16;
 
-fn within<T: PartialOrd + Display>(
+pub(super) fn within<T: PartialOrd + Display>(
     key: &str,
     value: T,
     range: RangeInclusive<T>,
@@ -25,7 +27,7 @@ fn within<T: PartialOrd + Display>(
     }
 }
 
-fn fault(key: &str, problem: impl Into<String>) -> Result<(), Fault> {
+pub(super) fn fault(key: &str, problem: impl Into<String>) -> Result<(), Fault> {
     Err((key.to_owned(), problem.into()))
 }
 
@@ -35,7 +37,6 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("audio.sample_rate", audio.sample_rate, 1000..=768_000)?;
     within("audio.channels", audio.channels, 1..=64)?;
     within("audio.chunk_size", audio.chunk_size, 1..=MAX_CHUNK_SAMPLES)?;
-    within("data.min_mean_abs", config.data.min_mean_abs, 0.0..=1.0)?;
     within("loss.quantile", config.loss.quantile, 0.0..=1.0)?;
     within("batch.micro", batch.micro.unwrap_or(1), 1..=MAX_BATCH)?;
     within("batch.global", batch.global, 1..=MAX_BATCH)?;
@@ -44,12 +45,13 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("inference.num_overlap", inference.num_overlap, 1..=inference_chunk)?;
     within("runtime.threads", config.runtime.threads.unwrap_or(1), 1..=Runtime::MAX_THREADS)?;
     check_stems(&config.stems)?;
-    check_augmentations(&config.augmentations, &config.stems.names)?;
+    check_data(config)?;
     if let Err(consort_dist::Error::Setting { key, problem }) = config.dist.check() {
         return fault(key, problem);
     }
     check_model(&config.model, "audio.chunk_size", audio.chunk_size)?;
     check_model(&config.model, "inference.chunk_size", inference_chunk)?;
+    augmentations::check(config)?;
     match config.trainer.check() {
         Err(consort_train::Error::Setting { key, problem }) => fault(key, problem),
         other => other.or_else(|error| fault("train", error.to_string())),
@@ -87,35 +89,22 @@ fn check_stems(StemsConfig { names, target }: &StemsConfig) -> Result<(), Fault>
     }
 }
 
-fn check_augmentations(augmentations: &Augmentations, stems: &[String]) -> Result<(), Fault> {
-    let Augmentations { loudness_min, loudness_max, .. } = *augmentations;
-    within("augmentations.loudness_max", loudness_max, 0.0..=1000.0)?;
-    within("augmentations.loudness_min", loudness_min, 0.0..=loudness_max)?;
-    for &probability in &augmentations.mixup_probs {
-        within("augmentations.mixup_probs", probability, 0.0..=1.0)?;
+fn check_data(config: &Config) -> Result<(), Fault> {
+    let Config { data, cache, .. } = config;
+    within("data.min_mean_abs", data.min_mean_abs, 0.0..=1.0)?;
+    within("data.max_class_presence", data.max_class_presence, 1e-6..=1.0)?;
+    data.weights.iter().try_for_each(|&weight| within("data.weights", weight, 1e-9..=1e9))?;
+    let (weights, folders) = (data.weights.len(), data.train.len());
+    if weights > 0 && folders > 0 && weights != folders {
+        let problem = format!("has {weights}, but must have one for each --data ({folders})");
+        return fault("data.weights", problem);
     }
-    let blocks = [stems, &[ALL_STEMS.to_owned()]].concat();
-    for (stem, effects) in &augmentations.effects {
-        // A block for quite another stem is common in MSST configs, and only brings a warning.
-        if let Some(near) = nearest(stem, &blocks)
-            && !blocks.contains(stem)
-            && strsim::damerau_levenshtein(&stem.to_lowercase(), &near.to_lowercase())
-                <= near.len().div_ceil(5)
-        {
-            return fault(
-                &format!("augmentations.{stem}"),
-                format!("names no stem; did you mean {near}?"),
-            );
-        }
-        let Effects { channel_shuffle, random_inverse, random_polarity } = *effects;
-        for (name, probability) in [
-            ("channel_shuffle", channel_shuffle),
-            ("random_inverse", random_inverse),
-            ("random_polarity", random_polarity),
-        ] {
-            let probability = probability.unwrap_or(0.0).max(0.0);
-            within(&format!("augmentations.{stem}.{name}"), probability, 0.0..=1.0)?;
-        }
+    if cache.limit_gb != 0.0 && !(0.005..=1e6).contains(&cache.limit_gb) {
+        let problem = format!("is {}, but must be 0, or from 0.005 to 1000000", cache.limit_gb);
+        return fault("cache.limit_gb", problem);
     }
-    Ok(())
+    if data.layout == Layout::DryStems && config.targets().len() > 1 {
+        return fault("data.layout", "gives one stem, the dry sound; name it in stems.target");
+    }
+    config.reverb.check()
 }

@@ -1,17 +1,25 @@
 //! The settings of a separation job.
 
+mod augmentations;
 mod check;
+mod data;
 mod msst;
 mod msst_optimizer;
+mod reverb;
 mod sections;
 
 use consort_train::{MuonScaling, ParameterGroup, Settings};
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::sections::ALL_STEMS;
-pub use self::sections::{
-    AudioConfig, Augmentations, BatchConfig, DataConfig, Effects, InferenceConfig, InitConfig,
-    LossConfig, LossName, Mixing, ModelConfig, StemsConfig,
+pub(super) use self::augmentations::ALL_STEMS;
+pub use self::{
+    augmentations::Augmentations,
+    data::{CacheConfig, DataConfig},
+    reverb::{ReverbConfig, ReverbMethods},
+    sections::{
+        AudioConfig, BatchConfig, InferenceConfig, InitConfig, LossConfig, LossName, ModelConfig,
+        StemsConfig,
+    },
 };
 use crate::{
     Error, Result, Runtime,
@@ -35,6 +43,10 @@ pub struct Config {
     pub data: DataConfig,
     /// How examples are varied.
     pub augmentations: Augmentations,
+    /// How the layout `dry_stems` adds reverb.
+    pub reverb: ReverbConfig,
+    /// The index and the decoded audio that are kept between runs.
+    pub cache: CacheConfig,
     /// What training minimises.
     pub loss: LossConfig,
     /// The examples of a step.
@@ -67,6 +79,12 @@ impl Config {
     /// The stems that the model estimates, in the order of its output.
     pub fn targets(&self) -> &[String] {
         self.stems.target.as_ref().map_or(&self.stems.names, std::slice::from_ref)
+    }
+
+    /// The lengths that `augmentations.chunk_size_augm` draws from.
+    pub(super) fn chunk_sizes(&self) -> Vec<usize> {
+        let range = self.augmentations.chunk_size_min..=self.augmentations.chunk_size_max;
+        self.model.chunk_sizes(self.audio.chunk_size).filter(|size| range.contains(size)).collect()
     }
 
     /// Refuses a config that a program has put together or changed wrongly.
@@ -113,9 +131,11 @@ impl Schema for Purpose {
         let stems = StemsConfig { names: vec![String::new()], target: Some(String::new()) };
         let mut config = Config { stems, ..Config::default() };
         (config.data.train, config.data.valid) = (vec!["".into()], vec!["".into()]);
-        let [channel_shuffle, random_inverse, random_polarity] = [Some(0.0); 3];
-        let effects = Effects { channel_shuffle, random_inverse, random_polarity };
-        config.augmentations.effects.insert(ALL_STEMS.to_owned(), effects);
+        (config.data.weights, config.cache.folder) = (vec![0.0], Some("".into()));
+        config.augmentations.set_every_key();
+        let (reverb, names) = (&mut config.reverb, vec![String::new()]);
+        (reverb.source_instruments, reverb.preferred_reverb_stems) = (Some(names.clone()), names);
+        reverb.ir_paths = vec!["".into()];
         config.batch.micro = Some(0);
         config.init.skip = vec![String::new()];
         set_every_update_key(&mut config.trainer);

@@ -13,7 +13,7 @@ use crate::{
     config::{Entry, Kind, Layer, coerce},
 };
 
-const RENAMED: [(&str, &str); 12] = [
+const RENAMED: [(&str, &str); 15] = [
     ("audio.num_channels", "audio.channels"),
     ("audio.n_fft", "model.n_fft"),
     ("audio.hop_length", "model.hop_length"),
@@ -23,6 +23,9 @@ const RENAMED: [(&str, &str); 12] = [
     ("training.target_instrument", "stems.target"),
     ("training.model_type", "model.type"),
     ("training.other_fix", "data.other_fix"),
+    ("training.precompute_chunks", "data.insists_on_loud"),
+    ("training.max_class_presence_ratio", "data.max_class_presence"),
+    ("training.single_target_from_mixture", "data.target_only"),
     (BATCH_SIZE, "batch.micro"),
     ("training.q", "loss.quantile"),
     ("training.coarse_loss_clip", "loss.coarse"),
@@ -50,13 +53,16 @@ const NEVER_READ: [&str; 10] = [
 ];
 
 /// Keys that change nothing here: they steer MSST's own machinery, or what its flags turn on.
-const WITHOUT_EFFECT: [&str; 17] = [
+const WITHOUT_EFFECT: [&str; 20] = [
     "training.use_amp",
     "training.read_metadata_procs",
-    "training.precompute_*",
+    "training.precompute_batch_for_chunks",
+    "training.precompute_num_workers",
     "training.num_precompute_chunks",
-    "training.max_class_presence_ratio",
-    "training.single_target_from_mixture",
+    "reverb.source_extensions",
+    "reverb.ir_extensions",
+    "reverb.ir_cache_size",
+    "reverb.load_attempts",
     "training.k_sdr",
     "training.bypass_filter",
     "training.samplerate",
@@ -74,31 +80,6 @@ const WITHOUT_EFFECT: [&str; 17] = [
 const REFUSED: [&str; 4] =
     ["training.normalize", "inference.normalize", "optimizer.amsgrad", "optimizer.maximize"];
 
-/// What Consort lacks but can train without. Longer keys that start alike are their parameters.
-const LACKING: [&str; 2] =
-    ["augmentations.mp3_compression_on_mixture", "augmentations.chunk_size_augm"];
-const LACKING_PARAMETERS: [&str; 3] = [
-    "augmentations.mp3_compression_on_mixture_*",
-    "augmentations.chunk_size_min",
-    "augmentations.chunk_size_max",
-];
-const LACKING_EFFECTS: [&str; 14] = [
-    "pitch_shift",
-    "seven_band_parametric_eq",
-    "tanh_distortion",
-    "mp3_compression",
-    "gaussian_noise",
-    "time_stretch",
-    "pedalboard_reverb",
-    "pedalboard_chorus",
-    "pedalboard_phazer",
-    "pedalboard_distortion",
-    "pedalboard_pitch_shift",
-    "pedalboard_resample",
-    "pedalboard_bitcrash",
-    "pedalboard_mp3_compressor",
-];
-
 fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
     RENAMED.into_iter().chain(msst_optimizer::RENAMED)
 }
@@ -106,16 +87,9 @@ fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
 /// The keys that a misspelt one may be meant as.
 pub(super) fn keys() -> Vec<String> {
     let renamed = Vec::from_iter(renamed().map(|(upstream, _)| upstream).chain([RESTART_EPOCHS]));
-    let lists: [&[&str]; 7] =
-        [&renamed, &COUNTS, &NEVER_READ, &WITHOUT_EFFECT, &REFUSED, &LACKING, &LACKING_PARAMETERS];
-    let effects = LACKING_EFFECTS.map(|effect| format!("augmentations.all.{effect}"));
-    lists
-        .concat()
-        .into_iter()
-        .filter(|key| key.contains('.') && !key.ends_with('*'))
-        .map(String::from)
-        .chain(effects)
-        .collect()
+    let keys = [&renamed[..], &COUNTS, &NEVER_READ, &WITHOUT_EFFECT, &REFUSED].concat();
+    let is_whole = |key: &&str| key.contains('.') && !key.ends_with('*');
+    keys.into_iter().filter(is_whole).map(String::from).collect()
 }
 
 /// Whether the value with this origin was worked out from one of the counts.
@@ -125,7 +99,11 @@ pub(super) fn is_count(origin: &str) -> bool {
 
 pub(super) fn translate(mut layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entry>> {
     for layer in layers.iter_mut().filter(|_| purpose == Purpose::Inference) {
-        layer.entries.retain(|entry| !msst_optimizer::is_of_update(&entry.key));
+        let is_of_examples =
+            |key: &str| key.starts_with("augmentations.") || key.starts_with("reverb.");
+        layer
+            .entries
+            .retain(|it| !msst_optimizer::is_of_update(&it.key) && !is_of_examples(&it.key));
     }
     let choice = Choice::of(&layers)?;
     let mut given =
@@ -152,9 +130,7 @@ pub(super) fn translate(mut layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<
     }
     count_devices(&mut entries)?;
     msst_optimizer::count_cycles(&mut entries, counts.epoch_steps())?;
-    let is_augmenting = (entries.iter().rfind(|entry| entry.key == "augmentations.enable"))
-        .is_none_or(|entry| is_on(&entry.value));
-    unread.report(purpose, is_augmenting)?;
+    unread.report(purpose)?;
     Ok(entries)
 }
 
@@ -275,42 +251,25 @@ impl Unread {
                 pattern.strip_suffix('*').map_or(*pattern == key, |start| key.starts_with(start))
             })
         };
-        let effect =
-            key.strip_prefix("augmentations.").and_then(|rest| Some(rest.split_once('.')?.1));
-        let ending = effect
-            .and_then(|effect| LACKING_EFFECTS.iter().find_map(|name| effect.strip_prefix(name)));
         if is_in(&NEVER_READ) {
             self.never_read.insert(entry.key);
         } else if is_in(&WITHOUT_EFFECT) || choice.passes_over(key) {
             self.without_effect.extend((entry.value != false).then_some(entry.key));
-        } else if is_in(&REFUSED) || is_in(&LACKING) || ending == Some("") {
+        } else if is_in(&REFUSED) {
             self.switches.insert(entry.key.clone(), entry);
-        } else if !is_in(&LACKING_PARAMETERS)
-            && msst_optimizer::group_key(key) != Some("weight_decouple")
-            && !ending.is_some_and(|ending| ending.starts_with('_'))
-        {
+        } else if msst_optimizer::group_key(key) != Some("weight_decouple") {
             return Some(entry);
         }
         None
     }
 
-    fn report(self, purpose: Purpose, is_augmenting: bool) -> Result<()> {
-        let matters = |key: &str| match key.split('.').next() {
-            Some("inference") => true,
-            Some("augmentations") => purpose == Purpose::Training && is_augmenting,
-            _ => purpose == Purpose::Training,
-        };
-        let mut lacking = BTreeSet::new();
+    fn report(self, purpose: Purpose) -> Result<()> {
         for (key, Entry { value, origin, .. }) in self.switches {
-            match (is_on(&value) && matters(&key), REFUSED.contains(&key.as_str())) {
-                (true, true) => {
-                    let advice = format!("--set {key}=false goes on without it");
-                    return Err(Error::Config(format!(
-                        "{key} (from {origin}) is not supported; {advice}"
-                    )));
-                }
-                (true, false) => lacking.extend(key.rsplit('.').next().map(String::from)),
-                (false, _) => {}
+            if is_on(&value) && (purpose == Purpose::Training || key.starts_with("inference.")) {
+                let advice = format!("--set {key}=false goes on without it");
+                return Err(Error::Config(format!(
+                    "{key} (from {origin}) is not supported; {advice}"
+                )));
             }
         }
         let list =
@@ -321,14 +280,11 @@ impl Unread {
         if let Some(keys) = list(self.without_effect).filter(|_| purpose == Purpose::Training) {
             tracing::info!("without effect in Consort: {keys}");
         }
-        if let Some(names) = list(lacking) {
-            tracing::warn!("not supported, so training goes without: {names}");
-        }
         Ok(())
     }
 }
 
-/// Whether a truth value is true, or a probability above zero.
+/// Whether a truth value is true, or a number above zero.
 fn is_on(value: &Value) -> bool {
     coerce(value, &true.into()) == true
         || coerce(value, &0.5.into()).as_f64().is_some_and(|p| p > 0.0)

@@ -1,14 +1,9 @@
 //! The sections of a separation config, with their defaults.
 
-use std::{collections::BTreeMap, path::PathBuf};
-
 use consort_data::AudioFormat;
 use consort_models::{Mdx23cConfig, WaveformLoss};
 use consort_ops::LoadOptions;
 use serde::{Deserialize, Serialize};
-
-/// The name in `augmentations` whose effects apply to every stem.
-pub(crate) const ALL_STEMS: &str = "all";
 
 /// The `audio` section. Files of other formats are converted to this one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,7 +35,7 @@ impl AudioConfig {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct StemsConfig {
-    /// The stems that sum to a mixture. If empty, training takes those of the first song.
+    /// The stems that sum to a mixture. If empty, training takes them from the data.
     pub names: Vec<String>,
     /// The one stem to estimate; unset, all of them.
     pub target: Option<String>,
@@ -57,6 +52,14 @@ pub enum ModelConfig {
 
 impl ModelConfig {
     pub(super) const TYPES: [&str; 1] = ["mdx23c"];
+
+    /// The lengths that it takes, from `longest`, which must be one, down.
+    pub(crate) fn chunk_sizes(&self, longest: usize) -> impl Iterator<Item = usize> {
+        let Self::Mdx23c(model) = self;
+        let frames = model.scale[0].saturating_pow(model.num_scales as u32);
+        let lengths = (1..=longest).rev().step_by(model.hop_length.saturating_mul(frames).max(1));
+        lengths.take_while(|&samples| model.check(samples).is_ok())
+    }
 }
 
 impl Default for ModelConfig {
@@ -82,84 +85,6 @@ impl InitConfig {
         (options.partial, options.skip) = (self.partial, self.skip.clone());
         options
     }
-}
-
-/// The `data` section.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct DataConfig {
-    /// Folders of `<song>/<stem>.<ext>` to train on.
-    pub train: Vec<PathBuf>,
-    /// Folders of songs to score on.
-    pub valid: Vec<PathBuf>,
-    /// Where an example's stems come from.
-    pub mixing: Mixing,
-    /// A chunk whose mean absolute value is lower is drawn again.
-    pub min_mean_abs: f32,
-    /// Whether validation takes the stem `other` to be the mixture less `vocals`.
-    pub other_fix: bool,
-}
-
-/// Where an example's stems come from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Mixing {
-    /// Each from its own song and place: MSST's dataset type 1.
-    #[default]
-    Random,
-    /// All from one place of one song: MSST's dataset type 4.
-    Aligned,
-}
-
-/// The `augmentations` section, under MSST's keys.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Augmentations {
-    /// False turns off all the rest.
-    pub enable: bool,
-    /// Whether each stem gets a random gain.
-    pub loudness: bool,
-    /// The lowest gain, also of the chunks in a mixup.
-    pub loudness_min: f32,
-    /// The highest gain.
-    pub loudness_max: f32,
-    /// Whether a stem may be the mean of several chunks. It needs random mixing.
-    pub mixup: bool,
-    /// The probability of each further chunk.
-    pub mixup_probs: Vec<f64>,
-    /// Effects for `all` stems, and by a stem's name those in which it differs.
-    #[serde(flatten)]
-    pub effects: BTreeMap<String, Effects>,
-}
-
-impl Default for Augmentations {
-    fn default() -> Self {
-        Self {
-            enable: true,
-            loudness: false,
-            loudness_min: 0.5,
-            loudness_max: 1.5,
-            mixup: false,
-            mixup_probs: vec![0.2, 0.02],
-            effects: BTreeMap::new(),
-        }
-    }
-}
-
-/// The probability of each effect on a chunk of a stem. Zero or less turns one off.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Effects {
-    /// Swapping left and right.
-    pub channel_shuffle: Option<f64>,
-    /// Playing it backwards.
-    pub random_inverse: Option<f64>,
-    /// Negating it.
-    pub random_polarity: Option<f64>,
 }
 
 /// The `loss` section.

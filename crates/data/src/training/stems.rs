@@ -1,0 +1,86 @@
+//! Telling the stems' names from the data, for a caller who was given none.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use super::discovery::{MANIFEST_COLUMNS, check_kind};
+use super::{Layout, Source};
+use crate::error::list_some;
+use crate::folders::listing::Listing;
+use crate::folders::song::{MIXTURE, file_name};
+use crate::{Error, Result, Table, find_audio_files};
+
+type Names = BTreeSet<String>;
+
+impl Layout {
+    /// The stems that `sources` hold in this layout, sorted and in lower case.
+    ///
+    /// Where songs are meant to be complete, those are the names that most songs have.
+    pub fn find_stems(self, sources: &[Source]) -> Result<Vec<String>> {
+        let mut sets = Vec::new();
+        for Source { path, .. } in sources {
+            check_kind(self, path)?;
+            match self {
+                Self::Manifest => sets.push(in_manifest(path)?),
+                Self::StemFolders => sets.push(in_stem_folders(path)?),
+                _ => sets.extend(in_songs(path)?),
+            }
+        }
+        let all: Names = sets.iter().flatten().cloned().collect();
+        let names = match self {
+            Self::StemFolders | Self::Manifest | Self::ClassBalanced | Self::DryStems => &all,
+            _ => most_common(&sets).unwrap_or(&all),
+        };
+        let is_enough = if self.reads_mixture() || self == Self::DryStems { 1 } else { 2 };
+        if names.len() < is_enough {
+            let places = Vec::from_iter(sources.iter().map(|it| it.path.display().to_string()));
+            let form = match self {
+                Self::Manifest => "rows of two or more stems; name each row's in `instrum`",
+                Self::StemFolders => "folders of two or more stems; lay it out as <stem>/*.wav",
+                _ => "songs of two or more stems; lay it out as <song>/<stem>.wav",
+            };
+            return Err(Error::NothingToDraw(format!("{} has no {form}", places.join(", "))));
+        }
+        let rare = Vec::from_iter(all.difference(names));
+        if !rare.is_empty() {
+            let rare = list_some(&rare, 10);
+            tracing::warn!(
+                "left out, as only some songs have them: {rare}; name the stems to choose"
+            );
+        }
+        Ok(names.iter().cloned().collect())
+    }
+}
+
+fn most_common(songs: &[Names]) -> Option<&Names> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    songs.iter().for_each(|names| *counts.entry(names).or_default() += 1);
+    counts.into_iter().max_by_key(|(names, count)| (*count, names.len())).map(|(names, _)| names)
+}
+
+fn in_songs(folder: &Path) -> Result<Vec<Names>> {
+    let mut by_song = BTreeMap::<PathBuf, Names>::new();
+    for file in find_audio_files(folder)? {
+        let (Some(song), Some(name)) = (file.parent(), file.file_stem()) else { continue };
+        let name = Some(name.to_string_lossy().to_lowercase()).filter(|name| name != MIXTURE);
+        by_song.entry(song.to_owned()).or_default().extend(name);
+    }
+    Ok(by_song.into_values().collect())
+}
+
+fn in_stem_folders(root: &Path) -> Result<Names> {
+    let mut names = Names::new();
+    for folder in Listing::read(root)?.folders {
+        let name = file_name(&folder.path).to_lowercase();
+        if name != MIXTURE && !find_audio_files(&folder.path)?.is_empty() {
+            names.insert(name);
+        }
+    }
+    Ok(names)
+}
+
+fn in_manifest(path: &Path) -> Result<Names> {
+    let table = Table::read(path, &MANIFEST_COLUMNS)?;
+    let names = table.rows().iter().map(|row| row.cells[0].to_lowercase());
+    Ok(names.filter(|name| !name.is_empty() && name != MIXTURE).collect())
+}

@@ -1,0 +1,87 @@
+//! What audio files decode to.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use consort_data::{AudioFile, AudioSummary, find_audio_files};
+use serde::Serialize;
+
+use crate::{Error, Result};
+
+/// One file as it decodes, at its own rate. It displays as a line for a person to read.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The path that was given.
+    pub path: String,
+    /// The codec's name, such as `Opus` or `24-bit PCM`.
+    pub codec: &'static str,
+    /// In hertz.
+    pub sample_rate: u32,
+    /// Samples per frame.
+    pub channels: usize,
+    /// The length without codec delay and padding.
+    pub frames: u64,
+    /// The root mean square over all channels, where full scale is 1.
+    pub rms: f64,
+    /// The largest absolute sample.
+    pub peak: f64,
+}
+
+/// Decodes each of `inputs`, or the audio below it if it is a folder, and tells `on_file`.
+///
+/// A file that fails does not stop the others. The error then lists all that did.
+pub fn inspect(
+    inputs: &[PathBuf],
+    mut on_file: impl FnMut(Inspection) -> Result<()>,
+) -> Result<()> {
+    let mut faults = Vec::new();
+    for input in inputs {
+        match if input.is_dir() { find_audio_files(input) } else { Ok(vec![input.clone()]) } {
+            Ok(files) if files.is_empty() => {
+                faults.push(format!("{} holds no audio files", input.display()));
+            }
+            Ok(files) => {
+                for file in files {
+                    match Inspection::of(&file) {
+                        Ok(inspection) => on_file(inspection)?,
+                        Err(fault) => faults.push(fault.to_string()),
+                    }
+                }
+            }
+            Err(fault) => faults.push(fault.to_string()),
+        }
+    }
+    if faults.is_empty() { Ok(()) } else { Err(Error::Input(faults.join("\n  "))) }
+}
+
+impl Inspection {
+    fn of(path: &Path) -> Result<Self> {
+        let AudioSummary { codec, sample_rate, channels, frames, rms, peak, .. } =
+            AudioFile::open(path)?.summarize()?;
+        Ok(Self {
+            path: path.display().to_string(),
+            codec,
+            sample_rate,
+            channels,
+            frames,
+            rms,
+            peak,
+        })
+    }
+}
+
+impl fmt::Display for Inspection {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { path, codec, sample_rate, channels, frames, .. } = self;
+        let secs = *frames as f64 / f64::from(*sample_rate);
+        let [rms, peak] = [self.rms, self.peak].map(|level| 20.0 * level.log10());
+        write!(
+            formatter,
+            "{path}: {codec}, {sample_rate} Hz, {channels} ch, {frames} frames ({secs:.2} s), \
+             rms {rms:.1} dBFS, peak {peak:.1} dBFS"
+        )
+    }
+}

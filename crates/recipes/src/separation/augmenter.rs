@@ -1,0 +1,177 @@
+//! The augmentations of a config, built and ready to apply.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use consort_augment::{Loudness, Mixup, Pipeline, Recordings, Transform, keys};
+use consort_data::{Key, Layout};
+use ndarray::Array2;
+
+use super::{Augmentations, Config, config::ALL_STEMS, dereverb::Rooms};
+use crate::{Error, Result, config::nearest, costs::Meter, storage::Storage};
+
+/// The default changes nothing.
+#[derive(Default)]
+pub(super) struct Augmenter {
+    pub(super) on_stems: BTreeMap<String, Pipeline>,
+    pub(super) on_mixture: Pipeline,
+    pub(super) mixup: Option<Mixup>,
+    loudness: Option<Loudness>,
+    pub(super) rooms: Option<Rooms>,
+    /// The lengths that a step's examples may be cut to; none, if they stay whole.
+    chunk_sizes: Vec<usize>,
+    seed: u64,
+}
+
+/// What is done to make one example, in words and in time.
+pub(super) struct Story {
+    pub(super) meter: Meter,
+    /// By stem, or whatever else they are about.
+    events: Vec<(String, Vec<String>)>,
+}
+
+impl Story {
+    pub(super) fn start() -> Self {
+        Self { meter: Meter::start(), events: Vec::new() }
+    }
+
+    pub(super) fn tell(&mut self, subject: &str, event: impl ToString) {
+        match self.events.last_mut().filter(|(last, _)| last == subject) {
+            Some((_, events)) => events.push(event.to_string()),
+            None => self.events.push((subject.to_owned(), vec![event.to_string()])),
+        }
+    }
+
+    pub(super) fn tell_draw(&mut self, subject: &str, stage: &str, draw: &impl serde::Serialize) {
+        self.tell(subject, format!("{stage} {}", serde_json::to_string(draw).unwrap_or_default()));
+    }
+
+    /// Draws for `transform`, applies it, and tells of it as `stage`.
+    pub(super) fn apply(
+        &mut self,
+        (stage, transform): (&'static str, &impl Transform),
+        stem: &str,
+        key: Key,
+        audio: &mut Array2<f32>,
+    ) -> Result<()> {
+        let draw = transform.draw(key.stage(stage).value());
+        transform.apply(&draw, audio)?;
+        self.tell_draw(stem, stage, &draw);
+        self.meter.lap(stage, stem);
+        Ok(())
+    }
+
+    pub(super) fn apply_effects(
+        &mut self,
+        effects: &Pipeline,
+        subject: &str,
+        key: Key,
+        audio: &mut Array2<f32>,
+    ) -> Result<()> {
+        let draw = effects.draw(key.stage("effects").value());
+        if draw.applied().next().is_some() {
+            effects.apply_timed(&draw, audio, &mut |stage, _| self.meter.lap(stage, subject))?;
+            self.tell(subject, draw);
+        }
+        Ok(())
+    }
+
+    pub(super) fn text(&self) -> String {
+        let line = |(subject, events): &(_, Vec<_>)| format!("{subject}: {}", events.join(", "));
+        Vec::from_iter(self.events.iter().map(line)).join("; ")
+    }
+}
+
+impl Augmenter {
+    /// For `stems`. This opens the folders of recordings, and loads LAME if it is needed.
+    pub(super) fn open(config: &Config, stems: &[String], storage: &Storage) -> Result<Self> {
+        let (none, format) = (Augmentations::default(), config.audio.format());
+        let settings = if config.augmentations.enable { &config.augmentations } else { &none };
+        let mut augmenter = Self {
+            on_mixture: settings.on_mixture(format.sample_rate)?,
+            chunk_sizes: if settings.chunk_size_augm { config.chunk_sizes() } else { Vec::new() },
+            seed: config.trainer.train.seed,
+            ..Self::default()
+        };
+        warn_of_unused(config, settings, stems);
+        if config.data.layout == Layout::DryStems {
+            return Ok(Self { rooms: Some(Rooms::open(config, storage)?), ..augmenter });
+        }
+
+        let opened = RefCell::new(BTreeMap::<PathBuf, Arc<dyn Recordings>>::new());
+        let open: keys::OpenRecordings = &|path: &Path| {
+            if !opened.borrow().contains_key(path) {
+                opened.borrow_mut().insert(path.into(), storage.recordings(&[path], format)?);
+            }
+            Ok(opened.borrow()[path].clone())
+        };
+        for stem in stems {
+            let effects =
+                keys::stem_pipeline(&settings.block_of(stem), format.sample_rate, open)
+                    .map_err(|error| Error::Config(format!("augmentations of {stem}: {error}")))?;
+            augmenter.on_stems.insert(stem.clone(), effects);
+        }
+        let (low, high) = (settings.loudness_min, settings.loudness_max);
+        let mixup = settings.mixup.then(|| Mixup::new(settings.mixup_probs.clone(), low, high));
+        augmenter.mixup = mixup.transpose()?;
+        augmenter.loudness = settings.loudness.then(|| Loudness::new(low, high)).transpose()?;
+        Ok(augmenter)
+    }
+
+    pub(super) fn changes(&self, stem: &str) -> bool {
+        self.loudness.is_some() || self.on_stems.get(stem).is_some_and(|it| it.stages().len() > 0)
+    }
+
+    pub(super) fn add_effects(
+        &self,
+        stem: &str,
+        key: Key,
+        audio: &mut Array2<f32>,
+        story: &mut Story,
+    ) -> Result<()> {
+        self.on_stems.get(stem).map_or(Ok(()), |it| story.apply_effects(it, stem, key, audio))
+    }
+
+    pub(super) fn set_loudness(
+        &self,
+        stem: &str,
+        key: Key,
+        audio: &mut Array2<f32>,
+        story: &mut Story,
+    ) -> Result<()> {
+        self.loudness.iter().try_for_each(|it| story.apply(("loudness", it), stem, key, audio))
+    }
+
+    /// The length that all examples of `step` are cut to, on every rank.
+    pub(super) fn chunk_size(&self, step: u64) -> Option<usize> {
+        let key = Key::new(self.seed, step, 0).stage("chunk_size");
+        self.chunk_sizes.get(key.below(self.chunk_sizes.len() as u64) as usize).copied()
+    }
+}
+
+fn warn_of_unused(config: &Config, settings: &Augmentations, stems: &[String]) {
+    let layout = config.data.layout;
+    if layout == Layout::DryStems {
+        if settings.loudness || settings.mixup || !settings.effects.is_empty() {
+            tracing::warn!(
+                "dataset type 8 varies stems by the section `reverb`, so their augmentations, \
+                 loudness and mixup are ignored"
+            );
+        }
+        return;
+    }
+    if config.reverb != Default::default() {
+        tracing::warn!("the section `reverb` is ignored, as it needs dataset type 8");
+    }
+    for name in settings.effects.keys().filter(|name| *name != ALL_STEMS && !stems.contains(name)) {
+        let near = nearest(name, stems).map_or("", String::as_str);
+        tracing::warn!("augmentations.{name} is ignored: no stem has that name (nearest: {near})");
+    }
+    if settings.mixup && layout.is_aligned() {
+        tracing::warn!("augmentations.mixup is ignored, as it needs dataset type 1, 2 or 3");
+    }
+}

@@ -1,0 +1,178 @@
+//! What the doctor finds, for programs and for people.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::costs::Costs;
+
+/// The result of [`doctor`](super::doctor). It displays as a report for a person to read.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// What deserves a look, though training would start.
+    pub findings: Vec<Finding>,
+    /// How much of the audio there was time to decode.
+    pub checked: Coverage,
+    /// The cost of an example.
+    pub loader: LoaderReport,
+    /// The cost of a step.
+    pub step: StepReport,
+    /// The bottleneck, in plain words.
+    pub verdict: String,
+}
+
+/// One kind of fault, with its first few cases.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// Which kind.
+    pub kind: FindingKind,
+    /// What was found, and where.
+    pub message: String,
+}
+
+/// The faults that the doctor looks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FindingKind {
+    /// A training file is damaged, or has a sample that is not finite.
+    BadFile,
+    /// A song lacks a stem.
+    MissingStem,
+    /// A file has another sample rate than the model.
+    SampleRate,
+    /// A song is shorter than a chunk.
+    Short,
+    /// A file stays at full scale for several samples in a row.
+    Clipping,
+    /// A file is silent throughout.
+    Silence,
+    /// A mixture is not the sum of its stems.
+    Mixture,
+    /// A validation song is also a training song.
+    Overlap,
+    /// A step would not fit in memory.
+    Memory,
+}
+
+/// Songs that were decoded whole, and all songs.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Coverage {
+    /// The training songs, or files, that were decoded.
+    pub train: usize,
+    /// All of them.
+    pub train_total: usize,
+    /// The validation songs that were decoded.
+    pub valid: usize,
+    /// All of them.
+    pub valid_total: usize,
+}
+
+/// What examples cost, from the files to a batch.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LoaderReport {
+    /// How many one core makes in a second.
+    pub examples_per_cpu_second: f64,
+    /// How many were timed.
+    pub examples: u64,
+    /// What an example waits for the disk, beyond its CPU time.
+    pub disk_ms_per_example: f64,
+    /// The share of decoded blocks that the cache had, unless it was asked for none.
+    pub cache_hit_rate: Option<f64>,
+    /// Whether loading would take over a tenth of the run's time.
+    pub is_bottleneck: bool,
+    /// The costliest first.
+    pub stages: Vec<StageCost>,
+}
+
+/// One stage of loading.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StageCost {
+    /// An augmentation's key, or `reading`, `mixing` or `batching`.
+    pub stage: &'static str,
+    /// The stem, unless the stage works on whole examples.
+    pub stem: Option<String>,
+    /// The mean over all examples, also those that it passes over.
+    pub cpu_ms_per_example: f64,
+    /// Its part of all loading, from 0 to 1.
+    pub share: f64,
+}
+
+/// One optimizer step of one device, without loading and without communication.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// Its wall time.
+    pub seconds: f64,
+    /// The process's peak resident size, where the system tells it.
+    pub memory_mib: Option<f64>,
+    /// The memory that the machine had to spare.
+    pub available_mib: Option<f64>,
+    /// Whether time and memory are scaled up from a smaller step.
+    pub estimated: bool,
+}
+
+impl LoaderReport {
+    pub(super) fn new(costs: &Costs, cache_hit_rate: Option<f64>, is_bottleneck: bool) -> Self {
+        let total_secs = costs.cpu_secs_per_example();
+        let stages = costs.stages.iter().map(|((stage, stem), time)| {
+            let secs = time.cpu.as_secs_f64() / costs.examples.max(1) as f64;
+            let stem = Some(stem.clone()).filter(|stem| !stem.is_empty());
+            StageCost { stage, stem, cpu_ms_per_example: 1e3 * secs, share: secs / total_secs }
+        });
+        let mut stages = Vec::from_iter(stages);
+        stages.sort_by(|a, b| b.share.total_cmp(&a.share));
+        Self {
+            examples_per_cpu_second: total_secs.recip(),
+            examples: costs.examples,
+            disk_ms_per_example: 1e3 * costs.disk_secs_per_example(),
+            cache_hit_rate,
+            is_bottleneck,
+            stages,
+        }
+    }
+}
+
+impl Finding {
+    /// `None` without cases.
+    pub(super) fn of(kind: FindingKind, what: &str, cases: &[String]) -> Option<Self> {
+        const LISTED: usize = 5;
+        let lines = cases.iter().take(LISTED).map(|case| format!("\n  {case}"));
+        let more = (cases.len() > LISTED).then(|| format!("\n  and {} more", cases.len() - LISTED));
+        let message = format!("{what}:{}", String::from_iter(lines.chain(more)));
+        (!cases.is_empty()).then_some(Self { kind, message })
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { findings, checked, loader, step, verdict } = self;
+        let Coverage { train, train_total, valid, valid_total } = checked;
+        writeln!(
+            f,
+            "data: {}; decoded {train} of {train_total} for training and {valid} of {valid_total} \
+             for validation",
+            if findings.is_empty() { "no faults found" } else { "see the warnings" }
+        )?;
+        findings.iter().try_for_each(|finding| writeln!(f, "warning: {}", finding.message))?;
+
+        let LoaderReport { examples_per_cpu_second: speed, examples, .. } = loader;
+        let hits = loader.cache_hit_rate.map(|it| format!(", cache hit rate {:.0}%", 100.0 * it));
+        let hits = hits.unwrap_or_default();
+        writeln!(f, "\nloader: {speed:.1} examples per CPU second ({examples} timed{hits})")?;
+        for StageCost { stage, stem, cpu_ms_per_example: ms, share } in &loader.stages {
+            let stem = stem.as_ref().map(|stem| format!(" on {stem}")).unwrap_or_default();
+            writeln!(f, "{ms:10.3} ms {:5.1}%  {stage}{stem}", 100.0 * share)?;
+        }
+
+        let memory = step.memory_mib.map(|mib| format!(", {mib:.0} MiB")).unwrap_or_default();
+        let how = if step.estimated { "estimated from a smaller step" } else { "measured" };
+        writeln!(f, "\nstep: {:.3} s{memory} on each device ({how})", step.seconds)?;
+        write!(f, "\nverdict: {verdict}")
+    }
+}

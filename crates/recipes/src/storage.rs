@@ -1,0 +1,139 @@
+//! The index and the cache that audio is opened and read through, and the progress of opening.
+
+use std::{
+    ops::Range,
+    panic::resume_unwind,
+    path::{Path, PathBuf},
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use consort_augment::{BoxedError, Recordings};
+use consort_data::{
+    AudioCache, AudioFormat, CacheOptions, Index, IndexedFile, Progress, default_cache_folder,
+    find_audio_files,
+};
+use consort_dist::Collective;
+use ndarray::Array2;
+
+use crate::{Error, Result, separation::CacheConfig};
+
+/// The `tracing` target of the events that tell how far opening the data is.
+///
+/// They come several times a second, with the fields `done` and `total`; a `total` of 0 is unknown.
+pub const PROGRESS_TARGET: &str = "consort::progress";
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(crate) struct Storage {
+    pub(crate) index: Index,
+    pub(crate) cache: Option<AudioCache>,
+}
+
+impl Storage {
+    /// Lets `open` use the configured storage, while this thread tells `world` how far it is.
+    pub(crate) fn with<T: Send>(
+        config: &CacheConfig,
+        world: &dyn Collective,
+        open: impl FnOnce(&Self) -> Result<T> + Send,
+    ) -> Result<T> {
+        let (mut storage, (sender, news)) = (Self::new(config)?, mpsc::channel());
+        let ending = sender.clone();
+        // Nobody listens once the data is open.
+        storage.index.on_progress = Some(Arc::new(move |it| sender.send(Some(it)).unwrap_or(())));
+        thread::scope(|scope| {
+            let opening = scope.spawn(move || (open(&storage), ending.send(None)).0);
+            let (mut told_at, mut is_shown) = (Instant::now(), false);
+            while !opening.is_finished() {
+                let Progress { phase, done, total, .. } = match news.recv_timeout(PROGRESS_INTERVAL)
+                {
+                    Ok(Some(progress)) => progress,
+                    Ok(None) => break,
+                    Err(_) => continue,
+                };
+                let is_over = total > 0 && done == total;
+                if told_at.elapsed() >= PROGRESS_INTERVAL || (is_over && is_shown) {
+                    world.announce(0, &format!("opening the data: {phase}"));
+                    tracing::info!(target: PROGRESS_TARGET, done, total, "{phase}");
+                    (told_at, is_shown) = (Instant::now(), !is_over);
+                }
+            }
+            opening.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    }
+
+    fn new(config: &CacheConfig) -> Result<Self> {
+        let mut index = Index::default();
+        index.folder = config.folder.clone().or_else(default_cache_folder);
+        index.threads = rayon::current_num_threads();
+        let open = |folder: &PathBuf| {
+            let mut options = CacheOptions::new(folder, (config.limit_gb * 1e9) as u64);
+            options.keeps_uncompressed = config.uncompressed;
+            AudioCache::open(&options)
+        };
+        let cache = match index.folder.as_ref().filter(|_| config.limit_gb > 0.0).map(open) {
+            Some(Err(error)) if config.folder.is_some() => return Err(error.into()),
+            Some(Err(error)) => {
+                tracing::warn!("{error}, or set cache.folder; decoded audio is not kept");
+                None
+            }
+            None if index.folder.is_none()
+                && *config != CacheConfig::default()
+                && config.limit_gb > 0.0 =>
+            {
+                let problem = "there is no home folder to keep the cache in; set cache.folder";
+                return Err(Error::Config(problem.into()));
+            }
+            cache => cache.transpose()?,
+        };
+        Ok(Self { index, cache })
+    }
+
+    /// The audio files that `paths` name or hold, to be read in at most the channels of `format`.
+    pub(crate) fn recordings(
+        &self,
+        paths: &[impl AsRef<Path>],
+        format: AudioFormat,
+    ) -> Result<Arc<dyn Recordings>> {
+        let mut files = Vec::new();
+        for path in paths.iter().map(AsRef::as_ref) {
+            let found = if path.is_file() { vec![path.into()] } else { find_audio_files(path)? };
+            if found.is_empty() {
+                return Err(Error::Input(format!("{} holds no audio files", path.display())));
+            }
+            files.extend(self.index.open(path, &found)?);
+        }
+        Ok(Arc::new(Files { files, format, cache: self.cache.clone() }))
+    }
+}
+
+struct Files {
+    files: Vec<IndexedFile>,
+    format: AudioFormat,
+    cache: Option<AudioCache>,
+}
+
+impl Recordings for Files {
+    fn count(&self) -> usize {
+        self.files.len()
+    }
+
+    fn name(&self, index: usize) -> String {
+        self.files[index].path().display().to_string()
+    }
+
+    fn frames(&self, index: usize) -> Result<usize, BoxedError> {
+        Ok(self.files[index].frames_at(self.format.sample_rate).try_into()?)
+    }
+
+    fn read(&self, index: usize, frames: Range<usize>) -> Result<Array2<f32>, BoxedError> {
+        let (file, start) = (&self.files[index], frames.start as u64);
+        let channels = self.format.channels.min(file.format().channels);
+        let format = AudioFormat { channels, ..self.format };
+        Ok(match &self.cache {
+            Some(cache) => cache.read(file, format, start, frames.len()),
+            None => file.read(format, start, frames.len()),
+        }?)
+    }
+}
