@@ -30,3 +30,8 @@ pub use inspection::{Inspection, inspect};
 pub use runtime::Runtime;
 pub use storage::PROGRESS_TARGET;
 pub use trained::Trained;
+
+/// A panic ends the job anyway, so a poisoned lock is as good as any.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

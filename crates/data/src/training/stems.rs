@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use unicode_normalization::UnicodeNormalization;
+
 use super::discovery::{MANIFEST_COLUMNS, check_kind};
 use super::{Layout, Source};
 use crate::error::list_some;
@@ -41,6 +43,7 @@ impl Layout {
             };
             return Err(Error::NothingToDraw(format!("{} has no {form}", places.join(", "))));
         }
+        check_distinct(names)?;
         let rare = Vec::from_iter(all.difference(names));
         if !rare.is_empty() {
             let rare = list_some(&rare, 10);
@@ -50,6 +53,25 @@ impl Layout {
         }
         Ok(names.iter().cloned().collect())
     }
+}
+
+fn normal(name: &str) -> String {
+    name.to_lowercase().nfc().collect()
+}
+
+/// A stray full stop must not make a stem of its own.
+fn check_distinct(names: &Names) -> Result<()> {
+    let mut seen = BTreeMap::new();
+    for name in names {
+        let letters: String = name.nfkc().filter(|it| it.is_alphanumeric()).collect();
+        if let Some(other) = seen.insert(letters, name) {
+            return Err(Error::NothingToDraw(format!(
+                "the data has the stems {other:?} and {name:?}, which may be meant as one; spell \
+                 them alike, or name the stems"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn most_common(songs: &[Names]) -> Option<&Names> {
@@ -62,7 +84,7 @@ fn in_songs(folder: &Path) -> Result<Vec<Names>> {
     let mut by_song = BTreeMap::<PathBuf, Names>::new();
     for file in find_audio_files(folder)? {
         let (Some(song), Some(name)) = (file.parent(), file.file_stem()) else { continue };
-        let name = Some(name.to_string_lossy().to_lowercase()).filter(|name| name != MIXTURE);
+        let name = Some(normal(&name.to_string_lossy())).filter(|name| name != MIXTURE);
         by_song.entry(song.to_owned()).or_default().extend(name);
     }
     Ok(by_song.into_values().collect())
@@ -71,7 +93,7 @@ fn in_songs(folder: &Path) -> Result<Vec<Names>> {
 fn in_stem_folders(root: &Path) -> Result<Names> {
     let mut names = Names::new();
     for folder in Listing::read(root)?.folders {
-        let name = file_name(&folder.path).to_lowercase();
+        let name = normal(&file_name(&folder.path));
         if name != MIXTURE && !find_audio_files(&folder.path)?.is_empty() {
             names.insert(name);
         }
@@ -81,6 +103,6 @@ fn in_stem_folders(root: &Path) -> Result<Names> {
 
 fn in_manifest(path: &Path) -> Result<Names> {
     let table = Table::read(path, &MANIFEST_COLUMNS)?;
-    let names = table.rows().iter().map(|row| row.cells[0].to_lowercase());
+    let names = table.rows().iter().map(|row| normal(&row.cells[0]));
     Ok(names.filter(|name| !name.is_empty() && name != MIXTURE).collect())
 }

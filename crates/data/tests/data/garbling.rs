@@ -3,6 +3,7 @@
 use std::fs;
 
 use consort_data::{AudioFile, Key};
+use ndarray::s;
 
 use crate::assert_refused;
 use crate::bad_files::{ogg_pages, seal_ogg_page};
@@ -54,4 +55,41 @@ fn garbled_files_give_finite_audio_or_a_named_error() {
         }
     }
     assert!(read_count > 300 && refused_count > 300, "{read_count} read, {refused_count} refused");
+}
+
+/// The cache reads other spans than it is asked for, so this is what keeps it from changing a run.
+#[test]
+fn spans_of_a_garbled_file_agree_wherever_both_can_be_read() {
+    let (mut compared, mut differing) = (0, Vec::new());
+    for (number, path) in (0..).zip(fixtures()) {
+        let original = fs::read(&path).unwrap();
+        for case in 0..std::env::var("CASES").map_or(40, |it| it.parse().unwrap()) {
+            let (mut bytes, key) = (original.clone(), Key::new(1, number, case));
+            garble(&mut bytes, key);
+            let compare = |file: AudioFile| {
+                for attempt in 0..4 {
+                    let start = key.stage("start").index(attempt).below(file.frames());
+                    let lead = key.stage("lead").index(attempt).below(start.min(12_000)) as usize;
+                    let long = file.read(file.format(), start - lead as u64, lead + 2000);
+                    if let (Ok(long), Ok(short)) = (long, file.read(file.format(), start, 2000)) {
+                        compared += 1;
+                        if long.slice(s![.., lead..]) != short {
+                            differing.push((
+                                path.file_name().unwrap().to_owned(),
+                                case,
+                                start,
+                                lead,
+                                (&long.slice(s![.., lead..]) - &short)
+                                    .fold(0f32, |a, b| a.max(b.abs())),
+                                file.summarize().err().map(|e| e.to_string()),
+                            ));
+                        }
+                    }
+                }
+                Ok(())
+            };
+            let _ = with_file(&bytes, compare);
+        }
+    }
+    assert!(compared > 1000 && differing.is_empty(), "of {compared}: {differing:?}");
 }

@@ -235,3 +235,16 @@ fn accents_match_whether_composed_or_not() {
     let songs = TrainingSongs::open(&[Source::new(root)], &["fl\u{fb}te".into()], options).unwrap();
     assert_eq!(level(&songs.random_chunk(0, Key::new(0, 1, 0)).unwrap()), 1);
 }
+
+#[test]
+fn a_manifest_s_stems_are_found_however_they_are_spelt() {
+    let folder = tempdir().unwrap();
+    let stems = |names: &[&str]| {
+        let (path, rows) = (folder.path().join("list.csv"), names.join(",a.wav\n"));
+        std::fs::write(&path, format!("instrum,path\n{rows},a.wav\n")).unwrap();
+        Layout::Manifest.find_stems(&[Source::new(path)])
+    };
+    assert_eq!(stems(&["Flu\u{302}te", "bass", "flûte", "BASS"]).unwrap(), ["bass", "flûte"]);
+    assert_refused(stems(&["bass", "bass.", "drums"]), &[r#""bass" and "bass.""#]);
+    assert_refused(stems(&["bass"]), &["two or more stems"]);
+}

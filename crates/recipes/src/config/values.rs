@@ -39,6 +39,9 @@ pub(crate) fn coerce(value: &Value, like: &Value) -> Value {
             let is_whole = |real: &f64| real.fract() == 0.0 && real.abs() < 9e15;
             number.as_f64().filter(is_whole).map(|real| (real as i64).into())
         }
+        (Value::Number(number), Value::Number(like)) if like.is_f64() => {
+            number.as_f64().map(Value::from)
+        }
         (Value::Number(_) | Value::Bool(_), Value::String(_)) => Some(value.to_string().into()),
         (Value::Null, _) => None,
         (Value::Object(fields), Value::Object(_)) => Some(

@@ -2,7 +2,7 @@
 
 use std::{
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use consort_data::{
@@ -73,7 +73,7 @@ impl Mixtures {
 
     /// The time that the examples so far have taken.
     pub(super) fn costs(&self) -> MutexGuard<'_, Costs> {
-        self.costs.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.costs)
     }
 
     /// The share of reads that the cache has answered, unless it was asked for none.
@@ -122,21 +122,19 @@ impl Mixtures {
                 mixture = Some(audio);
             }
         }
-        let (is_read, mut targets) = (mixture.is_some(), Vec::new());
+        let mut stems = Vec::new();
         for (index, stem) in self.stems.iter().enumerate() {
-            let (key, is_target) = (key.stage("stem").stage(stem), self.targets.contains(stem));
+            let key = key.stage("stem").stage(stem);
             // A mixture that was read follows its stems' changes, and keeps what else it holds.
-            let is_added = !is_read || augmenter.changes(stem);
+            let mut follower = mixture.as_mut().filter(|_| augmenter.changes(stem));
             let mut audio = match aligned.next() {
                 None => self.random_stem(index, key, augmenter, story)?,
                 Some(None) => {
-                    targets.extend(is_target.then(|| self.silence()));
+                    stems.push(self.silence());
                     continue;
                 }
                 Some(Some(Chunk { mut audio, origin, .. })) => {
-                    if let Some(mixture) = mixture.as_mut().filter(|_| is_read && is_added) {
-                        *mixture -= &audio;
-                    }
+                    follower.iter_mut().for_each(|mixture| **mixture -= &audio);
                     story.tell(stem, origin);
                     story.meter.lap(MIXING, "");
                     augmenter.add_effects(stem, key, &mut audio, story)?;
@@ -144,15 +142,18 @@ impl Mixtures {
                 }
             };
             augmenter.set_loudness(stem, key, &mut audio, story)?;
-            match &mut mixture {
-                Some(mixture) if is_added => *mixture += &audio,
-                Some(_) => {}
-                None => mixture = Some(audio.clone()),
-            }
-            targets.extend(is_target.then_some(audio));
+            follower.iter_mut().for_each(|mixture| **mixture += &audio);
+            stems.push(audio);
             story.meter.lap(MIXING, "");
         }
-        Ok((mixture.unwrap_or_else(|| self.silence()), targets))
+        let mixture = mixture.unwrap_or_else(|| match &stems[..] {
+            [first, second, rest @ ..] => rest.iter().fold(first + second, |sum, it| sum + it),
+            _ => stems[0].clone(),
+        });
+        let targets = self.stems.iter().zip(stems).filter(|(stem, _)| self.targets.contains(stem));
+        let targets = targets.map(|(_, audio)| audio).collect();
+        story.meter.lap(MIXING, "");
+        Ok((mixture, targets))
     }
 
     /// A stem from a random song and place, perhaps blended with others of its kind.

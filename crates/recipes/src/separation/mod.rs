@@ -2,6 +2,7 @@
 
 mod audition;
 mod augmenter;
+mod batch;
 mod chunks;
 mod config;
 mod dataset;

@@ -2,21 +2,21 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
-use candle_core::{Device, Tensor};
-use consort_data::{Layout, LoadedStep, Loader, LoaderOptions, Monitor, Sampler};
+use candle_core::Tensor;
+use consort_data::{Layout, LoadedStep, Loader, LoaderOptions, Monitor};
 use consort_dist::{Background, Collective};
 use consort_ops::{Kernels, Parameters};
 use consort_train::{
     Batches, Clip, Criterion, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult,
 };
-use ndarray::Array2;
 
 use super::{
     Model,
-    dataset::{Example, Mixtures},
+    batch::{Batch, Batcher},
+    dataset::Mixtures,
     scoring::{SDR, Scorer},
 };
-use crate::{Result, costs::Meter};
+use crate::Result;
 
 /// Past this many songs, a checkpoint keeps only their number and a hash.
 const MAX_LISTED_SONGS: usize = 5000;
@@ -26,38 +26,6 @@ pub(super) struct Separation {
     pub(super) mixtures: Arc<Mixtures>,
     pub(super) scorer: Option<Scorer>,
     monitor: Monitor,
-}
-
-#[derive(Clone)]
-pub(super) struct Batch {
-    pub(super) mixtures: Tensor,
-    pub(super) targets: Tensor,
-    pub(super) origins: Vec<String>,
-}
-
-impl Batch {
-    /// There must be an example, and all must have one shape. Each sample is copied once.
-    pub(super) fn of(examples: Vec<Example>) -> candle_core::Result<Self> {
-        let (count, stems) = (examples.len(), examples[0].targets.len());
-        let (channels, samples) = examples[0].mixture.dim();
-        let join = |arrays: Vec<&Array2<f32>>, shape: &[usize]| {
-            let mut joined = Vec::with_capacity(shape.iter().product());
-            for row in arrays.into_iter().flat_map(|array| array.rows()) {
-                match row.as_slice() {
-                    Some(row) => joined.extend_from_slice(row),
-                    None => joined.extend(row),
-                }
-            }
-            Tensor::from_vec(joined, shape, &Device::Cpu)
-        };
-        let mixtures = examples.iter().map(|example| &example.mixture).collect();
-        let targets = examples.iter().flat_map(|example| &example.targets).collect();
-        Ok(Self {
-            mixtures: join(mixtures, &[count, channels, samples])?,
-            targets: join(targets, &[count, stems, channels, samples])?,
-            origins: examples.into_iter().map(|example| example.origin).collect(),
-        })
-    }
 }
 
 impl Separation {
@@ -71,10 +39,10 @@ impl Separation {
         samples as f64 / f64::from(self.model.config().audio.sample_rate)
     }
 
-    /// One rank's micro-batches for each of `steps`.
+    /// One rank's micro-batches for each of `steps`, in these sizes of a step and of a pass.
     pub(super) fn load(
         &self,
-        sampler: Arc<dyn Sampler>,
+        (global, micro): (usize, usize),
         steps: RangeInclusive<u64>,
         (rank, world_size): (usize, usize),
     ) -> Result<impl Iterator<Item = Result<StepBatches<Batch>>>> {
@@ -83,13 +51,14 @@ impl Separation {
         options.workers = rayon::current_num_threads();
         (options.rank, options.world_size) = (rank, world_size);
         options.monitor = self.monitor.clone();
-        Ok(Loader::start(self.mixtures.clone(), sampler, steps, options)?.map(|loaded| {
+        let seed = self.model.config().trainer.train.seed;
+        let sampler = self.mixtures.songs.sampler(seed, global, micro)?;
+        let batcher = Arc::new(Batcher::new(self.mixtures.clone(), global, micro));
+        Ok(Loader::start(batcher, sampler, steps, options)?.map(|loaded| {
             let LoadedStep { micro_batches, fingerprint, .. } = loaded?;
-            let mut meter = Meter::start();
-            let samples = micro_batches.iter().flatten().map(|it| it.mixture.ncols()).sum();
-            let batches = micro_batches.into_iter().map(Batch::of).collect::<Result<_, _>>()?;
-            meter.lap("batching", "");
-            self.mixtures.costs().add(meter.costs);
+            let batches = Vec::from_iter(micro_batches.into_iter().flatten().flatten());
+            let all_samples: usize = batches.iter().map(|it| it.mixtures.elem_count()).sum();
+            let samples = all_samples / self.model.config().audio.channels;
             Ok(StepBatches::new(batches, fingerprint).with_audio_secs(self.secs_of(samples)))
         }))
     }
@@ -135,8 +104,9 @@ impl Task for Separation {
     }
 
     fn batches(&self, share: Share) -> TaskResult<Batches<'_, Batch>> {
-        let sampler = self.mixtures.sampler(self.model.config())?;
-        let steps = self.load(sampler, share.steps, (share.rank, share.world_size))?;
+        let batch = &self.model.config().batch;
+        let sizes = (batch.global, batch.micro_size());
+        let steps = self.load(sizes, share.steps, (share.rank, share.world_size))?;
         Ok(Box::new(steps.map(|step| Ok(step?))))
     }
 

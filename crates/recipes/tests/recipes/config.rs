@@ -315,3 +315,11 @@ fn inference_passes_over_what_only_training_would_refuse() {
     assert!(Config::for_training(&layers).is_err());
     assert_eq!(Config::for_inference(&layers).unwrap().into_config().audio.channels, 1);
 }
+
+#[test]
+fn a_layout_has_a_name_a_number_and_the_key_of_older_checkpoints() {
+    let layout = |assignment| msst_with(&[assignment]).unwrap().into_config().data.layout;
+    let aligned = ["data.layout=aligned", "data.layout=4", "data.mixing=aligned"];
+    assert_eq!(aligned.map(layout), [consort_data::Layout::Aligned; 3]);
+    assert_eq!(layout("data.mixing=random"), consort_data::Layout::Songs);
+}

@@ -154,6 +154,11 @@ fn count_devices(entries: &mut [Entry]) -> Result<()> {
 /// `None` for a key that only [`Counts`] reads.
 fn rename(entry: Entry) -> Option<Entry> {
     let Entry { key, value, origin } = entry;
+    // Checkpoints from before `data.layout` have this key, which named two of the layouts.
+    if key == "data.mixing" {
+        let value = if value == "random" { "songs".into() } else { value };
+        return Some(Entry { key: "data.layout".into(), value, origin });
+    }
     let Some((_, own)) = renamed().find(|(upstream, _)| *upstream == key) else {
         // HTDemucs configs name their architecture this way.
         let key = if key == "model" && value.is_string() { "model.type".to_owned() } else { key };

@@ -10,7 +10,7 @@ use super::{Finding, FindingKind};
 use crate::{
     Result,
     costs::{Costs, Meter},
-    separation::task::Separation,
+    separation::{dataset::MIXTURE, task::Separation},
 };
 
 const BATCH: usize = 4;
@@ -24,9 +24,9 @@ pub(super) fn measure(
     findings: &mut Vec<Finding>,
 ) -> Result<Costs> {
     let (mixtures, seed) = (&task.mixtures, task.model.config().trainer.train.seed);
-    let sampler = mixtures.songs.sampler(seed, BATCH, BATCH)?;
+    let steps = task.load((BATCH, BATCH), 1..=WARM_UP_STEPS + TIMED_STEPS, (0, 1))?;
     let mut warm_up = Costs::default();
-    for (step, loaded) in (1..).zip(task.load(sampler, 1..=WARM_UP_STEPS + TIMED_STEPS, (0, 1))?) {
+    for (step, loaded) in (1..).zip(steps) {
         if let Err(error) = loaded {
             let message = format!("training would stop after a while: {error}");
             findings.push(Finding { kind: FindingKind::BadFile, message });
@@ -46,7 +46,7 @@ pub(super) fn measure(
 
     let Ok(example) = mixtures.example(Key::new(seed, 1, 0)) else { return Ok(costs) };
     let on_stems = mixtures.augmenter.on_stems.iter().map(|(stem, it)| (stem.as_str(), it));
-    for (stem, effects) in on_stems.chain([("mixture", &mixtures.augmenter.on_mixture)]) {
+    for (stem, effects) in on_stems.chain([(MIXTURE, &mixtures.augmenter.on_mixture)]) {
         add_undrawn(effects, stem, &example.mixture, &mut costs);
     }
     Ok(costs)

@@ -26,6 +26,7 @@ use crate::{
 
 /// When the step's measurement is to be over, from the start.
 const STEP_DEADLINE: Duration = Duration::from_secs(38);
+const DEADLINE: Duration = Duration::from_secs(55);
 const LOADING_TIME: Duration = Duration::from_secs(6);
 const AUDIT_TIME: Duration = Duration::from_secs(8);
 
@@ -57,11 +58,15 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
         step::measure(&task, devices, started + STEP_DEADLINE)
     })?;
     let mut findings = Vec::new();
+    let time_for = |wanted: Duration| {
+        wanted.min(DEADLINE.saturating_sub(started.elapsed()) / 2).max(Duration::from_secs(1))
+    };
     let (costs, checked) = config.runtime.run(&Solo, || {
         tracing::info!("timing the loader");
-        let costs = loading::measure(&task, Instant::now() + LOADING_TIME, &mut findings)?;
+        let costs =
+            loading::measure(&task, Instant::now() + time_for(LOADING_TIME), &mut findings)?;
         tracing::info!("checking the audio");
-        Ok((costs, audit::examine(&task, AUDIT_TIME, &mut findings)?))
+        Ok((costs, audit::examine(&task, time_for(AUDIT_TIME), &mut findings)?))
     })?;
     if let Some((needed, free)) = step.memory_mib.zip(step.available_mib)
         && needed * config.dist.devices as f64 > free

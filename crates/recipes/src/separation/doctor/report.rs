@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::costs::Costs;
+use crate::{costs::Costs, separation::dataset::MIXTURE};
 
 /// The result of [`doctor`](super::doctor). It displays as a report for a person to read.
 #[derive(Clone, Debug, Serialize)]
@@ -122,7 +122,7 @@ impl LoaderReport {
         let total_secs = costs.cpu_secs_per_example();
         let stages = costs.stages.iter().map(|((stage, stem), time)| {
             let secs = time.cpu.as_secs_f64() / costs.examples.max(1) as f64;
-            let stem = Some(stem.clone()).filter(|stem| !stem.is_empty());
+            let stem = Some(stem.clone()).filter(|stem| !stem.is_empty() && stem != MIXTURE);
             StageCost { stage, stem, cpu_ms_per_example: 1e3 * secs, share: secs / total_secs }
         });
         let mut stages = Vec::from_iter(stages);

@@ -2,14 +2,16 @@
 
 use std::{cell::Cell, fs, time::Instant};
 
+use candle_core::{Device, Tensor};
 use consort_data::{Dataset, Key};
 use consort_ops::Parameters;
 use consort_train::{Batches, Loss, Pass, Share, StepBatches, Task, TaskResult, Trainer};
+use ndarray::Array2;
 
 use super::StepReport;
 use crate::{
     Error, Result,
-    separation::task::{Batch, Separation},
+    separation::{batch::Batch, dataset::Example, task::Separation},
 };
 
 const MAX_STEP_SECS: f64 = 30.0;
@@ -74,8 +76,7 @@ impl Trial {
 pub(super) fn measure(task: &Separation, devices: usize, deadline: Instant) -> Result<StepReport> {
     let config = task.model.config();
     let (global, micro) = (config.batch.global, config.batch.micro_size());
-    let example =
-        Batch::of(vec![task.mixtures.example(Key::new(config.trainer.train.seed, 1, 0))?])?;
+    let example = task.mixtures.example(Key::new(config.trainer.train.seed, 1, 0))?;
     let lengths = Vec::from_iter(config.model.chunk_sizes(config.audio.chunk_size));
     let examples = global.min(micro * global.div_ceil(micro).div_ceil(devices));
     let full = Size { samples: config.audio.chunk_size, micro, examples };
@@ -109,7 +110,7 @@ pub(super) fn measure(task: &Separation, devices: usize, deadline: Instant) -> R
     Ok(StepReport { seconds, memory_mib, available_mib, estimated })
 }
 
-fn run(task: &Separation, example: &Batch, size: Size) -> Result<Trial> {
+fn run(task: &Separation, example: &Example, size: Size) -> Result<Trial> {
     let probe = Probe { task, example, size, forward_mib: Cell::new(None) };
     // A replay writes nothing, and without a run to read it starts from the weights as they are.
     let no_run = std::env::temp_dir().join(format!("consort-no-run-{}", std::process::id()));
@@ -128,7 +129,7 @@ fn run(task: &Separation, example: &Batch, size: Size) -> Result<Trial> {
 /// The real model and loss, on copies of one example.
 struct Probe<'a> {
     task: &'a Separation,
-    example: &'a Batch,
+    example: &'a Example,
     size: Size,
     forward_mib: Cell<Option<f64>>,
 }
@@ -142,17 +143,18 @@ impl Task for Probe<'_> {
 
     fn batches(&self, share: Share) -> TaskResult<Batches<'_, Batch>> {
         let Size { samples, micro, examples } = self.size;
-        let resize = |tensor: &candle_core::Tensor, count: usize| {
-            let time = tensor.rank() - 1;
-            let whole =
-                tensor.pad_with_zeros(time, 0, samples.saturating_sub(tensor.dim(time)?))?;
-            candle_core::Tensor::cat(&vec![whole.narrow(time, 0, samples)?; count], 0)?.contiguous()
+        // Repeated if `augmentations.chunk_size_augm` has made it too short.
+        let resize = |audio: &Array2<f32>| {
+            let rows = audio.rows().into_iter();
+            let values = rows.flat_map(|row| row.to_vec().into_iter().cycle().take(samples));
+            Tensor::from_vec(values.collect(), (audio.nrows(), samples), &Device::Cpu)
         };
+        let targets = self.example.targets.iter().map(resize).collect::<Result<Vec<_>, _>>()?;
+        let (mixture, targets) = (resize(&self.example.mixture)?, Tensor::stack(&targets, 0)?);
         let mut batches = Vec::new();
         for done in (0..examples).step_by(micro) {
-            let count = micro.min(examples - done);
-            let mixtures = resize(&self.example.mixtures, count)?;
-            let targets = resize(&self.example.targets, count)?;
+            let copies = |tensor| Tensor::stack(&vec![tensor; micro.min(examples - done)], 0);
+            let (mixtures, targets) = (copies(&mixture)?, copies(&targets)?);
             batches.push(Batch { mixtures, targets, origins: Vec::new() });
         }
         Ok(Box::new(share.steps.map(move |step| Ok(StepBatches::new(batches.clone(), step)))))
