@@ -85,7 +85,10 @@ impl Costs {
             [others @ .., last] => format!(" on {} and {last}", others.join(", ")),
         };
         let cores = examples_per_sec * self.cpu_secs_per_example();
-        let cores = format!("{cores:.*}", usize::from(cores < 10.0) + usize::from(cores < 0.1));
+        let cores = match cores {
+            ..0.1 => "under 0.1".to_owned(),
+            _ => format!("{cores:.*}", usize::from(cores < 10.0)),
+        };
         let need = if devices == 1 { "device needs" } else { "devices need" };
         let usable = std::thread::available_parallelism().map_or(1, usize::from);
         let mut verdict = format!(

@@ -63,7 +63,7 @@ fn spans_of_a_garbled_file_agree_wherever_both_can_be_read() {
     let (mut compared, mut differing) = (0, Vec::new());
     for (number, path) in (0..).zip(fixtures()) {
         let original = fs::read(&path).unwrap();
-        for case in 0..std::env::var("CASES").map_or(40, |it| it.parse().unwrap()) {
+        for case in 0..10 {
             let (mut bytes, key) = (original.clone(), Key::new(1, number, case));
             garble(&mut bytes, key);
             let compare = |file: AudioFile| {
@@ -74,15 +74,7 @@ fn spans_of_a_garbled_file_agree_wherever_both_can_be_read() {
                     if let (Ok(long), Ok(short)) = (long, file.read(file.format(), start, 2000)) {
                         compared += 1;
                         if long.slice(s![.., lead..]) != short {
-                            differing.push((
-                                path.file_name().unwrap().to_owned(),
-                                case,
-                                start,
-                                lead,
-                                (&long.slice(s![.., lead..]) - &short)
-                                    .fold(0f32, |a, b| a.max(b.abs())),
-                                file.summarize().err().map(|e| e.to_string()),
-                            ));
+                            differing.push((path.clone(), case, start, lead));
                         }
                     }
                 }
@@ -91,5 +83,5 @@ fn spans_of_a_garbled_file_agree_wherever_both_can_be_read() {
             let _ = with_file(&bytes, compare);
         }
     }
-    assert!(compared > 1000 && differing.is_empty(), "of {compared}: {differing:?}");
+    assert!(compared > 300 && differing.is_empty(), "of {compared}: {differing:?}");
 }

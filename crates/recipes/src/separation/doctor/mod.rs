@@ -85,7 +85,7 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
     let loading_share = busy_threads / (busy_threads + (threads * devices) as f64);
     let is_bottleneck = loading_share > MAX_WAITING;
     let verdict = format!(
-        "{} {:.0}% of the run's time: {}",
+        "{} {:.1}% of the run's time: {}",
         if is_bottleneck {
             "loading holds training up, and would take"
         } else {
