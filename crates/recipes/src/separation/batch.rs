@@ -28,9 +28,11 @@ pub(super) struct Batcher {
     mixtures: Arc<Mixtures>,
     global: usize,
     micro: usize,
-    /// By step and first place.
-    unfinished: Mutex<HashMap<(u64, usize), Arc<Mutex<Draft>>>>,
+    unfinished: Mutex<Drafts>,
 }
+
+/// By step and first place.
+type Drafts = HashMap<(u64, usize), Arc<Mutex<Draft>>>;
 
 #[derive(Default)]
 struct Draft {
