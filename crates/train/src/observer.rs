@@ -73,7 +73,7 @@ pub struct StepRecord {
     pub grad_norm: f64,
     /// How long it took, `data_wait` included.
     pub seconds: f64,
-    /// The seconds spent waiting for its batches.
+    /// The seconds spent waiting for its batches, on the rank that waited longest.
     pub data_wait: f64,
     /// The global batch's fingerprint, in hexadecimal.
     pub batch: String,

@@ -247,9 +247,10 @@ impl<'a, T: Task> Run<'a, T> {
         self.collective.announce(step, "waiting for data");
         let ended_early = || Err(format!("the task's batches ended before step {step}").into());
         let loaded = batches.next().unwrap_or_else(ended_early);
-        record.data_wait = self.stopwatch.lap(Phase::Data);
+        let wait = self.stopwatch.lap(Phase::Data);
 
-        let describe = |own: &StepBatches<_>| (own.fingerprint, own.audio_secs.map(Float::new));
+        let describe =
+            |own: &StepBatches<_>| (own.fingerprint, own.audio_secs.map(Float::new), wait);
         let ranks = gather(self.collective, &loaded.as_ref().ok().map(describe))?;
         let Some(ranks) = ranks.into_iter().collect::<Option<Vec<_>>>() else {
             return self.fail_with_task(loaded.err());
@@ -258,7 +259,9 @@ impl<'a, T: Task> Run<'a, T> {
             let difference = format!("rank {rank} drew another global batch than rank 0");
             return Err(Error::Disagreement { step, difference });
         }
-        self.stopwatch.lap(Phase::Communication);
+        // The longest, as far as it has held this rank up.
+        let longest = ranks.iter().map(|own| own.2).fold(wait, f64::max);
+        record.data_wait = longest.min(wait + self.stopwatch.lap(Phase::Communication));
         record.batch = format!("{:016x}", ranks[0].0);
         record.audio_secs = ranks.iter().map(|own| own.1.map(Float::get)).sum();
         Ok(loaded.map_err(Error::Task)?.micro_batches)
