@@ -82,6 +82,16 @@ fn a_nan_is_named_and_replaced_alike_on_any_number_of_devices() {
 }
 
 #[test]
+fn a_bad_room_response_is_named_and_passed_over() {
+    let project = Project::new();
+    project.write_tone("rooms/good.wav", 0.3, 8000, 1);
+    project.write_floats("rooms/bad.wav", |_| f32::NAN);
+    let rooms = "--set augmentations.all.room_response=0.5 --set augmentations.all.room_response_path=rooms";
+    let stderr = project.succeed(&format!("{TRAIN} {rooms}")).stderr;
+    assert_eq!(stderr.matches("rooms/bad.wav").count(), 1, "{stderr}");
+}
+
+#[test]
 fn past_the_limit_of_bad_files_the_run_saves_and_stops() {
     let project = Project::new();
     let line = format!("{TRAIN} --set data.max_bad_files=1 --set checkpoint.every=1000");

@@ -207,7 +207,22 @@ impl Dataset for Mixtures {
     type Error = Error;
 
     fn example(&self, key: Key) -> Result<Example> {
-        self.make(key, &self.augmenter)
+        const TRIES: usize = 100;
+        let mut made = self.make(key, &self.augmenter);
+        // A bad room response or noise is passed over as a bad stem is.
+        for attempt in 0..TRIES {
+            let Err(Error::Augment(consort_augment::Error::Recording { recording, cause, .. })) =
+                &made
+            else {
+                break;
+            };
+            let problem =
+                cause.to_string().trim_start_matches(&format!("{recording}: ")).to_owned();
+            let fault = consort_data::Error::File { path: recording.into(), problem };
+            self.songs.bad_files().tolerate::<()>(Err(fault))?;
+            made = self.make(key.stage("again").index(attempt), &self.augmenter);
+        }
+        made
     }
 }
 
