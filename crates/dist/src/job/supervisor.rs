@@ -26,14 +26,21 @@ use super::{
     sum::{Carrier, SharedMemory},
     wire::PULSE,
 };
-use crate::{Backend, Collective, Error, Failure, Result, Settings, StopSignals};
+use crate::{
+    Backend, Collective, Error, Failure, Result, Settings, StopSignals, collective::usable_cores,
+};
+
+const THREADS: &str = "RAYON_NUM_THREADS";
 
 pub(super) fn run(settings: &Settings) -> Result<()> {
     let signals = StopSignals::catch();
+    let threads = (usable_cores() / settings.devices).max(1);
     let start_all = || {
         let memory = SharedMemory::create("consort", settings.devices)?;
         rustix::io::fcntl_setfd(&memory, rustix::io::FdFlags::empty())?;
-        (0..settings.devices).map(|rank| Process::start(rank, &memory)).collect::<io::Result<_>>()
+        (0..settings.devices)
+            .map(|rank| Process::start(rank, threads, &memory))
+            .collect::<io::Result<_>>()
     };
     let (mut ranks, sockets): (Vec<_>, Vec<_>) = start_all().map_err(Error::Launch)?;
 
@@ -93,11 +100,13 @@ fn inherit(variable: &str) -> io::Result<(usize, Socket, File)> {
 struct Process(Child);
 
 impl Process {
-    fn start(rank: usize, memory: &File) -> io::Result<(Self, Socket)> {
+    fn start(rank: usize, threads: usize, memory: &File) -> io::Result<(Self, Socket)> {
         let (ours, theirs) = UnixStream::pair()?;
         let child = Command::new(env::current_exe()?)
             .args(env::args_os().skip(1))
             .env(RANK_VARIABLE, format!("{rank} {}", memory.as_raw_fd()))
+            // Candle sizes its own pools by this alone.
+            .env(THREADS, env::var_os(THREADS).unwrap_or_else(|| threads.to_string().into()))
             .stdin(OwnedFd::from(theirs))
             .spawn()?;
         Ok((Self(child), ours.into()))

@@ -70,6 +70,17 @@ fn two_ranks_through_shared_memory() {
 }
 
 #[test]
+fn each_rank_gets_its_share_of_the_cores_in_candle_too() {
+    let ending = run(on_ranks(2), |world| {
+        let share = (std::thread::available_parallelism()?.get() / 2).max(1);
+        assert_eq!([world.threads(), rayon::current_num_threads()], [share; 2]);
+        assert_eq!(candle_core::utils::get_num_threads(), share);
+        Ok(())
+    });
+    ending.is_success();
+}
+
+#[test]
 fn five_ranks_through_shared_memory() {
     run(on_ranks(5), suite).is_success();
 }

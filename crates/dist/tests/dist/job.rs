@@ -73,7 +73,7 @@ impl Test {
         let mut command = Command::new(words.next().unwrap());
         command.args(words).args([thread::current().name().unwrap(), "--exact"]);
         command.args(["--include-ignored", "--nocapture"]);
-        command.env(FOLDER_VARIABLE, self.0.path());
+        command.env(FOLDER_VARIABLE, self.0.path()).env_remove("RAYON_NUM_THREADS");
         let [stdout, stderr] =
             ["stdout", "stderr"].map(|name| append_to(&self.0.path().join(name)));
         command.stdout(stdout).stderr(stderr);
