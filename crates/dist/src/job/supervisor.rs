@@ -50,7 +50,10 @@ pub(super) fn run(settings: &Settings) -> Result<()> {
         fatal_signal = fatal_signal.or(status.and_then(|status| status.signal()));
         status.map_or("it closed its socket".to_owned(), |status| status.to_string())
     };
-    let outcome = Hub::new(sockets)?.run(settings, ending, || signals.received());
+    let hub = Hub::new(sockets)?;
+    let outcome = hub.run(settings, ending, || signals.received());
+    // Before their links close, or they would report the supervisor's death.
+    drop(ranks);
     outcome.map_err(|failure| match signals.received() {
         // The job was not listening for it.
         Some(signal) if fatal_signal == Some(signal.0) => Error::Job(Failure {
