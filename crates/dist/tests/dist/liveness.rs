@@ -1,6 +1,12 @@
 //! Each way in which a job could hang ends it instead, naming the rank.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{
+    os::unix::process::parent_id,
+    process::{Command, Stdio},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use candle_core::{DType, Device, Tensor};
 use consort_dist::{Collective, Failure, Settings, StopSignals, relay_message};
@@ -82,13 +88,12 @@ fn a_frozen_supervisor() {
     let mut settings = on_ranks(2);
     settings.timeout = 2.0;
     let ending = run(settings, |world| {
-        let supervisor = getppid().unwrap();
-        kill_process(supervisor, Signal::STOP)?;
-        let outcome = std::iter::repeat_with(|| world.barrier()).find(Result::is_err);
-        // Once the other has given up too, which it need not have been first to do.
-        thread::sleep(Duration::from_millis(500));
-        kill_process(supervisor, Signal::CONT)?;
-        tracing::warn!("{}", outcome.unwrap().unwrap_err());
+        if world.rank() == 0 {
+            // It thaws once this rank has ended itself, and so closed the pipe.
+            let script = format!("kill -STOP {0}; cat; kill -CONT {0}", parent_id());
+            let mut shell = Command::new("sh");
+            std::mem::forget(shell.args(["-c", &script]).stdin(Stdio::piped()).spawn()?);
+        }
         for_ever()
     });
     assert!(ending.stderr.contains("the supervisor is frozen"), "{}", ending.stderr);
