@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use crate::error::require_positive;
-use crate::{Error, Key, Monitor, Result, Sampler};
+use crate::{Error, Key, Monitor, Result, Sampler, lock};
 
 /// Turns keys into examples.
 pub trait Dataset: Send + Sync {
@@ -177,12 +177,8 @@ impl<T> Queue<T> {
         Self { items: Mutex::new(Some(VecDeque::new())), changed: Condvar::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<VecDeque<T>>> {
-        crate::lock(&self.items)
-    }
-
     fn push(&self, item: T) {
-        if let Some(items) = self.lock().as_mut() {
+        if let Some(items) = lock(&self.items).as_mut() {
             items.push_back(item);
         }
         self.changed.notify_one();
@@ -192,12 +188,12 @@ impl<T> Queue<T> {
     fn pop(&self) -> Option<T> {
         let is_idle =
             |items: &mut Option<VecDeque<T>>| items.as_ref().is_some_and(|i| i.is_empty());
-        let items = self.changed.wait_while(self.lock(), is_idle);
+        let items = self.changed.wait_while(lock(&self.items), is_idle);
         items.unwrap_or_else(PoisonError::into_inner).as_mut()?.pop_front()
     }
 
     fn close(&self) {
-        *self.lock() = None;
+        *lock(&self.items) = None;
         self.changed.notify_all();
     }
 }

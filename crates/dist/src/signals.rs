@@ -4,7 +4,7 @@ use std::{
     ffi::c_int,
     fmt, io,
     sync::{
-        Arc, LazyLock, Mutex, PoisonError,
+        Arc, LazyLock, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
 };
@@ -59,6 +59,10 @@ static STATE: LazyLock<State> = LazyLock::new(|| {
 });
 
 impl State {
+    fn holders(&self) -> MutexGuard<'_, usize> {
+        self.holders.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Handlers cannot be taken back, so they do what the system would while nobody listens.
     fn install_handlers(&self) -> io::Result<()> {
         let status = StopSignal(consts::SIGINT).exit_status().into();
@@ -74,7 +78,7 @@ impl State {
 impl StopSignals {
     /// Begins to catch them.
     pub fn catch() -> Self {
-        let mut holders = STATE.holders.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut holders = STATE.holders();
         if STATE.is_unheld.load(SeqCst) {
             STATE.received.store(0, SeqCst);
             STATE.was_interrupted.store(false, SeqCst);
@@ -107,7 +111,7 @@ impl StopSignals {
     /// rank as well as its supervisor, and must not count twice.
     #[cfg(unix)]
     pub(crate) fn pass_on(signal: StopSignal) {
-        let holders = STATE.holders.lock().unwrap_or_else(PoisonError::into_inner);
+        let holders = STATE.holders();
         let is_news = STATE.received.compare_exchange(0, signal.0 as usize, SeqCst, SeqCst).is_ok();
         if is_news && *holders == 0 {
             let _ = signal_hook::low_level::emulate_default_handler(signal.0);
@@ -117,7 +121,7 @@ impl StopSignals {
 
 impl Drop for StopSignals {
     fn drop(&mut self) {
-        let mut holders = STATE.holders.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut holders = STATE.holders();
         *holders -= 1;
         STATE.is_unheld.store(*holders == 0, SeqCst);
     }

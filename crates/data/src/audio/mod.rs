@@ -11,7 +11,7 @@ mod fields;
 mod file;
 mod filler;
 mod format;
-mod resample;
+pub(crate) mod resample;
 mod source;
 mod summary;
 mod timeline;

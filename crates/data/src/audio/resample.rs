@@ -30,7 +30,7 @@ pub fn resample(audio: ArrayView2<f32>, from_rate: u32, to_rate: u32) -> Result<
 }
 
 /// The length that `frames` have after resampling.
-pub(super) fn frames_at(frames: u64, from_rate: u32, to_rate: u32) -> u64 {
+pub(crate) fn frames_at(frames: u64, from_rate: u32, to_rate: u32) -> u64 {
     let frames = (u128::from(frames) * u128::from(to_rate)).div_ceil(u128::from(from_rate));
     u64::try_from(frames).unwrap_or(u64::MAX)
 }

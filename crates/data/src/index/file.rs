@@ -71,8 +71,7 @@ impl IndexedFile {
 
     /// The length after resampling to `sample_rate`.
     pub fn frames_at(&self, sample_rate: u32) -> u64 {
-        let scaled = u128::from(self.frames()) * u128::from(sample_rate);
-        scaled.div_ceil(self.header.sample_rate.into()).try_into().unwrap_or(u64::MAX)
+        crate::audio::resample::frames_at(self.frames(), self.header.sample_rate, sample_rate)
     }
 
     /// The length in seconds.

@@ -68,8 +68,8 @@ impl<T: Task> Run<'_, T> {
             listeners.for_each(|trainee| trainee.schedule.observe(merit));
         }
 
-        let worst = self.worst(&record, &criterion);
-        if let Some(files) = &mut self.files {
+        let worst = self.files.is_some().then(|| self.worst(&record, &criterion));
+        if let Some((files, worst)) = self.files.as_mut().zip(worst) {
             files.log(&Line { record: &record, criterion: metric, is_best, worst })?;
             match self.task.clips() {
                 Ok(clips) => files.clips(step, clips),
