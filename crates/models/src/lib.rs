@@ -25,5 +25,5 @@ mod weights;
 pub use error::{Error, Result};
 pub use loss::WaveformLoss;
 pub use mdx23c::{Mdx23c, Mdx23cConfig};
-pub use separator::{Separator, SeparatorShape};
+pub use separator::{Blend, Separator, SeparatorShape};
 pub use weights::{read_weights, write_weights};

@@ -2,6 +2,7 @@
 
 use candle_core::{Result, Tensor};
 use consort_ops::{Parameters, Tape, Traced};
+use serde::{Deserialize, Serialize};
 
 /// What a separator takes and gives, whatever its architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +13,17 @@ pub struct SeparatorShape {
     pub stems: usize,
     /// The length of its input.
     pub chunk_samples: usize,
+}
+
+/// How the overlapping chunks of a song are joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Blend {
+    /// Chunks fade into each other, and the song is mirrored at its ends.
+    Fade,
+    /// Chunks count alike, and silence follows the song, as for the Demucs family.
+    Average,
 }
 
 /// A network that splits a mixture into stems.
@@ -25,5 +37,10 @@ pub trait Separator: Send + Sync {
     /// [`Separator::forward`] for inference, on plain tensors.
     fn separate(&self, mixture: &Tensor) -> Result<Tensor> {
         Ok(self.forward(&Tape::inference().trace(mixture)?)?.detach())
+    }
+
+    /// How its chunks are joined, unless a config says otherwise.
+    fn blend(&self) -> Blend {
+        Blend::Fade
     }
 }

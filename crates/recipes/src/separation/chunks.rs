@@ -1,5 +1,6 @@
 //! Separating a song of any length in overlapping chunks, blended as MSST blends them.
 
+use consort_models::Blend;
 use ndarray::{Array1, Array2, Array3, Array4, ArrayView2, Axis, s};
 
 use crate::Result;
@@ -11,6 +12,7 @@ pub(super) struct Chunking {
     /// How many chunks cover each sample.
     pub(super) overlap: usize,
     pub(super) batch_size: usize,
+    pub(super) blend: Blend,
 }
 
 impl Chunking {
@@ -25,7 +27,8 @@ impl Chunking {
         let (channels, song_len) = song.dim();
         let step = self.samples / self.overlap;
         // Mirrored ends give the first and last samples as many chunks as the others.
-        let border = Some(self.samples - step).filter(|border| song_len > 2 * border).unwrap_or(0);
+        let fades = self.blend == Blend::Fade;
+        let border = Some(self.samples - step).filter(|it| fades && song_len > 2 * it).unwrap_or(0);
         let padded = mirror(song, border, border);
         let len = padded.ncols();
 
@@ -37,7 +40,7 @@ impl Chunking {
             let mut batch = Array3::zeros((starts.len(), channels, self.samples));
             for (mut chunk, &start) in batch.outer_iter_mut().zip(starts) {
                 let part = padded.slice(s![.., span(start)]);
-                match part.ncols() > self.samples / 2 {
+                match fades && part.ncols() > self.samples / 2 {
                     true => chunk.assign(&mirror(part, 0, self.samples - part.ncols())),
                     false => chunk.slice_mut(s![.., ..part.ncols()]).assign(&part),
                 }
@@ -58,7 +61,7 @@ impl Chunking {
     fn window(self, fades_in: bool, fades_out: bool) -> Array1<f32> {
         let mut window = Array1::ones(self.samples);
         let fade = self.samples / 10;
-        if self.overlap > 1 && fade > 1 {
+        if self.blend == Blend::Fade && self.overlap > 1 && fade > 1 {
             for (index, level) in Array1::linspace(0.0, 1.0, fade).into_iter().enumerate() {
                 window[index] = if fades_in { level } else { 1.0 };
                 window[self.samples - 1 - index] = if fades_out { level } else { 1.0 };
@@ -94,7 +97,7 @@ mod tests {
         {
             let song =
                 Array2::from_shape_fn((2, len), |(channel, time)| (1 + channel + time % 7) as f32);
-            let chunking = Chunking { samples: 50, overlap, batch_size };
+            let chunking = Chunking { samples: 50, overlap, batch_size, blend: Blend::Fade };
             let stems =
                 chunking.apply(song.view(), 1, |batch| Ok(batch.insert_axis(Axis(1)))).unwrap();
             assert_eq!(stems.dim(), (1, 2, len));

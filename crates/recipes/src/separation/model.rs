@@ -60,6 +60,7 @@ impl Model {
             samples: inference.chunk_size.unwrap_or(audio.chunk_size),
             overlap: inference.num_overlap,
             batch_size: inference.batch_size,
+            blend: inference.blend.unwrap_or_else(|| self.network.blend()),
         };
         chunking.apply(song, self.config.targets().len(), |batch| {
             let stems = self.network.separate(&to_tensor(batch)?)?;

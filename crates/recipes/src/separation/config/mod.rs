@@ -3,6 +3,7 @@
 mod augmentations;
 mod check;
 mod data;
+mod inference;
 mod msst;
 mod msst_optimizer;
 mod reverb;
@@ -15,10 +16,10 @@ pub(super) use self::augmentations::ALL_STEMS;
 pub use self::{
     augmentations::Augmentations,
     data::{CacheConfig, DataConfig},
+    inference::InferenceConfig,
     reverb::{ReverbConfig, ReverbMethods},
     sections::{
-        AudioConfig, BatchConfig, InferenceConfig, InitConfig, LossConfig, LossName, ModelConfig,
-        StemsConfig,
+        AudioConfig, BatchConfig, InitConfig, LossConfig, LossName, ModelConfig, StemsConfig,
     },
 };
 use crate::{
@@ -140,6 +141,7 @@ impl Schema for Purpose {
         config.init.skip = vec![String::new()];
         set_every_update_key(&mut config.trainer);
         config.inference.chunk_size = Some(0);
+        config.inference.blend = Some(consort_models::Blend::Fade);
         config.runtime = Runtime { threads: Some(0), kernels: Some(String::new()) };
         config
     }

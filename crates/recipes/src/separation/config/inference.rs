@@ -1,0 +1,25 @@
+//! The `inference` section: how whole songs are separated.
+
+use consort_models::Blend;
+use serde::{Deserialize, Serialize};
+
+/// The `inference` section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct InferenceConfig {
+    /// The chunks of one forward pass. It does not change the result.
+    pub batch_size: usize,
+    /// How many chunks cover each sample.
+    pub num_overlap: usize,
+    /// The samples in each chunk; unset, as in training.
+    pub chunk_size: Option<usize>,
+    /// How chunks are joined; unset, in the model's own way.
+    pub blend: Option<Blend>,
+}
+
+impl Default for InferenceConfig {
+    fn default() -> Self {
+        Self { batch_size: 1, num_overlap: 2, chunk_size: None, blend: None }
+    }
+}
