@@ -65,8 +65,10 @@ impl Projection {
         let weight = input.tape().trace(&self.weight)?;
         match self.kind {
             ProjectionKind::Linear => linear(input, &weight),
-            ProjectionKind::Conv(options) => conv2d(input, &weight, options),
-            ProjectionKind::ConvTranspose(options) => conv_transpose2d(input, &weight, options),
+            ProjectionKind::Conv(options) => conv2d(input, &weight, None, options),
+            ProjectionKind::ConvTranspose(options) => {
+                conv_transpose2d(input, &weight, None, options)
+            }
         }
     }
 }
@@ -129,7 +131,7 @@ impl NormActivation {
                 group_norm(input, *groups, &tape.trace(weight)?, &tape.trace(bias)?, options)
             }
             Norm::Batch { affine: [weight, bias], running, batches } => {
-                if tape.is_recording() {
+                if tape.is_recording() && !tape.is_repeat() {
                     batches.set(&(batches.as_detached_tensor() + 1.0)?)?;
                 }
                 batch_norm(input, running, &tape.trace(weight)?, &tape.trace(bias)?, options)

@@ -45,11 +45,11 @@ fn ops(group: &mut BenchmarkGroup<WallTime>) {
     let gelu = NormOptions::default().activation(Activation::Gelu);
     let stft = Stft::new(2048, 512, 1024).unwrap();
 
-    bench(group, "conv2d_3x3", &[IMAGE, &[64, 64, 3, 3]], |x| conv2d(&x[0], &x[1], same));
-    bench(group, "conv2d_1x1", &[IMAGE, &[64, 64, 1, 1]], |x| conv2d(&x[0], &x[1], plain));
-    bench(group, "conv2d_2x2", &[IMAGE, &[128, 64, 2, 2]], |x| conv2d(&x[0], &x[1], halving));
+    bench(group, "conv2d_3x3", &[IMAGE, &[64, 64, 3, 3]], |x| conv2d(&x[0], &x[1], None, same));
+    bench(group, "conv2d_1x1", &[IMAGE, &[64, 64, 1, 1]], |x| conv2d(&x[0], &x[1], None, plain));
+    bench(group, "conv2d_2x2", &[IMAGE, &[128, 64, 2, 2]], |x| conv2d(&x[0], &x[1], None, halving));
     bench(group, "conv_transpose2d", &[IMAGE, &[64, 32, 2, 2]], |x| {
-        conv_transpose2d(&x[0], &x[1], halving)
+        conv_transpose2d(&x[0], &x[1], None, halving)
     });
     bench(group, "linear", &[IMAGE, &[128, 256]], |x| linear(&x[0], &x[1]));
     bench(group, "gelu", &[IMAGE], |x| activate(&x[0], Activation::Gelu));

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path};
+use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
 
 /// An element-wise non-linearity. All of them keep a NaN, so that none can hide one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -20,10 +20,18 @@ pub enum Activation {
         /// How far below zero the function levels off.
         alpha: f32,
     },
+    /// The hyperbolic tangent.
+    Tanh,
+    /// `x` times its logistic function, also called Swish.
+    Silu,
 }
 
 /// Applies an activation to every element.
 pub fn activate(input: &Traced, activation: Activation) -> Result<Traced> {
+    if activation == Activation::Identity {
+        return Ok(input.clone());
+    }
+    let _timer = profile::time("activation", input.dims());
     let Some(isa) = fast_path(&[&input.value]) else {
         return input.map(|input| plain(input, activation));
     };
@@ -32,6 +40,26 @@ pub fn activate(input: &Traced, activation: Activation) -> Result<Traced> {
     input.tape().record(&[input], output, move |gradient, _| {
         Ok(vec![Some(cpu::activation::backward(isa, activation, &kept, gradient)?)])
     })
+}
+
+/// The gated linear unit: the first half of `dim`, times the logistic function of the second.
+pub fn glu(input: &Traced, dim: usize) -> Result<Traced> {
+    if !input.value.dim(dim)?.is_multiple_of(2) {
+        refuse!("glu cannot halve dimension {dim} of {:?}", input.dims());
+    }
+    let _timer = profile::time("glu", input.dims());
+    let Some(isa) = fast_path(&[&input.value]) else {
+        return input.map(|input| plain_glu(input, dim));
+    };
+    let kept = input.detach();
+    input.tape().record(&[input], cpu::activation::glu(isa, &kept, dim)?, move |gradient, _| {
+        Ok(vec![Some(cpu::activation::glu_backward(isa, &kept, dim, gradient)?)])
+    })
+}
+
+pub(crate) fn plain_glu(input: &Tensor, dim: usize) -> Result<Tensor> {
+    let half = input.dim(dim)? / 2;
+    input.narrow(dim, 0, half)? * plain_sigmoid(&input.narrow(dim, half, half)?)?
 }
 
 pub(crate) fn plain(input: &Tensor, activation: Activation) -> Result<Tensor> {
@@ -46,5 +74,11 @@ pub(crate) fn plain(input: &Tensor, activation: Activation) -> Result<Tensor> {
             let below = (input - &above)?.exp()?.affine(alpha.into(), (-alpha).into())?;
             above + below
         }
+        Activation::Tanh => input.tanh(),
+        Activation::Silu => input * plain_sigmoid(input)?,
     }
+}
+
+pub(crate) fn plain_sigmoid(input: &Tensor) -> Result<Tensor> {
+    (input * 0.5)?.tanh()?.affine(0.5, 0.5)
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path};
+use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
 
 impl Traced {
     /// The sum of two values of one shape.
@@ -13,6 +13,7 @@ impl Traced {
 
     /// The element-wise product of two values of one shape.
     pub fn mul(&self, other: &Self) -> Result<Self> {
+        let _timer = profile::time("mul", self.dims());
         let (left, right) = (self.detach(), other.detach());
         self.tape().record(&[self, other], mul(&left, &right)?, move |gradient, wanted| {
             Ok(vec![
@@ -21,9 +22,43 @@ impl Traced {
             ])
         })
     }
+
+    /// This value times a number.
+    pub fn times(&self, factor: f64) -> Result<Self> {
+        let _timer = profile::time("mul", self.dims());
+        self.tape().record(&[self], scaled(&self.value, factor)?, move |gradient, _| {
+            Ok(vec![Some(scaled(gradient, factor)?)])
+        })
+    }
+
+    /// The product of two complex values `[.., 2, rows, columns]`: real parts, then imaginary.
+    pub fn complex_mul(&self, other: &Self) -> Result<Self> {
+        if self.dims() != other.dims() || !matches!(self.dims(), [.., 2, _, _]) {
+            let (left, right) = (self.dims(), other.dims());
+            refuse!("complex_mul needs one shape [.., 2, _, _], not {left:?} and {right:?}");
+        }
+        let _timer = profile::time("complex_mul", self.dims());
+        let (left, right) = (self.detach(), other.detach());
+        let Some(isa) = fast_path(&[&left, &right]) else {
+            let parts = left.rank() - 3;
+            return self.tape().candle([self, other], |[left, right]| {
+                let (a, b) = (left.chunk(2, parts)?, right.chunk(2, parts)?);
+                let real = ((&a[0] * &b[0])? - (&a[1] * &b[1])?)?;
+                Tensor::cat(&[real, ((&a[0] * &b[1])? + (&a[1] * &b[0])?)?], parts)
+            });
+        };
+        let product = cpu::elementwise::complex_product(isa, &left, &right, 1.0)?;
+        let others =
+            [(right, self), (left, other)].map(|(it, of)| of.needs_gradient().then_some(it));
+        self.tape().record(&[self, other], product, move |gradient, _| {
+            let by = |other| cpu::elementwise::complex_product(isa, gradient, &other, -1.0);
+            others.into_iter().map(|other| other.map(by).transpose()).collect()
+        })
+    }
 }
 
 pub(crate) fn add(left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    let _timer = profile::time("add", left.dims());
     match fast_path(&[left, right]).filter(|_| left.dims() == right.dims()) {
         Some(isa) => cpu::elementwise::zip(isa, left, right, |a, b| a + b),
         None => left.add(right),

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor, Var};
 
-use crate::{Tape, Traced};
+use crate::{Tape, Traced, profile};
 
 impl Tape {
     /// Runs ordinary Candle code as one op, differentiated by Candle's own backward pass.
@@ -15,6 +15,7 @@ impl Tape {
         inputs: [&Traced; N],
         function: impl FnOnce([&Tensor; N]) -> Result<Tensor>,
     ) -> Result<Traced> {
+        let _timer = profile::time("candle", inputs.first().map_or(&[], |input| input.dims()));
         let mut arguments = Vec::with_capacity(N);
         for input in inputs {
             arguments.push(match input.needs_gradient() {
@@ -28,7 +29,7 @@ impl Tape {
         if self.is_recording() {
             for node in output.sorted_nodes() {
                 if node.is_variable() && arguments.iter().all(|known| known.id() != node.id()) {
-                    captured.push(self.trace(node)?);
+                    captured.push(self.leaf(node));
                     arguments.push(node.clone());
                 }
             }

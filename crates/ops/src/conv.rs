@@ -3,22 +3,24 @@
 use candle_core::{Result, Tensor};
 
 use crate::{
-    Traced,
-    cpu::{self, conv::Geometry},
+    ScaleShift, Traced,
+    cpu::{self, broadcast::Span, conv::Geometry},
     kernels::fast_path,
-    refuse,
+    profile, refuse, scale_shift,
 };
 
 /// How a kernel moves over its input, as `[along the height, along the width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConvOptions {
     stride: [usize; 2],
-    padding: [usize; 2],
+    dilation: [usize; 2],
+    /// Before the input, and after it.
+    padding: [[usize; 2]; 2],
 }
 
 impl Default for ConvOptions {
     fn default() -> Self {
-        Self { stride: [1, 1], padding: [0, 0] }
+        Self { stride: [1, 1], dilation: [1, 1], padding: [[0, 0]; 2] }
     }
 }
 
@@ -28,89 +30,148 @@ impl ConvOptions {
         Self { stride, ..self }
     }
 
-    /// The zeros added on each side; none by default.
+    /// The distance between the kernel's taps; 1 by default.
+    pub fn dilation(self, dilation: [usize; 2]) -> Self {
+        Self { dilation, ..self }
+    }
+
+    /// The zeros added on each side; none by default. A transposed convolution cuts as many off.
     pub fn padding(self, padding: [usize; 2]) -> Self {
-        Self { padding, ..self }
+        self.uneven_padding(padding, padding)
+    }
+
+    /// As [`ConvOptions::padding`], with other counts before the input than after it.
+    pub fn uneven_padding(self, before: [usize; 2], after: [usize; 2]) -> Self {
+        Self { padding: [before, after], ..self }
+    }
+
+    /// The pixels that a kernel spans along an axis, and the padding on both its sides.
+    fn extents(self, kernel: [usize; 2], axis: usize) -> Option<(usize, usize)> {
+        let span = kernel[axis].checked_sub(1)? * self.dilation[axis] + 1;
+        let padding = self.padding[0][axis] + self.padding[1][axis];
+        (self.stride[axis].min(self.dilation[axis]) > 0).then_some((span, padding))
     }
 }
 
-/// Convolves `input` `[batch, in, height, width]` with `weight` `[out, in, rows, columns]`.
-pub fn conv2d(input: &Traced, weight: &Traced, options: ConvOptions) -> Result<Traced> {
-    let ConvOptions { stride, padding } = options;
-    let (batch, in_channels, height, width) = input.value.dims4()?;
-    let (out_channels, expected_channels, rows, columns) = weight.value.dims4()?;
-    let (size, kernel) = ([height, width], [rows, columns]);
-    let positions = |axis: usize| {
-        let room = (size[axis] + 2 * padding[axis]).checked_sub(kernel[axis])?;
-        Some(room.checked_div(stride[axis])? + 1)
-    };
-    let (Some(out_height), Some(out_width), true) =
-        (positions(0), positions(1), in_channels == expected_channels)
-    else {
-        return misfit("conv2d", input, weight, options);
-    };
-    let (in_size, out_size) = (size, [out_height, out_width]);
-    let geometry =
-        Geometry { batch, in_channels, out_channels, in_size, out_size, kernel, stride, padding };
-
-    let Some(isa) = fast_path(&[&input.value, &weight.value]) else {
-        return input.tape().candle([input, weight], |[x, w]| plain(&geometry, x, w));
-    };
-    let (x, w) = (input.detach(), weight.detach());
-    let output = cpu::conv::forward(isa, &geometry, &x, &w)?;
-    input.tape().record(&[input, weight], output, move |gradient, wanted| {
-        let of_input = || cpu::conv::adjoint(isa, &geometry, gradient, &w);
-        let of_weight = || cpu::conv::weight_gradient(isa, &geometry, &x, gradient);
-        Ok(vec![wanted[0].then(of_input).transpose()?, wanted[1].then(of_weight).transpose()?])
-    })
+/// Convolves `input` `[batch, in, height, width]` with `weight` `[out, in, rows, columns]`, and
+/// adds `bias` `[out]`.
+pub fn conv2d(
+    input: &Traced,
+    weight: &Traced,
+    bias: Option<&Traced>,
+    options: ConvOptions,
+) -> Result<Traced> {
+    convolve(input, weight, bias, options, false)
 }
 
 /// The adjoint of [`conv2d`]: spreads `input` `[batch, in, height, width]` through `weight`
-/// `[in, out, rows, columns]`.
-pub fn conv_transpose2d(input: &Traced, weight: &Traced, options: ConvOptions) -> Result<Traced> {
-    let ConvOptions { stride, padding } = options;
-    // The geometry is that of the convolution being transposed, so "out" is this op's input.
-    let (batch, out_channels, height, width) = input.value.dims4()?;
-    let (expected_channels, in_channels, rows, columns) = weight.value.dims4()?;
-    let (out_size, kernel) = ([height, width], [rows, columns]);
-    let extent = |axis: usize| {
-        let padded = out_size[axis].checked_sub(1)? * stride[axis] + kernel[axis];
-        padded.checked_sub(2 * padding[axis]).filter(|&size| size > 0 && stride[axis] > 0)
-    };
-    let (Some(in_height), Some(in_width), true) =
-        (extent(0), extent(1), out_channels == expected_channels)
-    else {
-        return misfit("conv_transpose2d", input, weight, options);
-    };
-    let in_size = [in_height, in_width];
-    let geometry =
-        Geometry { batch, in_channels, out_channels, in_size, out_size, kernel, stride, padding };
+/// `[in, out, rows, columns]`, and adds `bias` `[out]`.
+pub fn conv_transpose2d(
+    input: &Traced,
+    weight: &Traced,
+    bias: Option<&Traced>,
+    options: ConvOptions,
+) -> Result<Traced> {
+    convolve(input, weight, bias, options, true)
+}
 
-    let Some(isa) = fast_path(&[&input.value, &weight.value]) else {
-        return input.tape().candle([input, weight], |[x, w]| plain_transposed(&geometry, x, w));
+/// That of a transposed convolution is the geometry of the convolution that it transposes.
+fn geometry_of(
+    input: &[usize],
+    weight: &[usize],
+    options: ConvOptions,
+    is_transposed: bool,
+) -> Option<Geometry> {
+    let (&[batch, channels, height, width], &[out_channels, in_channels, rows, columns]) =
+        (input, weight)
+    else {
+        return None;
     };
-    let (x, w) = (input.detach(), weight.detach());
-    let output = cpu::conv::adjoint(isa, &geometry, &x, &w)?;
-    input.tape().record(&[input, weight], output, move |gradient, wanted| {
-        let of_input = || cpu::conv::forward(isa, &geometry, gradient, &w);
-        let of_weight = || cpu::conv::weight_gradient(isa, &geometry, gradient, &x);
-        Ok(vec![wanted[0].then(of_input).transpose()?, wanted[1].then(of_weight).transpose()?])
+    let ConvOptions { stride, dilation, padding: [padding, _] } = options;
+    let (size, kernel) = ([height, width], [rows, columns]);
+    let result = |axis: usize| {
+        let (span, padding) = options.extents(kernel, axis)?;
+        match is_transposed {
+            true => (size[axis].checked_sub(1)? * stride[axis] + span - 1).checked_sub(padding),
+            false => Some((size[axis] + padding).checked_sub(span)? / stride[axis]),
+        }
+    };
+    let result = [result(0)? + 1, result(1)? + 1];
+    let (in_size, out_size, taken) =
+        if is_transposed { (result, size, out_channels) } else { (size, result, in_channels) };
+    (channels == taken).then_some(Geometry {
+        batch,
+        in_channels,
+        out_channels,
+        in_size,
+        out_size,
+        kernel,
+        stride,
+        dilation,
+        padding,
     })
 }
 
-fn misfit(op: &str, input: &Traced, weight: &Traced, options: ConvOptions) -> Result<Traced> {
-    refuse!(
-        "{op}: input {:?} does not fit weight {:?} with {options:?}",
-        input.dims(),
-        weight.dims()
-    )
+fn convolve(
+    input: &Traced,
+    weight: &Traced,
+    bias: Option<&Traced>,
+    options: ConvOptions,
+    is_transposed: bool,
+) -> Result<Traced> {
+    let name = if is_transposed { "conv_transpose2d" } else { "conv2d" };
+    let geometry = geometry_of(input.dims(), weight.dims(), options, is_transposed);
+    let fits = |bias: &Traced| bias.dims() == [weight.dims()[usize::from(is_transposed)]];
+    let Some(geometry) = geometry.filter(|_| bias.is_none_or(fits)) else {
+        let (input, weight, bias) = (input.dims(), weight.dims(), bias.map(Traced::dims));
+        refuse!(
+            "{name}: input {input:?} does not fit weight {weight:?}, bias {bias:?}, {options:?}"
+        );
+    };
+    let multiply_adds = geometry.out_dims().iter().product::<usize>() * geometry.patch_len();
+    let _timer = profile::time_products(name, input.dims(), multiply_adds);
+    let all = Vec::from_iter([input, weight].into_iter().chain(bias));
+
+    let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) else {
+        let plain = if is_transposed { plain_transposed } else { plain };
+        let output = input.tape().candle([input, weight], |[x, w]| plain(&geometry, x, w))?;
+        let Some(bias) = bias else { return Ok(output) };
+        return scale_shift(&output, 1, ScaleShift::default().shift(bias));
+    };
+    let mut passes = [cpu::conv::forward, cpu::conv::adjoint];
+    passes.rotate_left(usize::from(is_transposed));
+    let ([there, back], x, w) = (passes, input.detach(), weight.detach());
+    let output = there(isa, &geometry, &x, &w, bias.map(|it| &it.value))?;
+    input.tape().record(&all, output, move |gradient, wanted| {
+        let of_input = || back(isa, &geometry, gradient, &w, None);
+        let [fine, coarse] = if is_transposed { [gradient, &x] } else { [&x, gradient] };
+        let of_weight = || cpu::conv::weight_gradient(isa, &geometry, fine, coarse);
+        let of_bias = || cpu::broadcast::sum(isa, Span::of(gradient.dims(), 1..2), gradient, None);
+        Ok(vec![
+            wanted[0].then(of_input).transpose()?,
+            wanted[1].then(of_weight).transpose()?,
+            (wanted.get(2) == Some(&true)).then(of_bias).transpose()?,
+        ])
+    })
+}
+
+/// A plane with its padding before it, and as much after it as the kernel reaches.
+fn padded_size(geometry: &Geometry) -> [usize; 2] {
+    let Geometry { in_size, out_size, kernel, stride, dilation, padding, .. } = *geometry;
+    [0, 1].map(|axis| {
+        let reach = (out_size[axis] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
+        reach.max(padding[axis] + in_size[axis])
+    })
 }
 
 /// Gathers each patch and multiplies it by the weights. Candle's own convolution cannot take a
 /// different stride on each axis.
 fn plain(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    let [rows, columns] = geometry.padding;
-    let padded = input.pad_with_zeros(2, rows, rows)?.pad_with_zeros(3, columns, columns)?;
+    let mut padded = input.clone();
+    for (axis, len) in padded_size(geometry).into_iter().enumerate() {
+        let before = geometry.padding[axis];
+        padded = padded.pad_with_zeros(2 + axis, before, len - before - geometry.in_size[axis])?;
+    }
     let patches = padded.flatten_from(2)?.contiguous()?.index_select(&taps(geometry, input)?, 2)?;
     let patches = patches.reshape((geometry.batch, geometry.patch_len(), ()))?;
     weight.flatten_from(1)?.broadcast_matmul(&patches)?.reshape(&geometry.out_dims())
@@ -118,7 +179,7 @@ fn plain(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor>
 
 fn plain_transposed(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let Geometry { batch, in_channels, in_size, padding, .. } = *geometry;
-    let [height, width] = [0, 1].map(|axis| in_size[axis] + 2 * padding[axis]);
+    let [height, width] = padded_size(geometry);
     let spreading = weight.flatten_from(1)?.t()?.contiguous()?;
     let patches = spreading.broadcast_matmul(&input.flatten_from(2)?.contiguous()?)?;
     Tensor::zeros((batch, in_channels, height * width), input.dtype(), input.device())?
@@ -130,14 +191,15 @@ fn plain_transposed(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Res
 
 /// For each tap of the kernel and then each output pixel, the place it reads in a padded plane.
 fn taps(geometry: &Geometry, like: &Tensor) -> Result<Tensor> {
-    let Geometry { in_size, out_size, kernel, stride, padding, .. } = *geometry;
+    let Geometry { out_size, kernel, stride, dilation, .. } = *geometry;
     let grid = |[rows, columns]: [usize; 2]| {
         (0..rows).flat_map(move |row| (0..columns).map(move |column| (row, column)))
     };
-    let padded_width = in_size[1] + 2 * padding[1];
+    let padded_width = padded_size(geometry)[1];
     let places = grid(kernel).flat_map(|(tap_row, tap_column)| {
         grid(out_size).map(move |(row, column)| {
-            ((row * stride[0] + tap_row) * padded_width + column * stride[1] + tap_column) as u32
+            let line = (row * stride[0] + tap_row * dilation[0]) * padded_width;
+            (line + column * stride[1] + tap_column * dilation[1]) as u32
         })
     });
     Tensor::from_iter(places, like.device())

@@ -3,7 +3,7 @@
 use candle_core::{Device, Result, Tensor, Var};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::Parameters;
+use crate::{Dropout, Parameters};
 
 /// Creates a model's variables under dotted names, and adds them to its [`Parameters`].
 ///
@@ -38,6 +38,17 @@ impl<'a> Initializer<'a> {
     pub fn layer_weight(&mut self, name: &str, dims: &[usize]) -> Result<Var> {
         let fan_in: usize = dims.iter().skip(1).product();
         self.uniform(name, dims, (fan_in as f32).sqrt().recip())
+    }
+
+    /// The bias of `len` values that PyTorch draws for a weight of these dimensions.
+    pub fn layer_bias(&mut self, name: &str, len: usize, weight_dims: &[usize]) -> Result<Var> {
+        let fan_in: usize = weight_dims.iter().skip(1).product();
+        self.uniform(name, &[len], (fan_in as f32).sqrt().recip())
+    }
+
+    /// A [`Dropout`] whose draws are its own, since they depend on its name.
+    pub fn dropout(&self, name: &str, rate: f64) -> Dropout {
+        Dropout::new(rate, &self.full_name(name))
     }
 
     /// A trainable variable drawn uniformly between `-bound` and `bound`.

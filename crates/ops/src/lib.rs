@@ -26,37 +26,53 @@
 mod activation;
 mod adam;
 mod arithmetic;
+mod attention;
 mod bridge;
+mod broadcast;
+mod checkpoint;
 mod conv;
 #[allow(unsafe_code)]
 mod cpu;
+mod depthwise;
+mod dropout;
 mod initializer;
 mod kernels;
+mod layer_norm;
 mod linear;
 mod loading;
+mod lstm;
 mod norm;
 mod orthogonal;
 mod parameters;
 mod pattern;
+mod profile;
 mod shape;
 mod stft;
 mod tape;
 mod update;
 
-pub use activation::{Activation, activate};
+pub use activation::{Activation, activate, glu};
 pub use adam::{AdamMoments, AdamStep, WeightDecay, adam_update};
 pub use arithmetic::{scaled, sum_of_squares};
+pub use attention::{AttentionOptions, cross_attention, self_attention};
+pub use broadcast::{ScaleShift, scale_shift};
+pub use checkpoint::checkpoint;
 pub use conv::{ConvOptions, conv_transpose2d, conv2d};
+pub use depthwise::depthwise_conv1d;
+pub use dropout::{Dropout, dropout};
 pub use initializer::Initializer;
 pub use kernels::Kernels;
-pub use linear::linear;
+pub use layer_norm::{layer_norm, rms_norm};
+pub use linear::{LinearOptions, grouped_linear, linear};
 pub use loading::{LoadError, LoadOptions, LoadReport, ShapeMismatch};
+pub use lstm::{LstmWeights, lstm};
 pub use norm::{NormOptions, RunningStatistics, batch_norm, group_norm, instance_norm};
 pub use orthogonal::orthogonalized;
 pub use parameters::{Parameter, Parameters, WeightMismatch, Weights};
 pub use pattern::{UnmatchedPattern, matching_names};
-pub use stft::Stft;
-pub use tape::{Gradients, Tape, Traced};
+pub use profile::{OpTime, Profiler};
+pub use stft::{Stft, Window};
+pub use tape::{Gradients, Substitute, Tape, Traced};
 pub use update::{Elements, UpdateRule, update_in_place};
 
 /// Returns a Candle error without the backtrace that `candle_core::bail!` puts into its message.

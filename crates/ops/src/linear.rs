@@ -1,46 +1,106 @@
-//! The linear layer's product.
+//! The linear layer, with what comes just before and after it.
 
-use candle_core::{Result, Tensor};
+use candle_core::{D, Result, Tensor};
 
 use crate::{
-    Traced,
-    cpu::{self, matmul::Operand},
+    Activation, Traced, activate,
+    cpu::{self, linear::Linear},
     kernels::fast_path,
-    refuse,
+    profile, refuse,
 };
+
+/// What [`grouped_linear`] does beside multiplying.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LinearOptions<'a> {
+    input_activation: Activation,
+    bias: Option<&'a Traced>,
+    residual: Option<&'a Traced>,
+}
+
+impl<'a> LinearOptions<'a> {
+    /// Applied to the input as it is read, so that only the values before it are kept.
+    pub fn input_activation(self, input_activation: Activation) -> Self {
+        Self { input_activation, ..self }
+    }
+
+    /// `[out]`, added to each row of the result.
+    pub fn bias(self, bias: impl Into<Option<&'a Traced>>) -> Self {
+        Self { bias: bias.into(), ..self }
+    }
+
+    /// A value of the result's shape that is added to it.
+    pub fn residual(self, residual: impl Into<Option<&'a Traced>>) -> Self {
+        Self { residual: residual.into(), ..self }
+    }
+}
 
 /// Multiplies `input` `[.., in]` by the transpose of `weight` `[out, in]`, giving `[.., out]`.
 pub fn linear(input: &Traced, weight: &Traced) -> Result<Traced> {
-    let (Some((features, leading)), &[outputs, inputs]) =
-        (input.dims().split_last(), weight.dims())
-    else {
-        refuse!(
-            "linear needs [.., in] and [out, in], not {:?} and {:?}",
-            input.dims(),
-            weight.dims()
-        );
-    };
-    if *features != inputs {
-        refuse!("linear: the weight takes {inputs} features, but the input has {features}");
-    }
-    let rows = input.reshape(&[leading.iter().product(), inputs])?;
-    product(&rows, weight)?.reshape(&[leading, &[outputs]].concat())
+    grouped_linear(input, &[weight], LinearOptions::default())
 }
 
-fn product(rows: &Traced, weight: &Traced) -> Result<Traced> {
-    let Some(isa) = fast_path(&[&rows.value, &weight.value]) else {
-        return rows.tape().candle([rows, weight], |[rows, weight]| plain(rows, weight));
+/// Several [`linear`] layers side by side: each takes the next features of the input, and gives
+/// the next features of the result.
+pub fn grouped_linear(
+    input: &Traced,
+    weights: &[&Traced],
+    options: LinearOptions,
+) -> Result<Traced> {
+    let LinearOptions { input_activation: activation, bias, residual } = options;
+    let sizes = weights.iter().map(|weight| weight.value.dims2()).collect::<Result<Vec<_>>>()?;
+    let (outputs, inputs) = sizes.iter().fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
+    let features = input.value.dim(D::Minus1)?;
+    if features != inputs || weights.is_empty() {
+        refuse!("linear: the weight takes {inputs} features, but the input has {features}");
+    }
+    let leading = &input.dims()[..input.dims().len() - 1];
+    let (rows, dims) = (leading.iter().product::<usize>(), [leading, &[outputs]].concat());
+    if bias.is_some_and(|it| it.dims() != [outputs]) || residual.is_some_and(|it| it.dims() != dims)
+    {
+        refuse!("linear: {options:?} does not fit a result of shape {dims:?}");
+    }
+    let name = if weights.len() == 1 { "linear" } else { "grouped_linear" };
+    let multiply_adds = rows * sizes.iter().map(|size| size.0 * size.1).sum::<usize>();
+    let _timer = profile::time_products(name, &[rows, inputs, outputs], multiply_adds);
+
+    let all = [input].into_iter().chain(weights.iter().copied()).chain(bias).chain(residual);
+    let all = Vec::from_iter(all);
+    let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) else {
+        return plain(&input.reshape(&[rows, inputs])?, weights, options)?.reshape(&dims);
     };
-    let (x, w) = (rows.detach(), weight.detach());
-    let multiply = move |left: Operand, right: Operand| cpu::matmul::product(isa, left, right);
-    let output = multiply(Operand::AsIs(&x), Operand::Transposed(&w))?;
-    rows.tape().record(&[rows, weight], output, move |gradient, wanted| {
-        let of_rows = || multiply(Operand::AsIs(gradient), Operand::AsIs(&w));
-        let of_weight = || multiply(Operand::Transposed(gradient), Operand::AsIs(&x));
-        Ok(vec![wanted[0].then(of_rows).transpose()?, wanted[1].then(of_weight).transpose()?])
+    let weights = Vec::from_iter(weights.iter().map(|weight| weight.detach()));
+    let layer = Linear { isa, input: input.detach(), weights, activation };
+    let [bias_values, residual_values] = [bias, residual].map(|it| it.map(|it| &it.value));
+    let output = cpu::tensor(layer.forward(bias_values, residual_values)?, dims)?;
+    let (has_bias, has_residual) = (bias.is_some(), residual.is_some());
+    input.tape().record(&all, output, move |gradient, wanted| {
+        let groups = layer.weights.len();
+        let mut gradients = vec![wanted[0].then(|| layer.input_gradient(gradient)).transpose()?];
+        if wanted[1..=groups + usize::from(has_bias)].contains(&true) {
+            let (of_weights, of_bias) = layer.weight_gradients(gradient, has_bias)?;
+            gradients.extend(of_weights.into_iter().chain(of_bias).map(Some));
+        }
+        gradients.resize(wanted.len() - usize::from(has_residual), None);
+        gradients.extend(has_residual.then(|| Some(gradient.clone())));
+        Ok(gradients)
     })
 }
 
-fn plain(rows: &Tensor, weight: &Tensor) -> Result<Tensor> {
+fn plain(rows: &Traced, weights: &[&Traced], options: LinearOptions) -> Result<Traced> {
+    let (rows, tape) = (activate(rows, options.input_activation)?, rows.tape());
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for weight in weights {
+        let own = rows.narrow(1, start, weight.dims()[1])?;
+        parts.push(tape.candle([&own, weight], |[rows, weight]| product(rows, weight))?);
+        start += weight.dims()[1];
+    }
+    let mut output = Traced::concat(&Vec::from_iter(&parts), 1)?;
+    if let Some(bias) = options.bias {
+        output = tape.candle([&output, bias], |[output, bias]| output.broadcast_add(bias))?;
+    }
+    options.residual.map_or(Ok(output.clone()), |it| output.add(&it.reshape(output.dims())?))
+}
+
+pub(crate) fn product(rows: &Tensor, weight: &Tensor) -> Result<Tensor> {
     rows.contiguous()?.matmul(&weight.t()?.contiguous()?)
 }

@@ -9,14 +9,14 @@ use crate::{
         norm::{Norm, Pooling},
     },
     kernels::fast_path,
-    refuse,
+    profile, refuse,
 };
 
 /// What a norm does beside normalising.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NormOptions {
-    epsilon: f64,
-    activation: Activation,
+    pub(crate) epsilon: f64,
+    pub(crate) activation: Activation,
 }
 
 impl Default for NormOptions {
@@ -113,7 +113,9 @@ pub fn batch_norm(
         refuse!("batch_norm needs two values a channel to train, not shape {:?}", input.dims());
     }
     let (output, statistics) = normalise(inputs, Pooling::Batch, None, options)?;
-    running.update(statistics, count)?;
+    if !input.tape().is_repeat() {
+        running.update(statistics, count)?;
+    }
     Ok(output)
 }
 
@@ -130,7 +132,7 @@ fn normalise(
         let (weight, bias) = (weight.dims(), bias.dims());
         refuse!("a norm of {channels} channels cannot take weight {weight:?} and bias {bias:?}");
     }
-    let tape = inputs[0].tape();
+    let (tape, _timer) = (inputs[0].tape(), profile::time("norm", x.dims()));
     let Some(isa) = fast_path(&[&x, &weight, &bias]) else {
         let output = tape.candle(inputs, |inputs| plain(inputs, pooling, fixed, options))?;
         return Ok((output, plain_statistics(&pooled(&x, pooling)?, pooling)?));

@@ -3,9 +3,11 @@
 use candle_core::{Result, Tensor};
 
 use crate::{
+    Activation,
     arithmetic::add,
-    cpu::{self, matmul::Operand},
+    cpu::{self, linear::Linear},
     kernels::fast_path,
+    linear::product,
     scaled, sum_of_squares,
 };
 
@@ -16,34 +18,36 @@ const SMALLEST_NORM: f64 = 1e-7;
 
 /// `matrix` with its singular values brought near 1 by `steps` iterations, without a gradient.
 pub fn orthogonalized(matrix: &Tensor, steps: usize) -> Result<Tensor> {
-    use Operand::{AsIs, Transposed};
     let (rows, columns) = matrix.dims2()?;
-    let isa = fast_path(&[matrix]);
-    let multiply = |left: Operand, right: Operand| match isa {
-        Some(isa) => cpu::matmul::product(isa, left, right),
-        None => dense(left)?.matmul(&dense(right)?),
+    // Either Gram matrix gives the same result, and the smaller costs less.
+    if rows > columns {
+        return orthogonalized(&matrix.t()?.contiguous()?, steps)?.t()?.contiguous();
+    }
+    let layer = |weight: &Tensor| {
+        let (input, weights) = (weight.clone(), vec![weight.clone()]);
+        fast_path(&[matrix]).map(|isa| Linear {
+            isa,
+            input,
+            weights,
+            activation: Activation::Identity,
+        })
+    };
+    let gram_of = |x: &Tensor| match layer(x) {
+        Some(layer) => cpu::tensor(layer.forward(None, None)?, (rows, rows)),
+        None => product(x, x),
     };
 
     let [linear, cubic, quintic] = COEFFICIENTS;
     let norm = sum_of_squares(matrix)?.sqrt().max(SMALLEST_NORM);
     let mut x = scaled(matrix, norm.recip())?;
     for _ in 0..steps {
-        // Either Gram matrix gives the same result, and the smaller costs less.
-        let gram = match rows <= columns {
-            true => multiply(AsIs(&x), Transposed(&x))?,
-            false => multiply(Transposed(&x), AsIs(&x))?,
+        let gram = gram_of(&x)?;
+        let polynomial = add(&scaled(&gram, cubic)?, &scaled(&gram_of(&gram)?, quintic)?)?;
+        let change = match layer(&x) {
+            Some(layer) => layer.input_gradient(&polynomial)?,
+            None => polynomial.matmul(&x)?,
         };
-        let squared = multiply(AsIs(&gram), AsIs(&gram))?;
-        let polynomial = add(&scaled(&gram, cubic)?, &scaled(&squared, quintic)?)?;
-        let [left, right] = if rows <= columns { [&polynomial, &x] } else { [&x, &polynomial] };
-        x = add(&scaled(&x, linear)?, &multiply(AsIs(left), AsIs(right))?)?;
+        x = add(&scaled(&x, linear)?, &change)?;
     }
     Ok(x)
-}
-
-fn dense(operand: Operand) -> Result<Tensor> {
-    match operand {
-        Operand::AsIs(matrix) => matrix.contiguous(),
-        Operand::Transposed(matrix) => matrix.t()?.contiguous(),
-    }
 }

@@ -1,8 +1,10 @@
 //! Ops that move elements without changing them.
 
+use std::sync::Arc;
+
 use candle_core::{Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, refuse};
+use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
 
 impl Traced {
     /// The same elements under another shape.
@@ -15,13 +17,22 @@ impl Traced {
 
     /// Reorders the dimensions: dimension `i` of the result is dimension `order[i]` of this value.
     pub fn permute(&self, order: &[usize]) -> Result<Self> {
-        let permuted = self.value.permute(order)?.contiguous()?;
+        let _timer = profile::time("permute", self.dims());
+        let isa = fast_path(&[&self.value]);
+        let permute = move |tensor: &Tensor, order: &[usize]| {
+            let view = tensor.permute(order)?;
+            match isa {
+                Some(isa) if !view.is_contiguous() => cpu::copy::permute(isa, tensor, order),
+                _ => view.contiguous(),
+            }
+        };
+        let permuted = permute(&self.value, order)?;
         let mut inverse = vec![0; order.len()];
         for (to, &from) in order.iter().enumerate() {
             inverse[from] = to;
         }
         self.tape().record(&[self], permuted, move |gradient, _| {
-            Ok(vec![Some(gradient.permute(inverse)?.contiguous()?)])
+            Ok(vec![Some(permute(gradient, &inverse)?)])
         })
     }
 
@@ -38,26 +49,102 @@ impl Traced {
             let shapes: Vec<_> = parts.iter().map(|part| part.dims()).collect();
             refuse!("cannot join shapes {shapes:?} along dimension {dim}");
         }
+        if let [only] = parts {
+            return Ok((*only).clone());
+        }
 
+        let _timer = profile::time("concat", first.dims());
         let values: Vec<&Tensor> = parts.iter().map(|part| &part.value).collect();
-        let is_fast = fast_path(&values).is_some();
-        let joined = match is_fast {
-            true => cpu::copy::concat(&values, dim)?,
-            false => Tensor::cat(&values, dim)?,
+        let joined = match fast_path(&values) {
+            Some(_) => cpu::copy::concat(&values, dim)?,
+            None => Tensor::cat(&values, dim)?,
         };
         let sizes: Vec<usize> = parts.iter().map(|part| part.dims()[dim]).collect();
         first.tape().record(parts, joined, move |gradient, wanted| {
             let mut start = 0;
             let mut gradients = Vec::new();
             for (size, &is_wanted) in sizes.into_iter().zip(wanted) {
-                let part = || match is_fast {
-                    true => cpu::copy::narrow(gradient, dim, start, size),
-                    false => gradient.narrow(dim, start, size),
-                };
-                gradients.push(is_wanted.then(part).transpose()?);
-                start += size;
+                gradients.push(is_wanted.then(|| window(gradient, dim, start, size)).transpose()?);
+                start += size as isize;
             }
             Ok(gradients)
         })
     }
+
+    /// `len` indices of `dim`, from `start` on.
+    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
+        if len == 0 || start.saturating_add(len) > self.value.dim(dim)? {
+            refuse!("dimension {dim} of {:?} has no {len} indices from {start}", self.dims());
+        }
+        self.window(dim, start as isize, len)
+    }
+
+    /// Adds zeros at both ends of `dim`.
+    pub fn pad(&self, dim: usize, before: usize, after: usize) -> Result<Self> {
+        self.window(dim, -(before as isize), before + self.value.dim(dim)? + after)
+    }
+
+    fn window(&self, dim: usize, start: isize, len: usize) -> Result<Self> {
+        let original = self.value.dim(dim)?;
+        if (start, len) == (0, original) {
+            return Ok(self.clone());
+        }
+        let _timer = profile::time("narrow", self.dims());
+        self.tape().record(&[self], window(&self.value, dim, start, len)?, move |gradient, _| {
+            Ok(vec![Some(window(gradient, dim, -start, original)?)])
+        })
+    }
+
+    /// The given indices of `dim`, which may repeat.
+    pub fn select(&self, dim: usize, indices: &[usize]) -> Result<Self> {
+        let pairs = indices.iter().copied().zip(0..).collect();
+        self.rearrange(dim, pairs, indices.len())
+    }
+
+    /// The adjoint of [`Traced::select`]: adds each index of `dim` to its place among `len`.
+    pub fn add_at(&self, dim: usize, places: &[usize], len: usize) -> Result<Self> {
+        if places.len() != self.value.dim(dim)? {
+            refuse!("{} places do not fit dimension {dim} of {:?}", places.len(), self.dims());
+        }
+        self.rearrange(dim, places.iter().copied().enumerate().collect(), len)
+    }
+
+    /// Each of `moves` adds an index of `dim` to one of the result's `len`.
+    fn rearrange(&self, dim: usize, moves: Arc<[(usize, usize)]>, len: usize) -> Result<Self> {
+        let original = self.value.dim(dim)?;
+        if moves.is_empty() || moves.iter().any(|&(from, to)| from >= original || to >= len) {
+            refuse!("the indices do not fit dimension {dim} of {:?}", self.dims());
+        }
+        let _timer = profile::time("select", self.dims());
+        let moved = rearrange(&self.value, dim, &moves, len)?;
+        self.tape().record(&[self], moved, move |gradient, _| {
+            let back = Vec::from_iter(moves.iter().map(|&(from, to)| (to, from)));
+            Ok(vec![Some(rearrange(gradient, dim, &back, original)?)])
+        })
+    }
+}
+
+/// `len` indices of `dim` from `start` on, which overlap the tensor's. The others are zero.
+fn window(tensor: &Tensor, dim: usize, start: isize, len: usize) -> Result<Tensor> {
+    let (first, before) = (start.max(0) as usize, (-start).max(0) as usize);
+    let inside = (len - before).min(tensor.dim(dim)? - first);
+    let view = tensor.narrow(dim, first, inside)?;
+    match fast_path(&[&view]) {
+        Some(_) => cpu::copy::window(tensor, dim, first..first + inside, before, len),
+        None => view.pad_with_zeros(dim, before, len - before - inside),
+    }
+}
+
+fn rearrange(tensor: &Tensor, dim: usize, moves: &[(usize, usize)], len: usize) -> Result<Tensor> {
+    if fast_path(&[tensor]).is_some() {
+        return cpu::copy::rearrange(tensor, dim, moves, len);
+    }
+    let indices = |side: fn(&(usize, usize)) -> usize| {
+        Tensor::from_iter(moves.iter().map(|pair| side(pair) as u32), tensor.device())
+    };
+    let mut dims = tensor.dims().to_vec();
+    dims[dim] = len;
+    let taken = tensor.contiguous()?.index_select(&indices(|pair| pair.0)?, dim)?;
+    let zeros = Tensor::zeros(dims, tensor.dtype(), tensor.device())?;
+    zeros.index_add(&indices(|pair| pair.1)?, &taken, dim)
 }

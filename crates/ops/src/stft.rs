@@ -8,10 +8,20 @@ use crate::{
     Traced,
     cpu::stft::{Framing, mirrored},
     kernels::fast_path,
-    refuse,
+    profile, refuse,
 };
 
-/// A short-time Fourier transform as PyTorch's with a periodic Hann window and `center=True`.
+/// The taper of a frame, with its length. One that is shorter than the frame is centred in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Window {
+    /// The periodic Hann window.
+    Hann(usize),
+    /// No taper, which is what PyTorch takes when it is given none.
+    Rectangular(usize),
+}
+
+/// A short-time Fourier transform as PyTorch's with `center=True`, by default with a Hann window.
 ///
 /// A spectrogram is `[.., 2, frames, bins]`: the real parts, then the imaginary parts.
 #[derive(Clone)]
@@ -22,13 +32,38 @@ pub struct Stft {
 impl Stft {
     /// A transform of `n_fft` samples every `hop_samples` that keeps the lowest `bins` frequencies.
     pub fn new(n_fft: usize, hop_samples: usize, bins: usize) -> Result<Self> {
-        if !n_fft.is_multiple_of(2) || !(1..n_fft).contains(&hop_samples) {
-            refuse!("an STFT needs an even n_fft and a shorter hop, not {n_fft} and {hop_samples}");
+        if !n_fft.is_multiple_of(2) || !(1..=n_fft).contains(&hop_samples) {
+            refuse!("an STFT needs an even n_fft and no longer a hop: not {n_fft}, {hop_samples}");
         }
         if !(1..=n_fft / 2 + 1).contains(&bins) {
             refuse!("an STFT of {n_fft} samples has 1 to {} bins, not {bins}", n_fft / 2 + 1);
         }
-        Ok(Self { framing: Arc::new(Framing::new(n_fft, hop_samples, bins)) })
+        let framing = Arc::new(Framing::new(n_fft, hop_samples, bins));
+        Self { framing }.window(Window::Hann(n_fft))
+    }
+
+    /// The same transform with another window.
+    pub fn window(mut self, window: Window) -> Result<Self> {
+        let (Window::Hann(len) | Window::Rectangular(len)) = window;
+        let framing = Arc::make_mut(&mut self.framing);
+        if !(1..=framing.n_fft).contains(&len) {
+            refuse!("a window of {len} samples does not fit an STFT of {}", framing.n_fft);
+        }
+        framing.window = vec![0.0; framing.n_fft];
+        for time in 0..len {
+            framing.window[(framing.n_fft - len) / 2 + time] = match window {
+                Window::Hann(2..) => (0.5 - 0.5 * (TAU * time as f64 / len as f64).cos()) as f32,
+                _ => 1.0,
+            };
+        }
+        Ok(self)
+    }
+
+    /// Whether spectra are divided by the root of `n_fft`; by default they are not.
+    pub fn normalized(mut self, is_normalized: bool) -> Self {
+        let framing = Arc::make_mut(&mut self.framing);
+        framing.gain = if is_normalized { (framing.n_fft as f32).sqrt().recip() } else { 1.0 };
+        self
     }
 
     /// The spectrogram of `signal` `[.., samples]`, with `1 + samples / hop_samples` frames.
@@ -38,6 +73,7 @@ impl Stft {
         if samples <= n_fft / 2 {
             refuse!("an STFT of {n_fft} needs more than {} samples, not {samples}", n_fft / 2);
         }
+        let _timer = profile::time("stft", signal.dims());
         let leading = &signal.dims()[..signal.dims().len() - 1];
         let rows = signal.reshape(&[leading.iter().product(), samples])?;
         let spectrogram = if fast_path(&[&rows.value]).is_some() {
@@ -60,6 +96,7 @@ impl Stft {
             let found = spectrogram.dims();
             refuse!("a spectrogram of {samples} samples ends in {expected:?}; this is {found:?}");
         };
+        let _timer = profile::time("inverse_stft", spectrogram.dims());
         let Some(gains) = self.framing.overlap_gains(samples) else {
             refuse!(
                 "frames {hop} apart leave some of {samples} samples uncovered; shorten the hop"
@@ -79,20 +116,21 @@ impl Stft {
     }
 
     fn plain(&self, rows: &Tensor) -> Result<Tensor> {
-        let Framing { n_fft, bins, .. } = *self.framing;
+        let Framing { n_fft, bins, gain, .. } = *self.framing;
         let (count, samples) = rows.dims2()?;
         let places = self.places(samples).map(|place| mirrored(place, n_fft / 2, samples) as u32);
         let frames =
             rows.contiguous()?.index_select(&Tensor::from_iter(places, rows.device())?, 1)?;
-        let spectra = frames.reshape(((), n_fft))?.matmul(&self.basis(rows, |_| 1.0)?.t()?)?;
+        let spectra =
+            frames.reshape(((), n_fft))?.matmul(&self.basis(rows, |_| gain.into())?.t()?)?;
         spectra.reshape((count, (), 2, bins))?.transpose(1, 2)?.contiguous()
     }
 
     fn plain_inverse(&self, rows: &Tensor, gains: &[f64]) -> Result<Tensor> {
-        let Framing { n_fft, bins, .. } = *self.framing;
-        let (count, samples) = (rows.dim(0)?, gains.len());
+        let Framing { n_fft, bins, gain, .. } = *self.framing;
+        let (count, samples, unit) = (rows.dim(0)?, gains.len(), n_fft as f64 * f64::from(gain));
         // A bin between the first and the last also stands for its negative frequency.
-        let weight = |bin| if bin == 0 || bin == n_fft / 2 { 1.0 } else { 2.0 } / n_fft as f64;
+        let weight = |bin| if bin == 0 || bin == n_fft / 2 { 1.0 } else { 2.0 } / unit;
         let spectra = rows.transpose(1, 2)?.contiguous()?.reshape(((), 2 * bins))?;
         let frames = spectra.matmul(&self.basis(rows, weight)?)?.reshape((count, ()))?;
         let places = Tensor::from_iter(self.places(samples).map(|p| p as u32), rows.device())?;

@@ -9,24 +9,58 @@ use std::{
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
 
-use crate::{arithmetic, refuse};
+use crate::{arithmetic, profile::Label, refuse};
 
 /// The record of one forward pass. Cloning it gives another handle on the same record.
 #[derive(Clone)]
 pub struct Tape {
     recording: Option<Rc<RefCell<Recording>>>,
+    mode: Mode,
+}
+
+/// What a handle does beside recording. Checkpointed blocks inherit it.
+#[derive(Clone, Default)]
+pub(crate) struct Mode {
     /// The variables that get gradients, if not all do.
     chosen: Option<Rc<HashSet<TensorId>>>,
+    example_keys: Option<Rc<[u64]>>,
+    substitute: Option<Substitute>,
+    is_recomputing: bool,
+    is_repeat: bool,
+}
+
+/// Gives the value that stands for a tensor, if any does; see [`Tape::substituting`].
+pub type Substitute = Rc<dyn Fn(&Tape, &Tensor) -> Result<Option<Traced>>>;
+
+/// The two runs of a checkpointed block.
+#[derive(PartialEq)]
+pub(crate) enum Run {
+    Probe,
+    Repeat,
+}
+
+impl Mode {
+    pub(crate) fn begin(&self, run: Run) -> Tape {
+        let recording = match run {
+            Run::Probe => Recording::Probing(Vec::new()),
+            Run::Repeat => Recording::Open(Vec::new()),
+        };
+        let mode = Self { is_recomputing: false, is_repeat: run == Run::Repeat, ..self.clone() };
+        Tape { recording: Some(Rc::new(RefCell::new(recording))), mode }
+    }
 }
 
 enum Recording {
     Open(Vec<Record>),
+    /// Layers act as in training, but only the variables that they take are noted.
+    Probing(Vec<Tensor>),
     Spent,
 }
 
 struct Record {
     inputs: Vec<Option<Source>>,
     backward: Backward,
+    label: Option<Label>,
 }
 
 type Backward = Box<dyn FnOnce(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>>>;
@@ -41,18 +75,42 @@ enum Source {
 impl Tape {
     /// A tape for training: ops record their backward pass, and layers act in training mode.
     pub fn recording() -> Self {
-        Self { recording: Some(Rc::new(RefCell::new(Recording::Open(Vec::new())))), chosen: None }
+        let recording = Rc::new(RefCell::new(Recording::Open(Vec::new())));
+        Self { recording: Some(recording), mode: Mode::default() }
     }
 
     /// As [`Tape::recording`], but other variables than these are constants, which saves work.
     pub fn recording_for<'a>(variables: impl IntoIterator<Item = &'a Var>) -> Self {
         let chosen = variables.into_iter().map(|variable| variable.id()).collect();
-        Self { chosen: Some(Rc::new(chosen)), ..Self::recording() }
+        Self::recording().with(|mode| mode.chosen = Some(Rc::new(chosen)))
     }
 
     /// A tape for inference: it keeps nothing, and layers act in evaluation mode.
     pub fn inference() -> Self {
-        Self { recording: None, chosen: None }
+        Self { recording: None, mode: Mode::default() }
+    }
+
+    /// A handle that knows 64 random bits for each example of the batch. [`dropout`](crate::dropout)
+    /// draws from them, so an example's draws do not depend on the others in its batch.
+    pub fn with_examples(&self, keys: &[u64]) -> Self {
+        self.with(|mode| mode.example_keys = Some(keys.into()))
+    }
+
+    /// A handle on which each [`checkpoint`](crate::checkpoint) trades time for memory, or not.
+    pub fn recomputing(&self, is_recomputing: bool) -> Self {
+        self.with(|mode| mode.is_recomputing = is_recomputing)
+    }
+
+    /// A handle whose [`Tape::trace`] first asks `substitute`, which gets a handle that does not.
+    /// That is how a weight is reparametrised without a change to its model.
+    pub fn substituting(&self, substitute: Substitute) -> Self {
+        self.with(|mode| mode.substitute = Some(substitute))
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Mode)) -> Self {
+        let mut handle = self.clone();
+        change(&mut handle.mode);
+        handle
     }
 
     /// Whether this tape came from [`Tape::recording`].
@@ -60,18 +118,67 @@ impl Tape {
         self.recording.is_some()
     }
 
+    /// Whether a checkpointed block is running for the second time, so that buffers must not move.
+    pub fn is_repeat(&self) -> bool {
+        self.mode.is_repeat
+    }
+
+    /// The keys of [`Tape::with_examples`].
+    pub fn example_keys(&self) -> Option<&[u64]> {
+        self.mode.example_keys.as_deref()
+    }
+
+    pub(crate) fn is_recomputing(&self) -> bool {
+        self.is_recording() && self.mode.is_recomputing
+    }
+
+    pub(crate) fn mode(&self) -> &Mode {
+        &self.mode
+    }
+
     /// Brings a tensor onto the tape, keeping whatever gradient it has.
     ///
     /// Data becomes a constant and a [`Var`] gets a gradient. A tensor that ordinary Candle code
     /// computed from variables, such as a candle-nn model's loss, passes gradients on to them.
     pub fn trace(&self, tensor: &Tensor) -> Result<Traced> {
+        if let Some(substitute) = &self.mode.substitute
+            && let Some(value) = substitute(&self.with(|mode| mode.substitute = None), tensor)?
+        {
+            return value.on(self);
+        }
         if self.is_recording() && tensor.track_op() && !tensor.is_variable() {
             return self.candle([], |[]| Ok(tensor.clone()));
         }
-        let is_chosen = self.chosen.as_ref().is_none_or(|chosen| chosen.contains(&tensor.id()));
-        let is_tracked = self.is_recording() && tensor.is_variable() && is_chosen;
-        let source = is_tracked.then(|| Source::Variable(tensor.id()));
-        Ok(Traced { value: tensor.detach(), tape: self.clone(), source })
+        Ok(self.leaf(tensor))
+    }
+
+    /// A variable or a constant, as itself.
+    pub(crate) fn leaf(&self, tensor: &Tensor) -> Traced {
+        let is_chosen = self.mode.chosen.as_ref().is_none_or(|all| all.contains(&tensor.id()));
+        let recording = self.recording.as_ref().filter(|_| tensor.is_variable() && is_chosen);
+        match recording.map(|recording| recording.borrow_mut()).as_deref_mut() {
+            None => {}
+            Some(Recording::Probing(met)) => met.push(tensor.clone()),
+            Some(_) => return self.source(tensor.clone()),
+        }
+        self.constant(tensor.detach())
+    }
+
+    pub(crate) fn constant(&self, value: Tensor) -> Traced {
+        Traced { value, tape: self.clone(), source: None }
+    }
+
+    /// A value whose gradient is found under its tensor's id.
+    pub(crate) fn source(&self, tensor: Tensor) -> Traced {
+        Traced { source: Some(Source::Variable(tensor.id())), ..self.constant(tensor.detach()) }
+    }
+
+    /// The variables that a probing run has taken, in order.
+    pub(crate) fn variables_met(&self) -> Vec<Tensor> {
+        match self.recording.as_deref().map(RefCell::borrow).as_deref() {
+            Some(Recording::Probing(met)) => met.clone(),
+            _ => Vec::new(),
+        }
     }
 
     /// Records an op whose result is `value`.
@@ -96,7 +203,7 @@ impl Tape {
             };
             source = Some(Source::Record(records.len()));
             let inputs = inputs.iter().map(|input| input.source).collect();
-            records.push(Record { inputs, backward: Box::new(backward) });
+            records.push(Record { inputs, backward: Box::new(backward), label: Label::current() });
         }
         Ok(Traced { value, tape: self.clone(), source })
     }
@@ -126,6 +233,14 @@ impl Traced {
     /// The tape that this value is on.
     pub fn tape(&self) -> &Tape {
         &self.tape
+    }
+
+    /// The same value on another handle of its tape.
+    pub fn on(&self, tape: &Tape) -> Result<Self> {
+        if !tape.is(&self.tape) {
+            refuse!("a value cannot move to another tape");
+        }
+        Ok(Self { tape: tape.clone(), ..self.clone() })
     }
 
     /// The size of each dimension.
@@ -226,8 +341,9 @@ impl Record {
     /// Adds its part to the gradient of each of its inputs.
     fn run(self, gradient: Tensor, pending: &mut HashMap<Source, Tensor>) -> Result<()> {
         let wanted: Vec<bool> = self.inputs.iter().map(Option::is_some).collect();
+        let timer = self.label.as_ref().map(Label::time_backward);
         let input_gradients = (self.backward)(&gradient, &wanted)?;
-        drop(gradient);
+        drop((gradient, timer));
         for pair in self.inputs.into_iter().zip(input_gradients) {
             let (Some(input), Some(gradient)) = pair else { continue };
             let total = match pending.remove(&input) {
@@ -270,7 +386,11 @@ pub struct Gradients {
 impl Gradients {
     /// Removes a variable's gradient; `None` if the pass never reached that variable.
     pub fn take(&mut self, variable: &Var) -> Option<Tensor> {
-        self.by_variable.remove(&variable.id())
+        self.remove(variable.id())
+    }
+
+    pub(crate) fn remove(&mut self, variable: TensorId) -> Option<Tensor> {
+        self.by_variable.remove(&variable)
     }
 
     /// Adds to a variable's gradient, as from another pass.

@@ -1,14 +1,17 @@
-//! Activations as arithmetic without branches or library calls, so that loops over them vectorise.
+//! Activations and their slopes.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::FRAC_1_SQRT_2;
 
 use candle_core::{Result, Tensor};
+use pulp::Simd;
 
 use super::{
     Isa,
-    buffer::{fill_blocks, read, tensor},
+    buffer::{Output, fill_blocks, fill_rows, read, tensor},
     elementwise::TASK_LEN,
+    for_each_row_piece,
     isa::vectorized,
+    lanes::{Lanes, each_vector},
 };
 use crate::Activation;
 
@@ -21,11 +24,11 @@ pub(super) struct Affine {
 }
 
 impl Affine {
-    const IDENTITY: Self = Self { centre: 0.0, scale: 1.0, shift: 0.0 };
+    pub(super) const IDENTITY: Self = Self { centre: 0.0, scale: 1.0, shift: 0.0 };
 
     #[inline(always)]
-    fn of(self, x: f32) -> f32 {
-        (x - self.centre) * self.scale + self.shift
+    pub(super) fn of<S: Simd>(self, x: Lanes<S>) -> Lanes<S> {
+        (x - self.centre).mul_add(self.scale, self.shift)
     }
 }
 
@@ -52,25 +55,74 @@ pub(crate) fn backward(
     tensor(output, input.shape())
 }
 
-/// Runs `$body` with `$function` giving the value and slope of `$activation`. The choice is made
-/// outside the loop, and the compiler drops whichever of the two the loop does not use.
+pub(crate) fn glu(isa: Isa, input: &Tensor, dim: usize) -> Result<Tensor> {
+    let mut dims = input.dims().to_vec();
+    dims[dim] /= 2;
+    let half: usize = dims[dim..].iter().product();
+    let output = read([input], |[input]| {
+        fill_rows(input.len() / (2 * half), half, |row, columns, result| {
+            let [values, gates] = [0, 1].map(|it| &input[(2 * row + it) * half..][columns.clone()]);
+            vectorized!(isa, |simd| each_vector!(simd, result.len(), |at| {
+                at.store(result, at.load(values) * at.load(gates).sigmoid());
+            }));
+        })
+    })?;
+    tensor(output, dims)
+}
+
+pub(crate) fn glu_backward(
+    isa: Isa,
+    input: &Tensor,
+    dim: usize,
+    gradient: &Tensor,
+) -> Result<Tensor> {
+    let half: usize = gradient.dims()[dim..].iter().product();
+    let output = Output::new(input.elem_count());
+    read([input, gradient], |[input, gradient]| {
+        for_each_row_piece(gradient.len() / half, half, |row, columns| {
+            let place = |part: usize| {
+                let start = (2 * row + part) * half;
+                start + columns.start..start + columns.end
+            };
+            let (values, gates) = (&input[place(0)], &input[place(1)]);
+            let gradient = &gradient[row * half..][columns.clone()];
+            // SAFETY: each piece has its own places in both halves.
+            let [of_values, of_gates] = [0, 1].map(|part| unsafe { output.slice(place(part)) });
+            vectorized!(isa, |simd| each_vector!(simd, columns.len(), |at| {
+                let gate = at.load(gates).sigmoid();
+                let passed = at.load(gradient) * gate;
+                at.store(of_values, passed);
+                at.store(of_gates, passed * at.load(values) * gate.complement());
+            }));
+        });
+    })?;
+    // SAFETY: the pieces cover both halves of every row.
+    tensor(unsafe { output.into_vec() }, input.shape())
+}
+
+/// Runs `$body` with `$function` as the [`Function`] of `$activation`. The choice is made outside
+/// the loop, and the compiler drops whichever of value and slope the loop does not use.
 macro_rules! with_function {
-    ($activation:expr, |$function:ident| $body:block) => {
-        with_function!(@arms $activation, $function, $body,
-            Activation::Identity => (identity, 0.0),
-            Activation::Relu => (relu, 0.0),
-            Activation::Gelu => (gelu, 0.0),
-            Activation::Elu { alpha } => (elu, alpha))
-    };
-    (@arms $activation:expr, $function:ident, $body:block, $($case:pat => ($f:ident, $p:expr)),*) => {
+    ($activation:expr, |$function:ident| $body:expr) => {{
+        use $crate::{Activation as A, cpu::activation as functions};
+        $crate::cpu::activation::with_function!(@arms $activation, $function, $body,
+            A::Identity => functions::Identity,
+            A::Relu => functions::Relu,
+            A::Gelu => functions::Gelu,
+            A::Elu { alpha } => functions::Elu(alpha),
+            A::Tanh => functions::Tanh,
+            A::Silu => functions::Silu)
+    }};
+    (@arms $activation:expr, $function:ident, $body:expr, $($case:pat => $value:expr),*) => {
         match $activation {
             $($case => {
-                let $function = ($f, $p);
+                let $function = $value;
                 $body
             })*
         }
     };
 }
+pub(super) use with_function;
 
 /// Fills `output` with the activation of the affine map of `input`.
 pub(super) fn apply(
@@ -80,11 +132,12 @@ pub(super) fn apply(
     input: &[f32],
     output: &mut [f32],
 ) {
-    vectorized!(isa, |_| with_function!(activation, |function| {
-        let (affine, (function, parameter)) = (affine, function);
-        for (y, &x) in output.iter_mut().zip(input) {
-            *y = function(affine.of(x), parameter).0;
-        }
+    let input = &input[..output.len()];
+    vectorized!(isa, |simd| with_function!(activation, |function| {
+        let affine = affine;
+        each_vector!(simd, output.len(), |at| {
+            at.store(output, function.at(affine.of(at.load(input))).0);
+        })
     }))
 }
 
@@ -97,57 +150,66 @@ pub(super) fn chain(
     gradient: &[f32],
     output: &mut [f32],
 ) {
-    vectorized!(isa, |_| with_function!(activation, |function| {
-        let (affine, (function, parameter)) = (affine, function);
-        for ((chained, &x), &dy) in output.iter_mut().zip(input).zip(gradient) {
-            *chained = dy * function(affine.of(x), parameter).1;
-        }
+    let (input, gradient) = (&input[..output.len()], &gradient[..output.len()]);
+    vectorized!(isa, |simd| with_function!(activation, |function| {
+        let affine = affine;
+        each_vector!(simd, output.len(), |at| {
+            at.store(output, at.load(gradient) * function.at(affine.of(at.load(input))).1);
+        })
     }))
 }
 
-#[inline(always)]
-fn identity(x: f32, _: f32) -> (f32, f32) {
-    (x, 1.0)
+pub(super) trait Function: Copy {
+    /// The value and the slope.
+    fn at<S: Simd>(self, x: Lanes<S>) -> (Lanes<S>, Lanes<S>);
 }
 
-#[inline(always)]
-fn relu(x: f32, _: f32) -> (f32, f32) {
-    if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) }
+macro_rules! function {
+    ($(#[$doc:meta])* $name:ident $(($field:ty))?, |$own:ident, $x:ident| $body:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub(super) struct $name $((pub(super) $field))?;
+
+        impl Function for $name {
+            #[inline(always)]
+            fn at<S: Simd>($own, $x: Lanes<S>) -> (Lanes<S>, Lanes<S>) {
+                $body
+            }
+        }
+    };
 }
 
-#[inline(always)]
-fn elu(x: f32, alpha: f32) -> (f32, f32) {
-    let slope = alpha * exp_of_negative(x);
-    if x <= 0.0 { (slope - alpha, slope) } else { (x, 1.0) }
-}
+function!(Identity, |self, x| (x, x.splat(1.0)));
 
-/// Takes the normal distribution's tail from Abramowitz and Stegun 7.1.26 (error below 1e-7),
-/// whose exponential is also the density that the slope needs.
-#[inline(always)]
-fn gelu(x: f32, _: f32) -> (f32, f32) {
-    const DENSITY_AT_ZERO: f32 = 0.398_942_3;
-    let bell = exp_of_negative(-0.5 * x * x);
-    let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
-    let series = 0.710_706_9 + t * (-0.726_576 + t * 0.530_702_7);
-    let tail = bell * t * (0.127_414_8 + t * (-0.142_248_37 + t * series));
-    let below = if x < 0.0 { tail } else { 1.0 - tail };
-    (x * below, below + x * bell * DENSITY_AT_ZERO)
-}
+function!(Relu, |self, x| (x.if_at_most(0.0, 0.0, x), x.if_at_most(0.0, 0.0, 1.0)));
 
-/// `exp(x)` for `x` up to zero, as a power of two times a short series. Very small results are
-/// zero, which keeps slow subnormal numbers out of the products that follow.
-#[inline(always)]
-fn exp_of_negative(x: f32) -> f32 {
-    // Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
-    const FLOOR: f32 = -40.0;
-    let clamped = if x > FLOOR { x } else { FLOOR };
-    let rounded = clamped * LOG2_E + ROUNDER;
-    let exponent = rounded - ROUNDER;
-    let r = clamped - exponent * LN_2[0] - exponent * LN_2[1];
-    let series = 1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0)));
-    let value =
-        (1.0 + r * (1.0 + r * (0.5 + r * series))) * f32::from_bits(rounded.to_bits() << 23);
-    if x > FLOOR { value } else { 0.0 }
-}
+function!(Elu(f32), |self, x| {
+    let slope = x.exp_of_negative() * self.0;
+    (x.if_at_most(0.0, slope - self.0, x), x.if_at_most(0.0, slope, 1.0))
+});
+
+function!(
+    /// Takes the normal distribution's tail from Abramowitz and Stegun 7.1.26 (error below 1e-7),
+    /// whose exponential is also the density that the slope needs.
+    Gelu,
+    |self, x| {
+        const DENSITY_AT_ZERO: f32 = 0.398_942_3;
+        const SERIES: [f32; 5] = [0.127_414_8, -0.142_248_37, 0.710_706_9, -0.726_576, 0.530_702_7];
+        let bell = (x * x * -0.5).exp_of_negative();
+        let t = x.splat(1.0) / x.abs().mul_add(0.327_591_1 * FRAC_1_SQRT_2, 1.0);
+        let tail = bell * t * t.polynomial(SERIES);
+        let below = x.if_at_most(0.0, tail, tail.complement());
+        (x * below, (x * bell).mul_add(DENSITY_AT_ZERO, below))
+    }
+);
+
+function!(Tanh, |self, x| {
+    let value = x.tanh();
+    (value, (value * value).complement())
+});
+
+function!(Silu, |self, x| {
+    let gate = x.sigmoid();
+    let value = x * gate;
+    (value, value.mul_add(gate.complement(), gate))
+});

@@ -10,7 +10,7 @@ use std::{
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor};
 use rayon::prelude::*;
 
-use super::{isa::MAX_LANES, matrix::MatrixMut};
+use super::{elementwise::TASK_LEN, isa::MAX_LANES, matrix::MatrixMut};
 use crate::refuse;
 
 /// Calls `work` with the elements of each tensor, in row-major order.
@@ -18,16 +18,28 @@ pub(super) fn read<const N: usize, T>(
     tensors: [&Tensor; N],
     work: impl FnOnce([&[f32]; N]) -> T,
 ) -> Result<T> {
-    let dense = tensors.iter().map(|t| t.detach().contiguous()).collect::<Result<Vec<_>>>()?;
-    let guards: Vec<_> = dense.iter().map(Tensor::storage_and_layout).collect();
-    let mut slices = [&[][..]; N];
-    for (slice, (storage, layout)) in slices.iter_mut().zip(&guards) {
-        let Storage::Cpu(CpuStorage::F32(elements)) = &**storage else {
-            refuse!("a CPU kernel was given a tensor that is not f32 on the CPU");
-        };
-        *slice = &elements[layout.start_offset()..][..layout.shape().elem_count()];
+    read_all(tensors.map(Some), |slices| work(std::array::from_fn(|index| slices[index])))
+}
+
+/// As [`read`], for any number of tensors. One that is absent has no elements.
+pub(super) fn read_all<'a, T>(
+    tensors: impl IntoIterator<Item = Option<&'a Tensor>>,
+    work: impl FnOnce(&[&[f32]]) -> T,
+) -> Result<T> {
+    let dense = tensors.into_iter().map(|it| it.map(|it| it.detach().contiguous()).transpose());
+    let dense = dense.collect::<Result<Vec<_>>>()?;
+    let guards = Vec::from_iter(dense.iter().map(|it| it.as_ref().map(Tensor::storage_and_layout)));
+    let mut slices = Vec::new();
+    for guard in &guards {
+        slices.push(match guard.as_ref().map(|(storage, layout)| (&**storage, layout)) {
+            None => &[][..],
+            Some((Storage::Cpu(CpuStorage::F32(elements)), layout)) => {
+                &elements[layout.start_offset()..][..layout.shape().elem_count()]
+            }
+            Some(_) => refuse!("a CPU kernel was given a tensor that is not f32 on the CPU"),
+        });
     }
-    Ok(work(slices))
+    Ok(work(&slices))
 }
 
 /// Calls `work` with the elements of a contiguous tensor, to change them in place.
@@ -68,6 +80,12 @@ impl Output {
         if cfg!(debug_assertions) {
             storage.fill(MaybeUninit::new(f32::NAN));
         }
+        Self { start: storage.as_mut_ptr().cast(), storage }
+    }
+
+    /// Takes over elements, for threads to change them in place.
+    pub(super) fn of(elements: Vec<f32>) -> Self {
+        let mut storage = Vec::from_iter(elements.into_iter().map(MaybeUninit::new));
         Self { start: storage.as_mut_ptr().cast(), storage }
     }
 
@@ -120,7 +138,24 @@ pub(super) fn fill_blocks(
     unsafe { output.into_vec() }
 }
 
-pub(super) fn tensor(elements: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
+/// As [`fill_blocks`] for `rows` of `width` elements; `fill` gets some columns of one row.
+pub(super) fn fill_rows(
+    rows: usize,
+    width: usize,
+    fill: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
+) -> Vec<f32> {
+    let block_len = if width < TASK_LEN { TASK_LEN / width * width } else { TASK_LEN };
+    fill_blocks(rows * width, block_len, |start, mut block| {
+        let (mut row, mut column) = (start / width, start % width);
+        while !block.is_empty() {
+            let (piece, rest) = block.split_at_mut(block.len().min(width - column));
+            fill(row, column..column + piece.len(), piece);
+            (row, column, block) = (row + 1, 0, rest);
+        }
+    })
+}
+
+pub(crate) fn tensor(elements: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
     Tensor::from_vec(elements, shape.into(), &Device::Cpu)
 }
 
@@ -163,7 +198,7 @@ impl DerefMut for Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // Bounded, since one thread may drop what others made.
-        const MAX_SPARES: usize = 8;
+        const MAX_SPARES: usize = 24;
         SPARE.with_borrow_mut(|spare| {
             if spare.len() < MAX_SPARES {
                 spare.push(std::mem::take(&mut self.storage));

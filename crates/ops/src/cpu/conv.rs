@@ -7,10 +7,11 @@ use candle_core::{Result, Tensor};
 
 use super::{
     Isa, blocks,
-    buffer::{Output, Scratch, read, tensor},
+    buffer::{Output, Scratch, read, read_all, tensor},
     elementwise::sum_parts,
     even_blocks, for_each_task,
-    matmul::{TASK_COLUMNS, TASK_ROWS, multiply},
+    isa::vectorized,
+    matmul::{Rows, TASK_COLUMNS, TASK_ROWS, multiply},
     matrix::{Matrix, MatrixMut},
     summation_groups,
     tile::{Store, TILE_ROWS},
@@ -30,6 +31,8 @@ pub(crate) struct Geometry {
     pub(crate) out_size: [usize; 2],
     pub(crate) kernel: [usize; 2],
     pub(crate) stride: [usize; 2],
+    pub(crate) dilation: [usize; 2],
+    /// That before the input. That after it follows from the sizes.
     pub(crate) padding: [usize; 2],
 }
 
@@ -57,6 +60,7 @@ impl Geometry {
     /// Whether the patches are the input itself.
     fn is_pointwise(&self) -> bool {
         (self.kernel, self.stride, self.padding) == ([1, 1], [1, 1], [0, 0])
+            && self.in_size == self.out_size
     }
 
     /// Runs of input channels whose patches have about `rows` rows.
@@ -78,17 +82,14 @@ impl Geometry {
         Matrix::new(weight, [self.out_channels, self.patch_len()], self.patch_len())
     }
 
-    /// Calls `visit` for each stretch of output `pixels` whose `tap` falls inside the input, with
-    /// its place among `pixels` and the first input pixel; the others follow at the stride.
-    fn for_each_stretch(
-        &self,
-        tap: usize,
-        pixels: &Range<usize>,
-        mut visit: impl FnMut(Range<usize>, usize),
-    ) {
+    /// For each stretch of output `pixels` whose `tap` falls inside the input: its place among
+    /// `pixels`, and the first input pixel. The others follow at the stride.
+    fn stretches(&self, tap: usize, pixels: &Range<usize>) -> Vec<(Range<usize>, usize)> {
+        let mut stretches = Vec::new();
         let Self { in_size: [height, width], out_size: [_, out_width], stride, padding, .. } =
             *self;
-        let (tap_row, tap_column) = (tap / self.kernel[1], tap % self.kernel[1]);
+        let tap_row = tap / self.kernel[1] * self.dilation[0];
+        let tap_column = tap % self.kernel[1] * self.dilation[1];
         let first_inside = padding[1].saturating_sub(tap_column).div_ceil(stride[1]);
         let end_inside = (width + padding[1]).saturating_sub(tap_column).div_ceil(stride[1]);
         for out_row in pixels.start / out_width..pixels.end.div_ceil(out_width) {
@@ -98,9 +99,10 @@ impl Geometry {
             let end = pixels.end.min(line + end_inside.min(out_width));
             if row < height && start < end {
                 let column = (start - line) * stride[1] + tap_column - padding[1];
-                visit(start - pixels.start..end - pixels.start, row * width + column);
+                stretches.push((start - pixels.start..end - pixels.start, row * width + column));
             }
         }
+        stretches
     }
 
     /// Calls `work` with the patches of some channels at some output pixels of one example.
@@ -116,33 +118,79 @@ impl Geometry {
             return work(Matrix::new(&planes[pixels.start..], size, self.in_pixels()));
         }
         let mut patches = Scratch::new(size[0] * size[1]);
-        if self.padding != [0, 0] {
-            patches.fill(0.0);
-        }
-        for (row, patch) in patches.chunks_mut(size[1]).enumerate() {
-            let plane = &planes[row / self.taps() * self.in_pixels()..];
-            self.for_each_stretch(row % self.taps(), pixels, |places, first| {
-                let (to, from) = (&mut patch[places], &plane[first..]);
-                // Constant strides let the common cases vectorise.
-                match self.stride[1] {
-                    1 => gather(to, from, 1),
-                    2 => gather(to, from, 2),
-                    stride => gather(to, from, stride),
+        for tap in 0..self.taps() {
+            let stretches = self.stretches(tap, pixels);
+            for channel in 0..channels.len() {
+                let patch = &mut patches[(channel * self.taps() + tap) * size[1]..][..size[1]];
+                let mut done = 0;
+                for (places, first) in &stretches {
+                    patch[done..places.start].iter_mut().for_each(|gap| *gap = 0.0);
+                    let to = &mut patch[places.clone()];
+                    let from = &planes[channel * self.in_pixels() + first..];
+                    // Constant strides let the common cases vectorise.
+                    match self.stride[1] {
+                        1 => to.copy_from_slice(&from[..to.len()]),
+                        2 => gather(to, from, 2),
+                        4 => gather(to, from, 4),
+                        stride => gather(to, from, stride),
+                    }
+                    done = places.end;
                 }
-            });
+                patch[done..].fill(0.0);
+            }
         }
         work(Matrix::new(&patches, size, size[1]));
     }
 
-    /// Adds patches at some output pixels to the planes of their channels.
-    fn scatter(&self, patches: &[f32], pixels: &Range<usize>, planes: &mut [f32]) {
-        for (row, patch) in patches.chunks(pixels.len()).enumerate() {
-            let plane = &mut planes[row / self.taps() * self.in_pixels()..];
-            self.for_each_stretch(row % self.taps(), pixels, |places, first| {
-                let sums = plane[first..].chunks_mut(self.stride[1]);
-                sums.zip(&patch[places]).for_each(|(sum, term)| sum[0] += term);
-            });
+    /// Adds patches at some output pixels to `planes`, which hold the input pixels `own`.
+    fn scatter(
+        &self,
+        isa: Isa,
+        patches: Matrix,
+        [pixels, own]: [&Range<usize>; 2],
+        planes: &mut MatrixMut,
+    ) {
+        let stride = self.stride[1];
+        for tap in 0..self.taps() {
+            for (places, first) in self.stretches(tap, pixels) {
+                let [start, end] = [own.start, own.end]
+                    .map(|edge| edge.saturating_sub(first).div_ceil(stride).min(places.len()));
+                vectorized!(
+                    isa,
+                    |_| for channel in (0..planes.size()[0]).filter(|_| start < end) {
+                        let terms =
+                            &patches.row(channel * self.taps() + tap)[places.start..][start..end];
+                        let sums = &mut planes.row(channel)[first + start * stride - own.start..];
+                        if stride == 1 {
+                            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                        } else {
+                            sums.chunks_mut(stride)
+                                .zip(terms)
+                                .for_each(|(sum, term)| sum[0] += term);
+                        }
+                    }
+                );
+            }
         }
+    }
+
+    /// Cuts the input's pixels into runs, each with a run of output pixels that has all that read it.
+    fn input_runs(&self) -> Vec<[Range<usize>; 2]> {
+        const PIXELS: usize = 8 * TASK_COLUMNS;
+        // Few lines would have to share too many of their readers with the next run.
+        const MIN_LINES: usize = 16;
+        let axis = usize::from(self.in_size[0].max(self.out_size[0]) == 1);
+        let units = if axis == 0 { [self.in_size[1], self.out_size[1]] } else { [1, 1] };
+        let (stride, padding) = (self.stride[axis], self.padding[axis]);
+        let reach = (self.kernel[axis] - 1) * self.dilation[axis];
+        let runs =
+            even_blocks(self.in_size[axis], (PIXELS / units[1]).max(MIN_LINES) * stride, stride);
+        let with_readers = |lines: Range<usize>| {
+            let [first, end] = [(lines.start + padding).saturating_sub(reach), lines.end + padding]
+                .map(|edge| edge.div_ceil(stride).min(self.out_size[axis]) * units[1]);
+            [lines.start * units[0]..lines.end * units[0], first..end]
+        };
+        runs.into_iter().map(with_readers).collect()
     }
 }
 
@@ -153,20 +201,29 @@ fn gather(to: &mut [f32], from: &[f32], stride: usize) {
     rest.iter_mut().zip(from.chunks_exact(stride)).for_each(|(to, from)| *to = from[0]);
 }
 
+/// Adds to each row its term, if there are any.
+fn add_bias(isa: Isa, mut rows: MatrixMut, bias: &[f32], first: usize) {
+    let terms = bias.iter().skip(first).take(rows.size()[0]);
+    vectorized!(isa, |_| for (row, &term) in terms.enumerate() {
+        rows.row(row).iter_mut().for_each(|sum| *sum += term);
+    });
+}
+
 pub(crate) fn forward(
     isa: Isa,
     shape: &Geometry,
     input: &Tensor,
     weight: &Tensor,
+    bias: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let output = read([input, weight], |[input, weight]| match winograd::pays(shape) {
-        true => winograd::convolve(isa, shape, Direction::Forward, input, weight),
-        false => convolve(isa, shape, input, shape.weight_matrix(weight)),
+    let output = read_all([Some(input), Some(weight), bias], |all| match winograd::pays(shape) {
+        true => winograd::convolve(isa, shape, Direction::Forward, [all[0], all[1], all[2]]),
+        false => convolve(isa, shape, all[0], shape.weight_matrix(all[1]), all[2]),
     })?;
     tensor(output, &shape.out_dims())
 }
 
-fn convolve(isa: Isa, shape: &Geometry, input: &[f32], weight: Matrix) -> Vec<f32> {
+fn convolve(isa: Isa, shape: &Geometry, input: &[f32], weight: Matrix, bias: &[f32]) -> Vec<f32> {
     let Geometry { batch, out_channels, .. } = *shape;
     let pitch = shape.out_pixels();
     let pixel_blocks: Vec<_> = blocks(pitch, TASK_COLUMNS).collect();
@@ -177,14 +234,15 @@ fn convolve(isa: Isa, shape: &Geometry, input: &[f32], weight: Matrix) -> Vec<f3
     for_each_task([batch, pixel_blocks.len(), row_blocks.len()], |[example, i, j]| {
         let (pixels, rows) = (&pixel_blocks[i], &row_blocks[j]);
         let offset = (example * out_channels + rows.start) * pitch + pixels.start;
+        // SAFETY: each task has its own channels and pixels of one example.
+        let mut result = unsafe { output.matrix(offset, [rows.len(), pixels.len()], pitch) };
         for (term, channels) in channel_blocks.iter().enumerate() {
-            // SAFETY: each task has its own channels and pixels of one example.
-            let result = unsafe { output.matrix(offset, [rows.len(), pixels.len()], pitch) };
             let weight = weight.block(rows.clone(), shape.patch_rows(channels));
             shape.with_patches(input, (example, channels, pixels), |patches| {
-                multiply(isa, weight, patches, result, Store::for_term(term));
+                multiply(isa, weight, patches, result.reborrow(), Store::for_term(term));
             });
         }
+        add_bias(isa, result, bias, rows.start);
     });
     // SAFETY: the tasks cover the output.
     unsafe { output.into_vec() }
@@ -197,43 +255,53 @@ pub(crate) fn adjoint(
     shape: &Geometry,
     values: &Tensor,
     weight: &Tensor,
+    bias: Option<&Tensor>,
 ) -> Result<Tensor> {
     let Geometry { batch, in_channels, out_channels, in_size, .. } = *shape;
-    let output = read([values, weight], |[values, weight]| {
+    let output = read_all([Some(values), Some(weight), bias], |all| {
+        let (values, weight, bias) = (all[0], all[1], all[2]);
         let transposed = shape.weight_matrix(weight).transposed();
         if winograd::pays(shape) {
-            winograd::convolve(isa, shape, Direction::Adjoint, values, weight)
+            winograd::convolve(isa, shape, Direction::Adjoint, [values, weight, bias])
         } else if shape.is_pointwise() {
             let swapped =
                 Geometry { in_channels: out_channels, out_channels: in_channels, ..*shape };
-            convolve(isa, &swapped, values, transposed)
+            convolve(isa, &swapped, values, transposed, bias)
         } else {
-            spread(isa, shape, values, transposed)
+            spread(isa, shape, values, transposed, bias)
         }
     })?;
     tensor(output, (batch, in_channels, in_size[0], in_size[1]))
 }
 
-/// Patches overlap, so each task takes whole planes.
-fn spread(isa: Isa, shape: &Geometry, values: &[f32], transposed: Matrix) -> Vec<f32> {
+/// Patches overlap, so each task takes a run of the result, and computes all that reach into it.
+fn spread(
+    isa: Isa,
+    shape: &Geometry,
+    values: &[f32],
+    transposed: Matrix,
+    bias: &[f32],
+) -> Vec<f32> {
     let Geometry { batch, in_channels, out_channels, .. } = *shape;
-    let channel_blocks = shape.channel_blocks(TASK_ROWS / 2);
+    let (channel_blocks, runs) = (shape.channel_blocks(TASK_ROWS), shape.input_runs());
 
     let output = Output::new(batch * in_channels * shape.in_pixels());
-    for_each_task([1, batch, channel_blocks.len()], |[_, example, block]| {
-        let channels = &channel_blocks[block];
-        let start = (example * in_channels + channels.start) * shape.in_pixels();
-        // SAFETY: each task has its own channels of one example.
-        let planes = unsafe { output.slice(start..start + channels.len() * shape.in_pixels()) };
-        planes.fill(0.0);
+    for_each_task([batch, runs.len(), channel_blocks.len()], |[example, run, block]| {
+        let (channels, [own, readers]) = (&channel_blocks[block], &runs[run]);
+        let start = (example * in_channels + channels.start) * shape.in_pixels() + own.start;
+        // SAFETY: each task has its own channels and pixels of one example.
+        let mut planes =
+            unsafe { output.matrix(start, [channels.len(), own.len()], shape.in_pixels()) };
+        for (row, channel) in channels.clone().enumerate() {
+            planes.row(row).fill(bias.get(channel).copied().unwrap_or(0.0));
+        }
         let weight = transposed.block(shape.patch_rows(channels), 0..out_channels);
-        for pixels in blocks(shape.out_pixels(), TASK_COLUMNS) {
-            let size = [weight.size()[0], pixels.len()];
-            let mut patches = Scratch::new(size[0] * size[1]);
+        for pixels in blocks(readers.len(), TASK_COLUMNS) {
+            let pixels = readers.start + pixels.start..readers.start + pixels.end;
             let values = shape.out_matrix(values, example).block(0..out_channels, pixels.clone());
-            let result = MatrixMut::new(&mut patches, size, size[1]);
-            multiply(isa, weight, values, result, Store::Overwrite);
-            shape.scatter(&patches, &pixels, planes);
+            let mut patches = Rows::new(weight.size()[0], pixels.len(), TASK_COLUMNS + 16);
+            multiply(isa, weight, values, patches.matrix_mut(), Store::Overwrite);
+            shape.scatter(isa, patches.matrix(), [&pixels, own], &mut planes);
         }
     });
     // SAFETY: the tasks cover the output.

@@ -5,8 +5,9 @@ use rayon::prelude::*;
 
 use super::{
     Isa,
-    buffer::{fill_blocks, read, tensor},
+    buffer::{fill_blocks, fill_rows, read, tensor},
     isa::vectorized,
+    lanes::each_vector,
 };
 
 /// The elements that one task handles: enough to be worth waking a thread for.
@@ -30,6 +31,29 @@ pub(crate) fn zip(
         })
     })?;
     tensor(combined, left.shape())
+}
+
+/// Multiplies `[.., 2, rows, columns]` by another, whose imaginary parts are first given `sign`.
+pub(crate) fn complex_product(
+    isa: Isa,
+    left: &Tensor,
+    right: &Tensor,
+    sign: f32,
+) -> Result<Tensor> {
+    let plane: usize = left.dims()[left.rank() - 2..].iter().product();
+    let product = read([left, right], |[left, right]| {
+        fill_rows(left.len() / plane, plane, |row, columns, result| {
+            let [a, b, c, d] = [(left, 0), (left, 1), (right, 0), (right, 1)]
+                .map(|(all, part)| &all[(row / 2 * 2 + part) * plane..][columns.clone()]);
+            let (first, second, signs) =
+                if row % 2 == 0 { (c, d, [1.0, -sign]) } else { (d, c, [sign, 1.0]) };
+            vectorized!(isa, |simd| each_vector!(simd, result.len(), |at| {
+                let term = at.load(a) * at.load(first) * signs[0];
+                at.store(result, term + at.load(b) * at.load(second) * signs[1]);
+            }));
+        })
+    })?;
+    tensor(product, left.shape())
 }
 
 pub(crate) fn sum_of_squares(isa: Isa, input: &Tensor) -> Result<f64> {

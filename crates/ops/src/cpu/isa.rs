@@ -30,6 +30,15 @@ impl Isa {
             _ => None,
         }
     }
+
+    /// The columns of a register tile, or [`MAX_LANES`] if that is more.
+    pub(super) fn tile_columns(self) -> usize {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => 4 * MAX_LANES,
+            _ => MAX_LANES,
+        }
+    }
 }
 
 /// `a * b + c`. Where there is no such instruction, pulp would call a library function for it.
@@ -44,7 +53,6 @@ pub(super) fn multiply_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, c: S::f32s)
 /// Makes a closure `FnOnce` only. Any other is called through a shim that the compiler does not
 /// inline, which would leave its body without the vector instructions, and 20 times as slow.
 #[inline(always)]
-#[cfg(target_arch = "x86_64")]
 pub(super) fn once<T, F: FnOnce() -> T>(closure: F) -> F {
     closure
 }
@@ -70,10 +78,14 @@ macro_rules! vectorized {
                     $body
                 },
             )),
-            $crate::cpu::Isa::Portable => {
-                let $simd = pulp::Scalar128b;
-                $body
-            }
+            // A closure here too, so that `return` means the same in every arm.
+            $crate::cpu::Isa::Portable => $crate::cpu::isa::once(
+                #[inline(always)]
+                || {
+                    let $simd = pulp::Scalar128b;
+                    $body
+                },
+            )(),
         }
     };
 }

@@ -1,15 +1,11 @@
-//! Matrix products of any size and layout, cut into blocks that fit the caches.
-
-use candle_core::{Result, Tensor};
+//! Matrix products on one thread, cut into blocks that fit the caches.
 
 use super::{
     Isa, blocks,
-    buffer::{Output, Scratch, read, tensor},
-    elementwise::sum_parts,
-    even_blocks, for_each_task,
+    buffer::Scratch,
+    even_blocks,
     isa::{MAX_LANES, vectorized},
     matrix::{Matrix, MatrixMut, copy},
-    summation_groups,
     tile::{Store, TILE_ROWS, multiply_tiles},
 };
 
@@ -17,119 +13,138 @@ use super::{
 pub(super) const TASK_ROWS: usize = 192;
 pub(super) const TASK_COLUMNS: usize = 256;
 /// The terms of each sum that are added in one pass over the result.
-const DEPTH: usize = 256;
-/// The width of the strips that the right operand is copied into.
-const STRIP: usize = 64;
+pub(super) const DEPTH: usize = 256;
+/// The rows of the left factor that meet each strip while it is in the nearest cache.
+pub(super) const BAND_ROWS: usize = 8 * TILE_ROWS;
+/// A multiple of the width of every instruction set's strips.
+pub(super) const STRIP: usize = 64;
 
-/// A two-dimensional tensor as a factor of a product.
-#[derive(Clone, Copy)]
-pub(crate) enum Operand<'a> {
-    AsIs(&'a Tensor),
-    Transposed(&'a Tensor),
+/// A right factor, copied into contiguous strips as wide as a register tile.
+pub(super) struct Packed {
+    isa: Isa,
+    size: [usize; 2],
+    /// For each block of [`DEPTH`] rows, each strip. The last strip is padded to whole vectors.
+    strips: Scratch,
 }
 
-impl<'a> Operand<'a> {
-    fn tensor(self) -> &'a Tensor {
-        let (Self::AsIs(tensor) | Self::Transposed(tensor)) = self;
-        tensor
-    }
-
-    fn matrix(self, elements: &[f32]) -> Matrix<'_> {
-        let dims = self.tensor().dims();
-        let matrix = Matrix::new(elements, [dims[0], dims[1]], dims[1]);
-        if matches!(self, Self::AsIs(_)) { matrix } else { matrix.transposed() }
-    }
-}
-
-/// `left · right`, on all threads.
-pub(crate) fn product(isa: Isa, left: Operand, right: Operand) -> Result<Tensor> {
-    read([left.tensor(), right.tensor()], |[left_elements, right_elements]| {
-        let (left, right) = (left.matrix(left_elements), right.matrix(right_elements));
-        let ([rows, depth], width) = (left.size(), right.size()[1]);
-        let row_blocks = even_blocks(rows, TASK_ROWS, TILE_ROWS);
-        let column_blocks = even_blocks(width, TASK_COLUMNS, STRIP);
-        let groups =
-            summation_groups(depth.div_ceil(DEPTH), row_blocks.len() * column_blocks.len());
-
-        let parts = Output::new(groups.len() * rows * width);
-        for_each_task([groups.len(), row_blocks.len(), column_blocks.len()], |[group, i, j]| {
-            let terms = groups[group].start * DEPTH..depth.min(groups[group].end * DEPTH);
-            let (own_rows, columns) = (row_blocks[i].clone(), column_blocks[j].clone());
-            let offset = (group * rows + own_rows.start) * width + columns.start;
-            // SAFETY: each task has its own block of its group's part.
-            let result = unsafe { parts.matrix(offset, [own_rows.len(), columns.len()], width) };
-            let (left, right) = (left.block(own_rows, terms.clone()), right.block(terms, columns));
-            multiply(isa, left, right, result, Store::Overwrite);
-        });
-        // SAFETY: the tasks cover every part.
-        tensor(sum_parts(isa, unsafe { parts.into_vec() }, groups.len()), (rows, width))
-    })?
-}
-
-/// Stores `left · right` in `result`, on this thread. Meant for results of about a task's size.
-pub(super) fn multiply(isa: Isa, left: Matrix, right: Matrix, mut result: MatrixMut, store: Store) {
-    let ([rows, depth], width) = (left.size(), right.size()[1]);
-    let mut strips = Scratch::new(DEPTH.min(depth) * width.next_multiple_of(STRIP));
-    for (pass, terms) in even_blocks(depth, DEPTH, 1).into_iter().enumerate() {
-        let store = if pass == 0 { store } else { Store::Add };
-        let depth = terms.len();
-        pack_strips(isa, right.block(terms.clone(), 0..width), &mut strips);
-
-        let mut left = left.block(0..rows, terms);
-        let mut left_rows;
-        if !left.has_contiguous_rows() {
-            left_rows = Scratch::new(rows * depth);
-            copy(isa, left, MatrixMut::new(&mut left_rows, [rows, depth], depth));
-            left = Matrix::new(&left_rows, [rows, depth], depth);
+impl Packed {
+    pub(super) fn new(isa: Isa, right: Matrix) -> Self {
+        let [depth, width] = right.size();
+        let pitch = width.next_multiple_of(MAX_LANES);
+        let mut strips = Scratch::new(depth * pitch);
+        for terms in blocks(depth, DEPTH) {
+            let block = &mut strips[terms.start * pitch..terms.end * pitch];
+            pack_strips(isa, right.block(terms, 0..width), block);
         }
+        Self { isa, size: [depth, width], strips }
+    }
 
-        for (columns, strip) in blocks(width, STRIP).zip(strips.chunks(depth * STRIP)) {
-            let padded = columns.len().next_multiple_of(MAX_LANES);
-            let strip = Matrix::new(strip, [depth, padded], padded);
-            if padded == columns.len() {
-                multiply_tiles(isa, left, strip, result.columns(columns), store);
-            } else {
-                multiply_ragged(isa, left, strip, result.columns(columns), store);
+    pub(super) fn width(&self) -> usize {
+        self.size[1]
+    }
+
+    /// Stores the product of `left` and this in `result`.
+    pub(super) fn multiply(&self, left: Matrix, mut result: MatrixMut, store: Store) {
+        let (isa, [depth, width], rows) = (self.isa, self.size, left.size()[0]);
+        assert!(left.size()[1] == depth && result.size() == [rows, width]);
+        for terms in blocks(depth, DEPTH) {
+            let store = if terms.start == 0 { store } else { Store::Add };
+            let strips = &self.strips[terms.start * width.next_multiple_of(MAX_LANES)..];
+            for band in blocks(rows, BAND_ROWS) {
+                let mut left = left.block(band.clone(), terms.clone());
+                let mut copied;
+                // Far apart, the lines of a transposed factor would evict each other.
+                if !left.has_contiguous_rows() && terms.len() > DEPTH / 2 {
+                    copied = Scratch::new(band.len() * terms.len());
+                    copy(isa, left, MatrixMut::new(&mut copied, left.size(), terms.len()));
+                    left = Matrix::new(&copied, left.size(), terms.len());
+                }
+                let mut result = result.rows(band);
+                for columns in blocks(width, isa.tile_columns()) {
+                    let padded = columns.len().next_multiple_of(MAX_LANES);
+                    let strip = &strips[columns.start * terms.len()..];
+                    let strip = Matrix::new(strip, [terms.len(), padded], padded);
+                    multiply_tiles(isa, left, strip, result.columns(columns), store);
+                }
             }
         }
     }
 }
 
-/// Copies `from` into strips of [`STRIP`] columns, each contiguous. The last is padded with zeros
-/// to whole vectors.
+/// Stores `left · right` in `result`. Meant for results of about a task's size.
+pub(super) fn multiply(isa: Isa, left: Matrix, right: Matrix, mut result: MatrixMut, store: Store) {
+    let ([rows, depth], width) = (left.size(), right.size()[1]);
+    for (pass, terms) in even_blocks(depth, DEPTH, 2).into_iter().enumerate() {
+        let store = if pass == 0 { store } else { Store::Add };
+        let packed = Packed::new(isa, right.block(terms.clone(), 0..width));
+        packed.multiply(left.block(0..rows, terms), result.reborrow(), store);
+    }
+}
+
 fn pack_strips(isa: Isa, from: Matrix, strips: &mut [f32]) {
-    let [depth, width] = from.size();
+    let ([depth, width], strip_width) = (from.size(), isa.tile_columns());
     let mut done = 0;
     if from.has_contiguous_rows() {
         // Row by row, so that memory is read in order.
+        done = width / strip_width * strip_width;
         vectorized!(isa, |_| {
             for row in 0..depth {
-                for (strip, piece) in from.row(row).as_chunks::<STRIP>().0.iter().enumerate() {
-                    strips[(strip * depth + row) * STRIP..][..STRIP].copy_from_slice(piece);
+                let pieces = from.row(row)[..done].chunks_exact(strip_width);
+                for (strip, piece) in pieces.enumerate() {
+                    let to = &mut strips[(strip * depth + row) * strip_width..][..strip_width];
+                    let lines = to.as_chunks_mut::<MAX_LANES>().0.iter_mut();
+                    // Left as a loop of whole lines, this would become a call of `memcpy`.
+                    lines.zip(piece.as_chunks().0).take(4).for_each(|(to, from)| *to = *from);
                 }
             }
         });
-        done = width / STRIP;
     }
-    for (columns, strip) in blocks(width, STRIP).zip(strips.chunks_mut(depth * STRIP)).skip(done) {
+    for columns in blocks(width, strip_width).filter(|columns| columns.start >= done) {
         let padded = columns.len().next_multiple_of(MAX_LANES);
+        let strip = &mut strips[columns.start * depth..][..depth * padded];
         if padded != columns.len() {
-            strip[..depth * padded].fill(0.0);
+            strip.fill(0.0);
         }
         let to = MatrixMut::new(strip, [depth, columns.len()], padded);
         copy(isa, from.block(0..depth, columns), to);
     }
 }
 
-/// For a result whose rows end within a vector: goes through a copy that is as wide as `right`.
-fn multiply_ragged(isa: Isa, left: Matrix, right: Matrix, mut result: MatrixMut, store: Store) {
-    let (rows, padded) = (result.size()[0], right.size()[1]);
-    let mut wide = Scratch::new(rows * padded);
-    let wide_result = MatrixMut::new(&mut wide, [rows, padded], padded);
-    multiply_tiles(isa, left, right, wide_result, Store::Overwrite);
-    for (row, sums) in wide.chunks(padded).enumerate() {
-        for (element, &sum) in result.row(row).iter_mut().zip(sums) {
-            *element = if store == Store::Add { *element + sum } else { sum };
-        }
+/// A matrix in scratch space.
+pub(super) struct Rows {
+    pub(super) values: Scratch,
+    size: [usize; 2],
+    pitch: usize,
+}
+
+impl Rows {
+    pub(super) fn new(rows: usize, columns: usize, pitch: usize) -> Self {
+        Self { values: Scratch::new(rows * pitch), size: [rows, columns], pitch }
+    }
+
+    pub(super) fn zeros(rows: usize, columns: usize) -> Self {
+        let mut zeros = Self::new(rows, columns, columns);
+        zeros.values.fill(0.0);
+        zeros
+    }
+
+    pub(super) fn product(left: Matrix, right: &Packed, pitch: usize) -> Self {
+        let mut product = Self::new(left.size()[0], right.width(), pitch);
+        right.multiply(left, product.matrix_mut(), Store::Overwrite);
+        product
+    }
+
+    #[inline(always)]
+    pub(super) fn matrix(&self) -> Matrix<'_> {
+        Matrix::new(&self.values, self.size, self.pitch)
+    }
+
+    pub(super) fn matrix_mut(&mut self) -> MatrixMut<'_> {
+        MatrixMut::new(&mut self.values, self.size, self.pitch)
+    }
+
+    #[inline(always)]
+    pub(super) fn row(&mut self, row: usize) -> &mut [f32] {
+        &mut self.values[row * self.pitch..][..self.size[1]]
     }
 }

@@ -91,6 +91,19 @@ impl<'a> MatrixMut<'a> {
     }
 
     #[inline(always)]
+    pub(super) fn rows(&mut self, rows: Range<usize>) -> MatrixMut<'_> {
+        assert!(rows.start < rows.end && rows.end <= self.size[0]);
+        let start = self.start.wrapping_add(rows.start * self.pitch);
+        MatrixMut { start, size: [rows.len(), self.size[1]], ..*self }
+    }
+
+    /// The whole of it, for a callee to take.
+    #[inline(always)]
+    pub(super) fn reborrow(&mut self) -> MatrixMut<'_> {
+        MatrixMut { ..*self }
+    }
+
+    #[inline(always)]
     pub(super) fn size(&self) -> [usize; 2] {
         self.size
     }

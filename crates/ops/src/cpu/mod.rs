@@ -5,14 +5,23 @@
 
 pub(crate) mod activation;
 pub(crate) mod adam;
+pub(crate) mod attention;
+pub(crate) mod broadcast;
 mod buffer;
 pub(crate) mod conv;
 pub(crate) mod copy;
+pub(crate) mod depthwise;
+pub(crate) mod dropout;
 pub(crate) mod elementwise;
 mod isa;
-pub(crate) mod matmul;
+mod lanes;
+pub(crate) mod layer_norm;
+pub(crate) mod linear;
+pub(crate) mod lstm;
+mod matmul;
 mod matrix;
 pub(crate) mod norm;
+pub(crate) mod sequences;
 pub(crate) mod stft;
 mod tile;
 pub(crate) mod update;
@@ -20,8 +29,9 @@ mod winograd;
 
 use std::ops::Range;
 
-pub(crate) use isa::Isa;
 use rayon::prelude::*;
+
+pub(crate) use self::{buffer::tensor, isa::Isa, tile::peak_flops};
 
 /// Cuts `0..len` into consecutive ranges of at most `size`.
 fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
@@ -41,6 +51,15 @@ fn for_each_task(counts: [usize; 3], task: impl Fn([usize; 3]) + Sync) {
         .into_par_iter()
         .with_max_len(1)
         .for_each(|index| task([index / inner / middle, index / inner % middle, index % inner]));
+}
+
+/// Runs `task` on every row of `width` elements, or on pieces of long ones, in parallel.
+fn for_each_row_piece(rows: usize, width: usize, task: impl Fn(usize, Range<usize>) + Sync) {
+    let pieces = Vec::from_iter(blocks(width, elementwise::TASK_LEN));
+    let row_blocks = Vec::from_iter(blocks(rows, elementwise::TASK_LEN.div_ceil(width)));
+    for_each_task([1, row_blocks.len(), pieces.len()], |[_, i, j]| {
+        row_blocks[i].clone().for_each(|row| task(row, pieces[j].clone()));
+    });
 }
 
 /// Cuts a sum of `terms` terms into runs that are summed apart, so that with `other_tasks` ways

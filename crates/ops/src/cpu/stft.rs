@@ -1,7 +1,7 @@
 //! The STFT, its inverse and their adjoints. All four are one of two loops: frames to spectra, or
 //! spectra to overlapping frames. The FFTs choose their own vector instructions.
 
-use std::{f64::consts::TAU, sync::Arc};
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use realfft::{ComplexToReal, RealFftPlanner, RealToComplex, num_complex::Complex};
@@ -9,11 +9,14 @@ use realfft::{ComplexToReal, RealFftPlanner, RealToComplex, num_complex::Complex
 use super::buffer::{fill_blocks, read, tensor};
 
 /// The sizes, window and FFT plans of one transform.
+#[derive(Clone)]
 pub(crate) struct Framing {
     pub(crate) n_fft: usize,
     pub(crate) hop: usize,
     pub(crate) bins: usize,
     pub(crate) window: Vec<f32>,
+    /// What spectra are multiplied by.
+    pub(crate) gain: f32,
     to_spectrum: Arc<dyn RealToComplex<f32>>,
     to_frame: Arc<dyn ComplexToReal<f32>>,
 }
@@ -33,13 +36,13 @@ pub(crate) fn mirrored(place: usize, padding: usize, samples: usize) -> usize {
 
 impl Framing {
     pub(crate) fn new(n_fft: usize, hop: usize, bins: usize) -> Self {
-        let hann = |time: usize| (0.5 - 0.5 * (TAU * time as f64 / n_fft as f64).cos()) as f32;
         let mut planner = RealFftPlanner::new();
         Self {
             n_fft,
             hop,
             bins,
-            window: (0..n_fft).map(hann).collect(),
+            window: vec![1.0; n_fft],
+            gain: 1.0,
             to_spectrum: planner.plan_fft_forward(n_fft),
             to_frame: planner.plan_fft_inverse(n_fft),
         }
@@ -58,7 +61,7 @@ impl Framing {
     }
 
     pub(crate) fn forward(&self, signals: &Tensor) -> Result<Tensor> {
-        let weights = BinWeights { outer: 1.0, inner: 1.0 };
+        let weights = BinWeights { outer: self.gain, inner: self.gain };
         self.analyse(signals, weights, |signal, padded| {
             for (place, sample) in padded.iter_mut().enumerate() {
                 *sample = signal[mirrored(place, self.n_fft / 2, signal.len())];
@@ -67,7 +70,7 @@ impl Framing {
     }
 
     pub(crate) fn forward_adjoint(&self, gradient: &Tensor, samples: usize) -> Result<Tensor> {
-        let weights = BinWeights { outer: 1.0, inner: 0.5 };
+        let weights = BinWeights { outer: self.gain, inner: 0.5 * self.gain };
         self.synthesise(gradient, samples, weights, |padded, signal| {
             signal.fill(0.0);
             for (place, sample) in padded.iter().enumerate() {
@@ -77,7 +80,7 @@ impl Framing {
     }
 
     pub(crate) fn inverse(&self, spectrograms: &Tensor, gains: &[f64]) -> Result<Tensor> {
-        let unit = (self.n_fft as f32).recip();
+        let unit = (self.n_fft as f32 * self.gain).recip();
         let weights = BinWeights { outer: unit, inner: unit };
         self.synthesise(spectrograms, gains.len(), weights, |padded, signal| {
             amplify(&padded[self.n_fft / 2..], gains, signal);
@@ -85,7 +88,7 @@ impl Framing {
     }
 
     pub(crate) fn inverse_adjoint(&self, gradient: &Tensor, gains: &[f64]) -> Result<Tensor> {
-        let unit = (self.n_fft as f32).recip();
+        let unit = (self.n_fft as f32 * self.gain).recip();
         let weights = BinWeights { outer: unit, inner: 2.0 * unit };
         self.analyse(gradient, weights, |signal, padded| {
             amplify(signal, gains, &mut padded[self.n_fft / 2..]);

@@ -1,9 +1,12 @@
 //! The innermost matrix product: tiles of the result that stay in vector registers.
 
+use std::time::Instant;
+
 use pulp::Simd;
 
 use super::{
     Isa,
+    buffer::Scratch,
     isa::{MAX_LANES, multiply_add, vectorized},
     matrix::{Matrix, MatrixMut},
 };
@@ -27,7 +30,7 @@ impl Store {
 
 /// Stores `left · right` in `result`, for operands that are already in cache.
 ///
-/// The rows of `right` are contiguous and a multiple of [`MAX_LANES`] long.
+/// The rows of `right` are contiguous, and as long as the result's padded to [`MAX_LANES`].
 pub(super) fn multiply_tiles(
     isa: Isa,
     left: Matrix,
@@ -35,9 +38,9 @@ pub(super) fn multiply_tiles(
     mut result: MatrixMut,
     store: Store,
 ) {
-    let ([rows, depth], columns) = (left.size(), right.size()[1]);
-    assert!(right.size()[0] == depth && result.size() == [rows, columns]);
-    assert!(right.has_contiguous_rows() && columns.is_multiple_of(MAX_LANES));
+    let ([rows, depth], columns) = (left.size(), result.size()[1]);
+    assert!(right.size() == [depth, columns.next_multiple_of(MAX_LANES)]);
+    assert!(right.has_contiguous_rows() && result.size()[0] == rows);
     let operands = Operands {
         left: left.as_ptr(),
         left_strides: left.strides(),
@@ -46,6 +49,7 @@ pub(super) fn multiply_tiles(
         result: result.as_mut_ptr(),
         result_pitch: result.pitch(),
         depth,
+        columns,
         store,
     };
     // SAFETY: the views are in bounds by construction, and their sizes agree by the assertions.
@@ -61,6 +65,8 @@ struct Operands {
     result: *mut f32,
     result_pitch: usize,
     depth: usize,
+    /// Those of the result, which may end within a vector.
+    columns: usize,
     store: Store,
 }
 
@@ -72,19 +78,20 @@ impl Operands {
             left: self.left.wrapping_add(row * self.left_strides[0]),
             right: self.right.wrapping_add(column),
             result: self.result.wrapping_add(row * self.result_pitch + column),
+            columns: self.columns - column,
             ..self
         }
     }
 }
 
 /// # Safety
-/// The operands cover `rows` by `columns`, a whole number of vectors.
+/// The operands cover `rows` by `columns`, and `right` the rest of the last vector.
 #[inline(always)]
 unsafe fn all_tiles<S: Simd>(simd: S, operands: Operands, rows: usize, columns: usize) {
     let widest = if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
     let mut column = 0;
     while column < columns {
-        let vectors = widest.min((columns - column) / S::F32_LANES);
+        let vectors = widest.min((columns - column).div_ceil(S::F32_LANES));
         let strip = operands.at(0, column);
         // SAFETY: the strip lies within the columns.
         unsafe {
@@ -145,6 +152,10 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
             left = left.wrapping_add(left_strides[1]);
             right = right.wrapping_add(right_pitch);
         }
+        if operands.columns < VECTORS * S::F32_LANES {
+            store_ragged(operands, pulp::bytemuck::cast_slice({ sums }.as_flattened()), ROWS);
+            return ROWS;
+        }
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 let place = result.add(row * result_pitch).cast::<S::f32s>().add(vector);
@@ -156,4 +167,39 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         }
     }
     ROWS
+}
+
+/// # Safety
+/// The result has `rows` rows.
+#[inline(never)]
+unsafe fn store_ragged(operands: Operands, sums: &[f32], rows: usize) {
+    let Operands { result, result_pitch, columns, store, .. } = operands;
+    for (row, sums) in sums.chunks(sums.len() / rows).enumerate() {
+        // SAFETY: the caller's promise.
+        let row =
+            unsafe { std::slice::from_raw_parts_mut(result.add(row * result_pitch), columns) };
+        for (element, &sum) in row.iter_mut().zip(sums) {
+            *element = if store == Store::Add { *element + sum } else { sum };
+        }
+    }
+}
+
+/// The operations a second of tiles whose operands stay in the nearest cache, on all threads.
+pub(crate) fn peak_flops(isa: Isa) -> f64 {
+    const REPEATS: usize = 4000;
+    let (rows, columns) = (2 * TILE_ROWS, isa.tile_columns());
+    let depth = 4096 / columns;
+    let one_thread = || {
+        let (mut factors, mut sums) = (Scratch::new(depth * columns), Scratch::new(rows * columns));
+        factors.fill(1.0);
+        let left = Matrix::new(&factors, [rows, depth], depth);
+        let right = Matrix::new(&factors, [depth, columns], columns);
+        let began = Instant::now();
+        for _ in 0..REPEATS {
+            let result = MatrixMut::new(&mut sums, [rows, columns], columns);
+            multiply_tiles(isa, left, right, result, Store::Overwrite);
+        }
+        (2 * REPEATS * rows * depth * columns) as f64 / began.elapsed().as_secs_f64()
+    };
+    (0..8).map(|_| rayon::broadcast(|_| one_thread()).into_iter().sum()).fold(0.0, f64::max)
 }

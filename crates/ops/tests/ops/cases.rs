@@ -3,8 +3,8 @@
 
 use candle_core::Var;
 use consort_ops::{
-    Activation, ConvOptions, NormOptions, RunningStatistics, Stft, Traced, activate, batch_norm,
-    conv_transpose2d, conv2d, group_norm, instance_norm, linear,
+    Activation, ConvOptions, NormOptions, RunningStatistics, Stft, Traced, Window, activate,
+    batch_norm, conv_transpose2d, conv2d, group_norm, instance_norm, linear,
 };
 use fastrand::Rng;
 
@@ -32,6 +32,7 @@ macro_rules! checked_ops {
         }
     )*};
 }
+pub(crate) use checked_ops;
 
 checked_ops!(
     convolution,
@@ -57,9 +58,10 @@ fn kernels_match_on_shapes_of_several_blocks() {
         conv_case(&[2, 70, 3, 9], &[201, 70, 3, 3], same),
         conv_case(&[2, 300, 17, 41], &[199, 300, 1, 1], ConvOptions::default()),
         conv_case(&[3, 70, 35, 67], &[21, 70, 2, 2], halving),
-        Case::new("transposed", &[&[2, 9, 8, 33], &[9, 11, 3, 3]], move |x| {
-            conv_transpose2d(&x[0], &x[1], same)
-        }),
+        transposed_case(&[2, 9, 8, 33], &[9, 11, 3, 3], same),
+        transposed_case(&[2, 3, 41, 131], &[3, 29, 8, 1], halving.stride([4, 1]).padding([2, 0])),
+        transposed_case(&[1, 3, 1, 4500], &[3, 2, 1, 8], halving.stride([1, 4]).padding([0, 2])),
+        conv_case(&[1, 3, 1, 4500], &[2, 3, 1, 3], same.dilation([1, 2]).padding([0, 2])),
         Case::new("linear", &[&[2301, 290], &[263, 290]], |x| linear(&x[0], &x[1])),
         Case::new("linear", &[&[3, 2500], &[5, 2500]], |x| linear(&x[0], &x[1])),
     ];
@@ -67,17 +69,24 @@ fn kernels_match_on_shapes_of_several_blocks() {
 }
 
 fn conv_case(input: &[usize], weight: &[usize], options: ConvOptions) -> Case {
-    Case::new(options, &[input, weight], move |x| conv2d(&x[0], &x[1], options))
+    let shapes = [input, weight, &weight[..1]];
+    Case::new(options, &shapes, move |x| conv2d(&x[0], &x[1], Some(&x[2]), options))
 }
 
-fn pair(rng: &mut Rng, low: usize, high: usize) -> [usize; 2] {
+fn transposed_case(input: &[usize], weight: &[usize], options: ConvOptions) -> Case {
+    let shapes = [input, weight, &weight[1..2]];
+    Case::new(options, &shapes, move |x| conv_transpose2d(&x[0], &x[1], Some(&x[2]), options))
+}
+
+pub(crate) fn pair(rng: &mut Rng, low: usize, high: usize) -> [usize; 2] {
     [rng.usize(low..=high), rng.usize(low..=high)]
 }
 
 fn convolution(rng: &mut Rng, size: usize) -> Case {
     let ([ins, outs], [rows, columns]) = (pair(rng, 1, size), pair(rng, 1, 4));
-    let [height, width] = pair(rng, 4, 4 + size);
-    let options = ConvOptions::default().stride(pair(rng, 1, 3)).padding(pair(rng, 0, 2));
+    let [height, width] = pair(rng, 7, 7 + size);
+    let options = ConvOptions::default().stride(pair(rng, 1, 4)).dilation(pair(rng, 1, 2));
+    let options = options.uneven_padding(pair(rng, 0, 2), pair(rng, 0, 2));
     conv_case(&[rng.usize(2..=3), ins, height, width], &[outs, ins, rows, columns], options)
 }
 
@@ -96,9 +105,9 @@ fn convolution_3_by_3(rng: &mut Rng, size: usize) -> Case {
 fn transposed_convolution(rng: &mut Rng, size: usize) -> Case {
     let ([ins, outs], [rows, columns]) = (pair(rng, 1, size), pair(rng, 1, 3));
     let [height, width] = pair(rng, 3, size);
-    let options = ConvOptions::default().stride(pair(rng, 1, 3)).padding(pair(rng, 0, 1));
-    let shapes: [&[usize]; 2] = [&[2, ins, height, width], &[ins, outs, rows, columns]];
-    Case::new(options, &shapes, move |x| conv_transpose2d(&x[0], &x[1], options))
+    let options = ConvOptions::default().stride(pair(rng, 1, 4)).dilation(pair(rng, 1, 2));
+    let options = options.uneven_padding(pair(rng, 0, 1), pair(rng, 0, 1));
+    transposed_case(&[2, ins, height, width], &[ins, outs, rows, columns], options)
 }
 
 fn linear_layer(rng: &mut Rng, size: usize) -> Case {
@@ -106,9 +115,9 @@ fn linear_layer(rng: &mut Rng, size: usize) -> Case {
     Case::new("linear", &[&[batch, rows, ins], &[outs, ins]], |x| linear(&x[0], &x[1]))
 }
 
-fn any_activation(rng: &mut Rng) -> Activation {
-    let elu = Activation::Elu { alpha: 0.7 };
-    [Activation::Identity, Activation::Relu, Activation::Gelu, elu][rng.usize(..4)]
+pub(crate) fn any_activation(rng: &mut Rng) -> Activation {
+    use Activation::{Elu, Gelu, Identity, Relu, Silu, Tanh};
+    [Identity, Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu][rng.usize(..6)]
 }
 
 fn activation(rng: &mut Rng, size: usize) -> Case {
@@ -139,7 +148,10 @@ fn any_stft(rng: &mut Rng, size: usize) -> (Stft, usize, [usize; 2]) {
     let hop = rng.usize(1..=n_fft / 3);
     let bins = if rng.bool() { n_fft / 2 + 1 } else { rng.usize(1..=n_fft / 2) };
     let samples = rng.usize(n_fft / 2 + 1..4 * n_fft);
-    (Stft::new(n_fft, hop, bins).unwrap(), samples, [1 + samples / hop, bins])
+    let len = rng.usize(n_fft - n_fft / 8..=n_fft);
+    let window = [Window::Hann(n_fft), Window::Hann(len), Window::Rectangular(len)][rng.usize(..3)];
+    let stft = Stft::new(n_fft, hop, bins).unwrap().window(window).unwrap();
+    (stft.normalized(rng.bool()), samples, [1 + samples / hop, bins])
 }
 
 fn stft(rng: &mut Rng, size: usize) -> Case {

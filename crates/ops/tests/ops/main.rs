@@ -3,7 +3,9 @@
 mod adam;
 mod cases;
 mod check;
+mod layer_cases;
 mod parameters;
+mod recomputing;
 mod tape;
 mod update;
 mod values;

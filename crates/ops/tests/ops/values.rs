@@ -32,9 +32,9 @@ fn layers_agree_with_candles_forward_passes() {
         let (input, weight) = (random(&[2, 4, 7, 9], 1), random(&[4, 4, 3, 3], 2));
         let (x, w) = (constant(&input), constant(&weight));
         let options = ConvOptions::default().stride([2, 2]).padding([1, 1]);
-        assert_same(&conv2d(&x, &w, options)?, &input.conv2d(&weight, 1, 2, 1, 1)?, label);
+        assert_same(&conv2d(&x, &w, None, options)?, &input.conv2d(&weight, 1, 2, 1, 1)?, label);
         let expected = input.conv_transpose2d(&weight, 1, 0, 2, 1)?;
-        assert_same(&conv_transpose2d(&x, &w, options)?, &expected, label);
+        assert_same(&conv_transpose2d(&x, &w, None, options)?, &expected, label);
 
         let (scale, shift) = (random(&[4], 3), random(&[4], 4));
         let gelu = NormOptions::default().activation(Activation::Gelu);
@@ -117,9 +117,9 @@ fn a_tone_lands_in_its_bin_and_the_inverse_restores_a_signal() {
 fn shapes_that_do_not_fit_are_errors() {
     let [x, w, v] = [&[1, 3, 4, 4][..], &[2, 3, 5, 5], &[3]].map(|dims| constant(&random(dims, 1)));
     let refusals = [
-        (conv2d(&x, &w, ConvOptions::default()), "does not fit"),
-        (conv2d(&x, &x, ConvOptions::default().stride([0, 1])), "does not fit"),
-        (conv_transpose2d(&x, &w, ConvOptions::default()), "does not fit"),
+        (conv2d(&x, &w, None, ConvOptions::default()), "does not fit"),
+        (conv2d(&x, &x, None, ConvOptions::default().stride([0, 1])), "does not fit"),
+        (conv_transpose2d(&x, &w, None, ConvOptions::default()), "does not fit"),
         (linear(&x, &constant(&random(&[2, 5], 1))), "takes 5 features"),
         (group_norm(&x, 2, &v, &v, NormOptions::default()), "do not divide"),
         (Stft::new(16, 4, 9).unwrap().forward(&x), "more than 8 samples"),

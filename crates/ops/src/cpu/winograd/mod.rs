@@ -42,6 +42,7 @@ pub(super) enum Direction {
 pub(super) fn pays(shape: &Geometry) -> bool {
     let [height, width] = shape.in_size;
     (shape.kernel, shape.stride, shape.padding) == ([3, 3], [1, 1], [1, 1])
+        && (shape.dilation, shape.out_size) == ([1, 1], shape.in_size)
         && shape.in_channels.min(shape.out_channels) >= 8
         && height.min(width) >= 4
         && height * width >= 256
@@ -86,8 +87,7 @@ pub(super) fn convolve(
     isa: Isa,
     shape: &Geometry,
     direction: Direction,
-    input: &[f32],
-    weight: &[f32],
+    [input, weight, bias]: [&[f32]; 3],
 ) -> Vec<f32> {
     let (in_channels, out_channels) = match direction {
         Direction::Forward => (shape.in_channels, shape.out_channels),
@@ -113,7 +113,9 @@ pub(super) fn convolve(
                 multiply_tiles(isa, tiles, strip.matrix(point), sums, Store::Overwrite);
             }
             // SAFETY: each task has its own region.
-            unsafe { outputs.restore_outputs(&sums, region, strip.channels.clone(), &output) };
+            unsafe {
+                outputs.restore_outputs(&sums, region, strip.channels.clone(), bias, &output)
+            };
         }
     });
     // SAFETY: the regions cover every plane, and the strips every channel.

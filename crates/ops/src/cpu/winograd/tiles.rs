@@ -156,7 +156,7 @@ impl Images {
         }
     }
 
-    /// Turns `points` into the region's pixels of some channels of `output`.
+    /// Turns `points` into the region's pixels of some channels of `output`, plus `bias` if any.
     ///
     /// # Safety
     /// Nothing else uses those pixels meanwhile.
@@ -165,6 +165,7 @@ impl Images {
         points: &[f32],
         region: &Region,
         channels: Range<usize>,
+        bias: &[f32],
         output: &Output,
     ) {
         let layout = region.layout(channels.len());
@@ -174,6 +175,15 @@ impl Images {
             vectorized!(self.isa, |simd| {
                 for [to, from] in tiles {
                     map_tile(simd, transforms::Output, (points, from), (cells, to));
+                }
+                if let Some(own) =
+                    bias.get(channels.start + lanes.start..channels.start + lanes.end)
+                {
+                    let mut terms = [0.0; MAX_LANES];
+                    terms[..own.len()].copy_from_slice(own);
+                    for cell in cells.as_chunks_mut::<MAX_LANES>().0 {
+                        cell.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                    }
                 }
             });
             let planes = self.plane_start(region, channels.start + lanes.start);

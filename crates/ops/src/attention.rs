@@ -1,0 +1,158 @@
+//! Multi-head attention, with rotary embedding, gates and dropout.
+
+use candle_core::{D, DType, Result, Tensor};
+
+use crate::{
+    Dropout, Traced,
+    activation::plain_sigmoid,
+    cpu::{
+        attention::{Attention, Rotary, Shape},
+        dropout::Masks,
+        sequences::Sequences,
+    },
+    dropout::plain_mask,
+    kernels::fast_path,
+    profile, refuse,
+};
+
+/// What attention does beside weighing values.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionOptions<'a> {
+    heads: usize,
+    is_gated: bool,
+    rotary: Option<&'a Tensor>,
+    dropout: Dropout,
+}
+
+impl<'a> AttentionOptions<'a> {
+    /// Queries, keys and values are each cut into this many runs of features.
+    pub fn heads(heads: usize) -> Self {
+        Self { heads, is_gated: false, rotary: None, dropout: Dropout::default() }
+    }
+
+    /// Whether the queries' input ends in one more feature for each head, whose logistic function
+    /// scales that head's result.
+    pub fn gated(self, is_gated: bool) -> Self {
+        Self { is_gated, ..self }
+    }
+
+    /// Turns each pair of neighbouring features of a head's queries and keys by its step times
+    /// one of these frequencies, in radians.
+    pub fn rotary(self, frequencies: &'a Tensor) -> Self {
+        Self { rotary: Some(frequencies), ..self }
+    }
+
+    /// Dropout of the weights; none by default.
+    pub fn dropout(self, dropout: Dropout) -> Self {
+        Self { dropout, ..self }
+    }
+}
+
+/// Attention along the second dimension of `input` `[batch, steps, .., features]`, whose features
+/// are the queries, the keys and then the values. The scores are never stored.
+pub fn self_attention(input: &Traced, options: AttentionOptions) -> Result<Traced> {
+    attend(input, None, options)
+}
+
+/// As [`self_attention`], from `queries` to a `context` of any length that holds keys and values.
+pub fn cross_attention(
+    queries: &Traced,
+    context: &Traced,
+    options: AttentionOptions,
+) -> Result<Traced> {
+    attend(queries, Some(context), options)
+}
+
+fn attend(input: &Traced, context: Option<&Traced>, options: AttentionOptions) -> Result<Traced> {
+    let other = context.unwrap_or(input);
+    let Some(shape) = shape_of(input.dims(), context.map(Traced::dims), options) else {
+        let (queries, keys) = (input.dims(), other.dims());
+        refuse!("attention from {queries:?} to {keys:?} does not fit {options:?}");
+    };
+    let (planes, width) = (shape.queries.count() * shape.heads, shape.width());
+    let multiply_adds = 2 * shape.queries.rows() * shape.context.len * width;
+    let _timer = profile::time_products("attention", input.dims(), multiply_adds);
+    let (tape, steps) = (input.tape(), shape.queries.len.max(shape.context.len));
+    let masks = options.dropout.masks(tape, planes)?;
+    let frequencies = options.rotary.map(|it| it.detach().to_dtype(DType::F32)?.to_vec1());
+    let rotary = frequencies.transpose()?.map(|frequencies| Rotary::new(&frequencies, steps));
+    let dims = [&input.dims()[..input.dims().len() - 1], &[width]].concat();
+
+    let Some(isa) = fast_path(&[&input.value, &other.value]) else {
+        let plain = |inputs: [&Tensor; 2]| plain(shape, inputs, rotary, masks)?.reshape(dims);
+        return tape.candle([input, other], plain);
+    };
+    let inputs = Vec::from_iter([input].into_iter().chain(context));
+    let (input, context) = (input.detach(), context.map(Traced::detach));
+    let attention = Attention { isa, shape, rotary, masks, input, context };
+    let (output, log_sums) = attention.forward()?;
+    let output = output.reshape(dims)?;
+    tape.record(&inputs, output.clone(), move |gradient, _| {
+        Ok(attention.backward(&output, &log_sums, gradient)?.into_iter().map(Some).collect())
+    })
+}
+
+fn shape_of(
+    input: &[usize],
+    context: Option<&[usize]>,
+    options: AttentionOptions,
+) -> Option<Shape> {
+    let AttentionOptions { heads, is_gated, rotary, .. } = options;
+    let (queries, parts) = (Sequences::of(input)?, if context.is_some() { 1 } else { 3 });
+    let features = queries.features.checked_sub(if is_gated { heads } else { 0 })?;
+    let size =
+        features.checked_div(parts * heads).filter(|size| size * parts * heads == features)?;
+    let (context, first_key) = match context {
+        None => (queries, heads * size),
+        Some(dims) => (Sequences::of(dims).filter(|it| it.features == 2 * features)?, 0),
+    };
+    let fits = (context.outer, context.inner) == (queries.outer, queries.inner)
+        && size * context.len > 0
+        && rotary.is_none_or(|frequencies| size % 2 == 0 && frequencies.dims() == [size / 2]);
+    fits.then_some(Shape { queries, context, heads, size, first_key, is_gated })
+}
+
+fn plain(
+    shape: Shape,
+    [input, context]: [&Tensor; 2],
+    rotary: Option<Rotary>,
+    masks: Option<Masks>,
+) -> Result<Tensor> {
+    let Shape { queries: from, context: to, heads, size, first_key, is_gated } = shape;
+    // As `[sequences * heads, steps, size]`.
+    let part = |all: &Tensor, of: Sequences, first: usize, size: usize| {
+        (all.narrow(D::Minus1, first, heads * size)?)
+            .reshape((of.outer, of.len, of.inner * heads, size))?
+            .transpose(1, 2)?
+            .reshape(((), of.len, size))
+    };
+    let turned = |part: Tensor| {
+        let Some(Rotary { cosines, sines }) = &rotary else { return Ok(part) };
+        let steps = part.dim(1)?;
+        let table = |all: &[f32]| {
+            Tensor::from_slice(&all[..steps * size], (steps, size), part.device())?
+                .to_dtype(part.dtype())
+        };
+        let neighbours = Tensor::from_iter((0..size as u32).map(|index| index ^ 1), part.device())?;
+        let swapped = part.contiguous()?.index_select(&neighbours, 2)?;
+        part.broadcast_mul(&table(cosines)?)? + swapped.broadcast_mul(&table(sines)?)?
+    };
+    let queries = turned(part(input, from, 0, size)?)?.contiguous()?;
+    let keys = turned(part(context, to, first_key, size)?)?.t()?.contiguous()?;
+    let mut weights = plain_softmax(&(queries.matmul(&keys)? / (size as f64).sqrt())?)?;
+    if let Some(masks) = masks {
+        weights = (&weights * plain_mask(&masks, &weights)?)?;
+    }
+    let values = part(context, to, first_key + shape.width(), size)?;
+    let mut output = weights.matmul(&values.contiguous()?)?;
+    if is_gated {
+        let gates = part(input, from, from.features - heads, 1)?;
+        output = output.broadcast_mul(&plain_sigmoid(&gates)?)?;
+    }
+    output.reshape((from.outer, (), from.len, size))?.transpose(1, 2)?.contiguous()
+}
+
+fn plain_softmax(scores: &Tensor) -> Result<Tensor> {
+    let powers = scores.broadcast_sub(&scores.detach().max_keepdim(D::Minus1)?)?.exp()?;
+    powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?)
+}

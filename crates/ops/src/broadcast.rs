@@ -1,0 +1,97 @@
+//! Scaling and shifting by values that span only some of the dimensions.
+
+use candle_core::{Result, Tensor};
+
+use crate::{
+    Traced,
+    cpu::{self, broadcast::Span},
+    kernels::fast_path,
+    profile, refuse,
+};
+
+/// The operands of [`scale_shift`], all optional.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ScaleShift<'a> {
+    scale: Option<&'a Traced>,
+    shift: Option<&'a Traced>,
+    residual: Option<&'a Traced>,
+}
+
+impl<'a> ScaleShift<'a> {
+    /// The factors.
+    pub fn scale(self, scale: impl Into<Option<&'a Traced>>) -> Self {
+        Self { scale: scale.into(), ..self }
+    }
+
+    /// The terms that are added after scaling.
+    pub fn shift(self, shift: &'a Traced) -> Self {
+        Self { shift: Some(shift), ..self }
+    }
+
+    /// A value of the input's shape that is added last.
+    pub fn residual(self, residual: &'a Traced) -> Self {
+        Self { residual: Some(residual), ..self }
+    }
+}
+
+/// `input * scale + shift + residual`. The scale and the shift have the shape of some of the
+/// input's dimensions from `dim` on, and are repeated along the others.
+pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<Traced> {
+    let ScaleShift { scale, shift, residual } = operands;
+    let spanned = scale.or(shift).map_or(&[][..], Traced::dims);
+    let fits = input.dims().get(dim..).is_some_and(|dims| dims.starts_with(spanned))
+        && shift.is_none_or(|shift| shift.dims() == spanned)
+        && residual.is_none_or(|residual| residual.dims() == input.dims());
+    if !fits {
+        refuse!("scale_shift: {operands:?} does not fit {:?} from dimension {dim}", input.dims());
+    }
+    let _timer = profile::time("scale_shift", input.dims());
+    let span = Span::of(input.dims(), dim..dim + spanned.len());
+    let [scale, shift, residual] = [scale, shift, residual].map(|it| it.map(Traced::detach));
+    let all = [Some(input), operands.scale, operands.shift, operands.residual];
+    let inputs = Vec::from_iter(all.into_iter().flatten());
+    let isa = fast_path(&Vec::from_iter(inputs.iter().map(|input| &input.value)));
+
+    let apply = move |input: &Tensor, others: [Option<&Tensor>; 3]| match isa {
+        Some(isa) => cpu::broadcast::scale_shift(isa, span, input, others),
+        None => plain(span, input, others),
+    };
+    let output = apply(&input.value, [&scale, &shift, &residual].map(Option::as_ref))?;
+    let kept = operands.scale.filter(|scale| scale.needs_gradient()).map(|_| input.detach());
+    let (spanned, is_given) = (spanned.to_vec(), all.map(|it| it.is_some()));
+    let [of_input, _, of_shift, _] = all.map(|it| it.is_some_and(Traced::needs_gradient));
+    input.tape().record(&inputs, output, move |gradient, _| {
+        let sum = |factors: Option<&Tensor>| {
+            match isa {
+                Some(isa) => cpu::broadcast::sum(isa, span, gradient, factors)?,
+                None => (factors.map_or(Ok(gradient.clone()), |factors| gradient * factors)?)
+                    .reshape(span.dims())?
+                    .sum((0, 2))?,
+            }
+            .reshape(&spanned[..])
+        };
+        let gradients = [
+            match &scale {
+                Some(scale) if of_input => Some(apply(gradient, [Some(scale), None, None])?),
+                _ => Some(gradient.clone()),
+            },
+            kept.map(|input| sum(Some(&input))).transpose()?,
+            of_shift.then(|| sum(None)).transpose()?,
+            Some(gradient.clone()),
+        ];
+        Ok(gradients.into_iter().zip(is_given).filter(|it| it.1).map(|it| it.0).collect())
+    })
+}
+
+fn plain(span: Span, input: &Tensor, others: [Option<&Tensor>; 3]) -> Result<Tensor> {
+    let [scale, shift, residual] = others;
+    let mut output = input.reshape(span.dims())?;
+    if let Some(scale) = scale {
+        output = output.broadcast_mul(&scale.reshape(((), 1))?)?;
+    }
+    if let Some(shift) = shift {
+        output = output.broadcast_add(&shift.reshape(((), 1))?)?;
+    }
+    let output = output.reshape(input.shape())?;
+    residual.map_or(Ok(output.clone()), |residual| output + residual)
+}

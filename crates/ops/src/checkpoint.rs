@@ -1,0 +1,43 @@
+//! Activation checkpointing: blocks that keep only their inputs, and run again for their gradients.
+
+use candle_core::Result;
+
+use crate::{Gradients, Traced, profile, tape::Run};
+
+/// Runs `block` on `inputs`. On a tape that is [recomputing](crate::Tape::recomputing), nothing of
+/// the block is kept, and the backward pass runs it again; the gradients are the same.
+///
+/// The block must take its weights through the tape of the values that it is given.
+pub fn checkpoint<const N: usize>(
+    inputs: [&Traced; N],
+    block: impl Fn([&Traced; N]) -> Result<Traced> + 'static,
+) -> Result<Traced> {
+    let tape = inputs.first().map(|input| input.tape());
+    let Some(tape) = tape.filter(|tape| tape.is_recomputing()) else { return block(inputs) };
+    let _timer = profile::time("checkpoint", inputs[0].dims());
+    let (values, mode) = (inputs.map(Traced::detach), tape.mode().clone());
+
+    let probe = mode.begin(Run::Probe);
+    let output = block(values.clone().map(|value| probe.constant(value)).each_ref())?;
+    let variables = probe.variables_met();
+    let weights = Vec::from_iter(variables.iter().map(|variable| tape.leaf(variable)));
+
+    let all = Vec::from_iter(inputs.into_iter().chain(&weights));
+    tape.record(&all, output.detach(), move |gradient, wanted| {
+        let tape = mode.begin(Run::Repeat);
+        let (mut inputs, mut ids) = (Vec::new(), Vec::new());
+        for (value, &is_wanted) in values.into_iter().zip(wanted) {
+            // A view has its own id, even if two inputs are one tensor.
+            let view = value.reshape(value.shape())?;
+            ids.push(view.id());
+            inputs.push(if is_wanted { tape.source(view) } else { tape.constant(view) });
+        }
+        let output = block(std::array::from_fn(|index| &inputs[index]))?;
+        let mut gradients = match output.needs_gradient() {
+            true => output.backward_from(gradient)?,
+            false => Gradients::default(),
+        };
+        ids.extend(variables.iter().map(|variable| variable.id()));
+        Ok(ids.into_iter().map(|id| gradients.remove(id)).collect())
+    })
+}

@@ -1,0 +1,118 @@
+//! Values that are repeated along a tensor's outer and inner dimensions, and sums over those.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use super::{
+    Isa, blocks,
+    buffer::{Output, fill_rows, read_all, tensor},
+    elementwise::{TASK_LEN, sum_parts},
+    even_blocks, for_each_task,
+    isa::vectorized,
+    lanes::{Lanes, each_vector, sum_vectors},
+    summation_groups,
+};
+
+/// A tensor as three dimensions, of which the repeated values have the middle one.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    outer: usize,
+    middle: usize,
+    inner: usize,
+}
+
+impl Span {
+    pub(crate) fn of(dims: &[usize], middle: Range<usize>) -> Self {
+        let [outer, middle, inner] = [0..middle.start, middle.clone(), middle.end..dims.len()]
+            .map(|part| dims[part].iter().product());
+        Self { outer, middle, inner }
+    }
+
+    pub(crate) fn dims(self) -> (usize, usize, usize) {
+        (self.outer, self.middle, self.inner)
+    }
+}
+
+/// `others` are the scale, the shift and the residual.
+pub(crate) fn scale_shift(
+    isa: Isa,
+    span: Span,
+    input: &Tensor,
+    others: [Option<&Tensor>; 3],
+) -> Result<Tensor> {
+    let Span { middle, inner, .. } = span;
+    let width = if inner == 1 { middle } else { inner };
+    let output = read_all([Some(input)].into_iter().chain(others), |all| {
+        let (input, scale, shift, residual) = (all[0], all[1], all[2], all[3]);
+        fill_rows(input.len() / width, width, |row, columns, result| {
+            let start = row * width + columns.start;
+            let (input, residual) = (&input[start..], residual.get(start..).unwrap_or_default());
+            let own = if inner == 1 { columns.start } else { row % middle };
+            let [scale, shift] = [scale, shift].map(|all| all.get(own..).unwrap_or_default());
+            vectorized!(isa, |simd| each_vector!(simd, result.len(), |at| {
+                let mut value = at.load(input);
+                if let Some(&first) = scale.first() {
+                    value = value * if inner == 1 { at.load(scale) } else { value.splat(first) };
+                }
+                if let Some(&first) = shift.first() {
+                    value = value + if inner == 1 { at.load(shift) } else { value.splat(first) };
+                }
+                if !residual.is_empty() {
+                    value = value + at.load(residual);
+                }
+                at.store(result, value);
+            }));
+        })
+    })?;
+    tensor(output, input.shape())
+}
+
+/// For each index of the middle, the sum of `terms`, each times its factor if there are any.
+pub(crate) fn sum(
+    isa: Isa,
+    span: Span,
+    terms: &Tensor,
+    factors: Option<&Tensor>,
+) -> Result<Tensor> {
+    // Short enough for a sum in single precision.
+    const PIECE: usize = 2048;
+    let Span { outer, middle, inner } = span;
+    let middles = even_blocks(middle, TASK_LEN.div_ceil(inner), 1);
+    let groups = summation_groups(outer, middles.len());
+    let parts = Output::new(groups.len() * middle);
+    read_all([Some(terms), factors], |all| {
+        for_each_task([1, groups.len(), middles.len()], |[_, group, block]| {
+            let (own, start) = (&middles[block], group * middle + middles[block].start);
+            // SAFETY: each task has its own block of its group's part.
+            let sums = unsafe { parts.slice(start..start + own.len()) };
+            sums.fill(0.0);
+            for index in groups[group].clone() {
+                let [terms, factors] = [all[0], all[1]]
+                    .map(|all| all.get((index * middle + own.start) * inner..).unwrap_or_default());
+                vectorized!(isa, |simd| {
+                    macro_rules! term {
+                        ($at:ident, $start:expr) => {
+                            $at.load(&terms[$start..])
+                                * match factors.is_empty() {
+                                    true => Lanes::of(simd, 1.0),
+                                    false => $at.load(&factors[$start..]),
+                                }
+                        };
+                    }
+                    if inner == 1 {
+                        return each_vector!(simd, sums.len(), |at| at.add_to(sums, term!(at, 0)));
+                    }
+                    for (plane, sum) in sums.iter_mut().enumerate() {
+                        for piece in blocks(inner, PIECE) {
+                            let start = plane * inner + piece.start;
+                            *sum += sum_vectors!(simd, piece.len(), |at| term!(at, start));
+                        }
+                    }
+                });
+            }
+        });
+    })?;
+    // SAFETY: the tasks cover every part.
+    tensor(sum_parts(isa, unsafe { parts.into_vec() }, groups.len()), middle)
+}

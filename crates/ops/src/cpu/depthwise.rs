@@ -1,0 +1,76 @@
+//! Convolution of each row by itself.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use rayon::prelude::*;
+
+use super::{
+    Isa,
+    buffer::{fill_blocks, read, read_all, tensor},
+    elementwise::TASK_LEN,
+    isa::vectorized,
+    lanes::{each_vector, sum_vectors},
+};
+
+/// The steps of the result that a tap reaches, and the first step of the input that it reads.
+#[inline(always)]
+fn reach(tap: usize, taps: usize, steps: usize) -> (Range<usize>, usize) {
+    let [early, late] =
+        [(taps / 2).saturating_sub(tap), tap.saturating_sub(taps / 2)].map(|it| it.min(steps));
+    (early..steps - late, late)
+}
+
+/// Without a bias it is the adjoint, whose taps are reversed.
+pub(crate) fn convolve(
+    isa: Isa,
+    input: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    let ((_, channels, steps), taps) = (input.dims3()?, weight.dim(2)?);
+    let output = read_all([Some(input), Some(weight), bias], |all| {
+        fill_blocks(all[0].len(), TASK_LEN.next_multiple_of(steps), |start, block| {
+            let rows = (start / steps..).zip(block.chunks_exact_mut(steps));
+            vectorized!(isa, |simd| for (row, result) in rows {
+                let channel = row % channels;
+                result.fill(all[2].get(channel).copied().unwrap_or(0.0));
+                for (tap, &factor) in all[1][channel * taps..][..taps].iter().enumerate() {
+                    let tap = if bias.is_some() { tap } else { taps - 1 - tap };
+                    let (places, first) = reach(tap, taps, steps);
+                    let (sums, terms) = (&mut result[places], &all[0][row * steps + first..]);
+                    each_vector!(simd, sums.len(), |at| at.add_to(sums, at.load(terms) * factor));
+                }
+            });
+        })
+    })?;
+    tensor(output, input.shape())
+}
+
+/// Those of the weight and of the bias.
+pub(crate) fn weight_gradients(
+    isa: Isa,
+    input: &Tensor,
+    gradient: &Tensor,
+    taps: usize,
+) -> Result<[Tensor; 2]> {
+    let (batch, channels, steps) = input.dims3()?;
+    let (of_taps, of_bias): (Vec<_>, Vec<_>) = read([input, gradient], |[input, gradient]| {
+        let sum_channel = |channel: usize| {
+            let (mut of_taps, mut of_bias) = (vec![0.0; taps], 0.0);
+            vectorized!(isa, |simd| for example in 0..batch {
+                let start = (example * channels + channel) * steps;
+                of_bias += sum_vectors!(simd, steps, |at| at.load(&gradient[start..]));
+                for (tap, sum) in of_taps.iter_mut().enumerate() {
+                    let (places, first) = reach(tap, taps, steps);
+                    let (left, right) =
+                        (&gradient[start + places.start..], &input[start + first..]);
+                    *sum += sum_vectors!(simd, places.len(), |at| at.load(left) * at.load(right));
+                }
+            });
+            (of_taps, of_bias)
+        };
+        (0..channels).into_par_iter().map(sum_channel).unzip()
+    })?;
+    Ok([tensor(of_taps.concat(), (channels, 1, taps))?, tensor(of_bias, channels)?])
+}

@@ -1,0 +1,44 @@
+//! Dropout masks as a hash of each element's place.
+
+use candle_core::{Result, Tensor};
+
+use super::{
+    Isa,
+    buffer::{fill_rows, read, tensor},
+    isa::vectorized,
+};
+
+/// One mask for each of a tensor's planes.
+pub(crate) struct Masks {
+    pub(crate) keys: Vec<u64>,
+    pub(crate) rate: f64,
+}
+
+impl Masks {
+    /// Multiplies `values`, which lie in `plane` from element `first` on, by their factors.
+    #[inline(always)]
+    pub(crate) fn apply(&self, plane: usize, first: usize, values: &mut [f32]) {
+        let [low, high] = [self.keys[plane] as u32, (self.keys[plane] >> 32) as u32];
+        let limit = (self.rate * f64::from(u32::MAX)) as u32;
+        let kept = (1.0 - self.rate).recip() as f32;
+        let low = low.wrapping_add(first as u32);
+        for (index, value) in values.iter_mut().enumerate() {
+            // Two rounds of shifting and multiplying, with the constants of Wellons's lowbias32.
+            let bits = low.wrapping_add(index as u32);
+            let bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d) ^ high;
+            let bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
+            *value *= if bits < limit { 0.0 } else { kept };
+        }
+    }
+}
+
+pub(crate) fn apply(isa: Isa, masks: &Masks, input: &Tensor) -> Result<Tensor> {
+    let len = input.elem_count() / masks.keys.len();
+    let output = read([input], |[input]| {
+        fill_rows(masks.keys.len(), len, |plane, columns, result| {
+            result.copy_from_slice(&input[plane * len..][columns.clone()]);
+            vectorized!(isa, |_| masks.apply(plane, columns.start, result));
+        })
+    })?;
+    tensor(output, input.shape())
+}

@@ -1,0 +1,258 @@
+//! Linear layers side by side, as one set of tasks. The activation before them, and the bias and
+//! residual after them, are applied to each block while it is in cache.
+
+use std::ops::Range;
+
+use candle_core::{D, Result, Tensor};
+
+use super::{
+    Isa,
+    activation::{Function, with_function},
+    blocks,
+    buffer::{Output, Scratch, read_all, tensor},
+    elementwise::sum_parts,
+    even_blocks, for_each_task,
+    isa::vectorized,
+    lanes::each_vector,
+    matmul::{BAND_ROWS, DEPTH, Packed, STRIP, TASK_COLUMNS},
+    matrix::{Matrix, MatrixMut},
+    summation_groups,
+    tile::{Store, TILE_ROWS},
+};
+use crate::Activation;
+
+/// One use of the layers.
+pub(crate) struct Linear {
+    pub(crate) isa: Isa,
+    pub(crate) input: Tensor,
+    pub(crate) weights: Vec<Tensor>,
+    pub(crate) activation: Activation,
+}
+
+/// The features that one weight takes and gives.
+struct Group {
+    inputs: Range<usize>,
+    outputs: Range<usize>,
+}
+
+impl Group {
+    fn weight<'a>(&self, elements: &'a [f32]) -> Matrix<'a> {
+        Matrix::new(elements, [self.outputs.len(), self.inputs.len()], self.inputs.len())
+    }
+}
+
+fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
+    range.start + by..range.end + by
+}
+
+impl Linear {
+    /// The groups, and the rows, input features and output features of all.
+    fn layout(&self) -> Result<(Vec<Group>, [usize; 3])> {
+        let (mut groups, mut inputs, mut outputs) = (Vec::new(), 0..0, 0..0);
+        for weight in &self.weights {
+            inputs = inputs.end..inputs.end + weight.dim(1)?;
+            outputs = outputs.end..outputs.end + weight.dim(0)?;
+            groups.push(Group { inputs: inputs.clone(), outputs: outputs.clone() });
+        }
+        let rows = self.input.elem_count() / self.input.dim(D::Minus1)?;
+        Ok((groups, [rows, inputs.end, outputs.end]))
+    }
+
+    /// Calls `work` with the elements of the input, of `others`, and of the weights.
+    fn read<T>(
+        &self,
+        others: [Option<&Tensor>; 2],
+        work: impl FnOnce([&[f32]; 3], &[&[f32]]) -> T,
+    ) -> Result<T> {
+        let all = [Some(&self.input)].into_iter().chain(others);
+        read_all(all.chain(self.weights.iter().map(Some)), |all| {
+            work([all[0], all[1], all[2]], &all[3..])
+        })
+    }
+
+    pub(crate) fn forward(
+        &self,
+        bias: Option<&Tensor>,
+        residual: Option<&Tensor>,
+    ) -> Result<Vec<f32>> {
+        let (isa, (groups, [rows, inputs, outputs])) = (self.isa, self.layout()?);
+        self.read([bias, residual], |[input, bias, residual], weights| {
+            let input = Matrix::new(input, [rows, inputs], inputs);
+            let factors = groups.iter().zip(weights).map(|(group, weight)| {
+                [input.block(0..rows, group.inputs.clone()), group.weight(weight).transposed()]
+            });
+            side_by_side(isa, factors.collect(), self.activation, |[row, column], mut block| {
+                let width = block.size()[1];
+                for (terms, pitch) in [(bias, 0), (residual, outputs)] {
+                    vectorized!(isa, |simd| {
+                        for index in 0..if terms.is_empty() { 0 } else { block.size()[0] } {
+                            let terms = &terms[(row + index) * pitch + column..][..width];
+                            let sums = block.row(index);
+                            each_vector!(simd, width, |at| at.add_to(sums, at.load(terms)));
+                        }
+                    });
+                }
+            })
+        })
+    }
+
+    pub(crate) fn input_gradient(&self, gradient: &Tensor) -> Result<Tensor> {
+        let (isa, (groups, [rows, inputs, outputs])) = (self.isa, self.layout()?);
+        let elements = self.read([Some(gradient), None], |[input, gradient, _], weights| {
+            let gradient = Matrix::new(gradient, [rows, outputs], outputs);
+            let factors = groups.iter().zip(weights).map(|(group, weight)| {
+                [gradient.block(0..rows, group.outputs.clone()), group.weight(weight)]
+            });
+            side_by_side(
+                isa,
+                factors.collect(),
+                Activation::Identity,
+                |[row, column], mut block| {
+                    if self.activation == Activation::Identity {
+                        return;
+                    }
+                    let [height, width] = block.size();
+                    vectorized!(isa, |simd| with_function!(self.activation, |function| {
+                        for index in 0..height {
+                            let input = &input[(row + index) * inputs + column..][..width];
+                            let result = block.row(index);
+                            each_vector!(simd, width, |at| {
+                                at.store(result, at.load(result) * function.at(at.load(input)).1);
+                            });
+                        }
+                    }));
+                },
+            )
+        })?;
+        tensor(elements, self.input.shape())
+    }
+
+    /// Those of the weights, and that of the bias if it is asked for.
+    pub(crate) fn weight_gradients(
+        &self,
+        gradient: &Tensor,
+        has_bias: bool,
+    ) -> Result<(Vec<Tensor>, Option<Tensor>)> {
+        let (isa, (groups, [rows, inputs, outputs])) = (self.isa, self.layout()?);
+        let mut tasks = Vec::new();
+        for (index, group) in groups.iter().enumerate() {
+            for own_outputs in even_blocks(group.outputs.len(), 2 * TASK_COLUMNS, BAND_ROWS) {
+                let own_inputs = even_blocks(group.inputs.len(), TASK_COLUMNS, STRIP);
+                tasks.extend(own_inputs.into_iter().map(|it| (index, own_outputs.clone(), it)));
+            }
+        }
+        let terms = even_blocks(rows, DEPTH, 1);
+        let runs = summation_groups(terms.len(), tasks.len());
+        let parts = self.weights.iter().map(|it| Output::new(runs.len() * it.elem_count()));
+        let (parts, bias_parts) = (Vec::from_iter(parts), Output::new(runs.len() * outputs));
+
+        self.read([Some(gradient), None], |[input, gradient, _], _| {
+            let input = Matrix::new(input, [rows, inputs], inputs);
+            let gradient = Matrix::new(gradient, [rows, outputs], outputs);
+            for_each_task([1, runs.len(), tasks.len()], |[_, run, task]| {
+                let (index, own_outputs, own_inputs) = &tasks[task];
+                let (group, size) = (&groups[*index], [own_outputs.len(), own_inputs.len()]);
+                let pitch = group.inputs.len();
+                let offset = (run * group.outputs.len() + own_outputs.start) * pitch;
+                // SAFETY: each task has its own block of its run's part.
+                let mut result =
+                    unsafe { parts[*index].matrix(offset + own_inputs.start, size, pitch) };
+                let own_outputs = shifted(own_outputs, group.outputs.start);
+                let mut of_bias = (own_inputs.start == 0).then(|| {
+                    // SAFETY: one task of each run has these outputs and the first inputs.
+                    unsafe { bias_parts.slice(shifted(&own_outputs, run * outputs)) }
+                });
+                of_bias.iter_mut().for_each(|sums| sums.fill(0.0));
+                for (pass, rows) in terms[runs[run].clone()].iter().enumerate() {
+                    let input = input.block(rows.clone(), shifted(own_inputs, group.inputs.start));
+                    let gradient = gradient.block(rows.clone(), own_outputs.clone());
+                    let packed = activated(isa, self.activation, input, |it| Packed::new(isa, it));
+                    packed.multiply(
+                        gradient.transposed(),
+                        result.reborrow(),
+                        Store::for_term(pass),
+                    );
+                    let Some(sums) = of_bias.as_mut().filter(|_| has_bias) else { continue };
+                    vectorized!(isa, |simd| for row in 0..rows.len() {
+                        let terms = gradient.row(row);
+                        each_vector!(simd, terms.len(), |at| at.add_to(sums, at.load(terms)));
+                    });
+                }
+            });
+        })?;
+        // SAFETY: the tasks cover every part.
+        let total = |parts: Output| sum_parts(isa, unsafe { parts.into_vec() }, runs.len());
+        let of_weights = parts.into_iter().zip(&self.weights);
+        let of_weights = of_weights.map(|(parts, weight)| tensor(total(parts), weight.shape()));
+        let of_bias = has_bias.then(|| tensor(total(bias_parts), outputs)).transpose()?;
+        Ok((of_weights.collect::<Result<_>>()?, of_bias))
+    }
+}
+
+/// Calls `work` with the activation of `input`.
+fn activated<T>(
+    isa: Isa,
+    activation: Activation,
+    input: Matrix,
+    work: impl FnOnce(Matrix) -> T,
+) -> T {
+    if activation == Activation::Identity {
+        return work(input);
+    }
+    let [rows, width] = input.size();
+    let mut values = Scratch::new(rows * width);
+    let target = &mut *values;
+    vectorized!(isa, |simd| with_function!(activation, |function| {
+        for (row, result) in target.chunks_exact_mut(width).enumerate() {
+            let input = input.row(row);
+            each_vector!(simd, width, |at| at.store(result, function.at(at.load(input)).0));
+        }
+    }));
+    work(Matrix::new(&values, [rows, width], width))
+}
+
+/// The products of pairs of `factors` as the columns of one matrix. `finish` gets each block of it
+/// with its first row and column. No sum is split, so no element depends on how tasks are cut.
+fn side_by_side(
+    isa: Isa,
+    factors: Vec<[Matrix; 2]>,
+    left_activation: Activation,
+    finish: impl Fn([usize; 2], MatrixMut) + Sync,
+) -> Vec<f32> {
+    const TASKS_PER_THREAD: usize = 8;
+    let (rows, mut width, mut column_blocks) = (factors[0][0].size()[0], 0, Vec::new());
+    for [left, right] in &factors {
+        let [depth, columns] = right.size();
+        for own in even_blocks(columns, TASK_COLUMNS, STRIP) {
+            column_blocks.push((*left, right.block(0..depth, own.clone()), width + own.start));
+        }
+        width += columns;
+    }
+    // Each task packs its right factor, which takes as long as a few rows do.
+    let wanted = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(column_blocks.len());
+    let height = rows.div_ceil(wanted).clamp(4 * BAND_ROWS, 16 * BAND_ROWS);
+    let row_blocks = even_blocks(rows, height, TILE_ROWS);
+
+    let output = Output::new(rows * width);
+    for_each_task([1, row_blocks.len(), column_blocks.len()], |[_, i, j]| {
+        let (rows, (left, right, column)) = (&row_blocks[i], column_blocks[j]);
+        let [depth, columns] = right.size();
+        // SAFETY: each task has its own block.
+        let mut result =
+            unsafe { output.matrix(rows.start * width + column, [rows.len(), columns], width) };
+        for (pass, terms) in even_blocks(depth, DEPTH, 2).into_iter().enumerate() {
+            let packed = Packed::new(isa, right.block(terms.clone(), 0..columns));
+            for band in blocks(rows.len(), BAND_ROWS) {
+                let left = left.block(shifted(&band, rows.start), terms.clone());
+                activated(isa, left_activation, left, |left| {
+                    packed.multiply(left, result.rows(band.clone()), Store::for_term(pass));
+                });
+                if terms.end == depth {
+                    finish([rows.start + band.start, column], result.rows(band));
+                }
+            }
+        }
+    });
+    // SAFETY: the tasks cover the output.
+    unsafe { output.into_vec() }
+}

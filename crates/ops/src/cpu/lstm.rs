@@ -1,0 +1,231 @@
+//! The LSTM. One task takes some sequences through all their steps in one direction, with the cell
+//! fused into each step's product. The weights' gradients are one product over all steps.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use rayon::prelude::*;
+
+use super::{
+    Isa,
+    buffer::{Output, read_all, tensor},
+    elementwise::sum_parts,
+    even_blocks, for_each_task,
+    isa::vectorized,
+    lanes::each_vector,
+    linear::Linear,
+    matmul::{BAND_ROWS, Packed, Rows},
+    matrix::Matrix,
+    sequences::{Sequences, prefetch},
+    tile::TILE_ROWS,
+};
+use crate::Activation;
+
+/// One use of the layer.
+pub(crate) struct Lstm {
+    pub(crate) isa: Isa,
+    pub(crate) shape: Sequences,
+    pub(crate) hidden: usize,
+    pub(crate) input: Tensor,
+    /// For each direction, `[4 * hidden, features + hidden]`.
+    pub(crate) weights: Vec<Tensor>,
+}
+
+/// What the backward pass needs of each row and direction.
+pub(crate) struct States {
+    /// After their activations.
+    gates: Vec<f32>,
+    cells: Vec<f32>,
+}
+
+/// The `index`th run of `len` elements.
+#[inline(always)]
+fn run(index: usize, len: usize) -> Range<usize> {
+    index * len..(index + 1) * len
+}
+
+impl Lstm {
+    fn joined(&self) -> usize {
+        self.shape.features + self.hidden
+    }
+
+    /// The place among all rows and directions of the `turn`th step that a direction takes.
+    #[inline(always)]
+    fn slot(&self, sequence: usize, turn: usize, direction: usize) -> usize {
+        let step = if direction == 0 { turn } else { self.shape.len - 1 - turn };
+        self.shape.row(sequence, step) * self.weights.len() + direction
+    }
+
+    /// Calls `task` for each direction and run of sequences, with that direction's packed weights.
+    /// Sequences do not meet, so how they are cut changes no result.
+    fn for_each_block(
+        &self,
+        weights: &[&[f32]],
+        is_forward: bool,
+        task: impl Fn(usize, Range<usize>, &Packed) + Sync,
+    ) {
+        let pack = |weight: &&[f32]| {
+            let weight = Matrix::new(weight, [4 * self.hidden, self.joined()], self.joined());
+            Packed::new(self.isa, if is_forward { weight.transposed() } else { weight })
+        };
+        let (packed, count) =
+            (weights.par_iter().map(pack).collect::<Vec<_>>(), self.shape.count());
+        let at_once = rayon::current_num_threads().div_ceil(weights.len());
+        let parts = count.div_ceil(BAND_ROWS).next_multiple_of(at_once);
+        let blocks = even_blocks(count, count.div_ceil(parts), TILE_ROWS);
+        for_each_task([1, weights.len(), blocks.len()], |[_, direction, block]| {
+            task(direction, blocks[block].clone(), &packed[direction]);
+        });
+    }
+
+    /// The hidden states as rows. The other states are empty unless they are to be kept.
+    pub(crate) fn forward(&self, bias: &Tensor, keeps: bool) -> Result<(Tensor, States)> {
+        let (hidden, Sequences { len, features, .. }) = (self.hidden, self.shape);
+        let directions = self.weights.len();
+        let size = self.shape.rows() * directions * hidden;
+        let kept = if keeps { size } else { 0 };
+        let [output, all_gates, all_cells] = [size, 4 * kept, kept].map(Output::new);
+        read_all([&self.input, bias].into_iter().chain(&self.weights).map(Some), |all| {
+            self.for_each_block(&all[2..], true, |direction, sequences, weight| {
+                let (input, bias) = (all[0], &all[1][run(direction, 4 * hidden)]);
+                let mut joined = Rows::zeros(sequences.len(), self.joined());
+                let mut cells = Rows::zeros(sequences.len(), hidden);
+                for turn in 0..len {
+                    let slots = sequences.clone().map(|it| self.slot(it, turn, direction));
+                    for (row, slot) in slots.clone().enumerate() {
+                        let step = &input[run(slot / directions, features)];
+                        joined.row(row)[..features].copy_from_slice(step);
+                    }
+                    let mut sums = Rows::product(joined.matrix(), weight, 4 * hidden + 16);
+                    vectorized!(self.isa, |simd| for (row, slot) in slots.enumerate() {
+                        let next = self.slot(sequences.start + row, (turn + 1) % len, direction);
+                        prefetch(&input[next / directions * features], features);
+                        let (gates, cell) = (sums.row(row), cells.row(row));
+                        let state = &mut joined.row(row)[features..];
+                        // Apart, since each loop then has few enough constants for the registers.
+                        for (gate, sums) in gates.chunks_exact_mut(hidden).enumerate() {
+                            let (bias, half) =
+                                (&bias[gate * hidden..], if gate == 2 { 1.0 } else { 0.5 });
+                            each_vector!(simd, hidden, |at| {
+                                let squashed = ((at.load(sums) + at.load(bias)) * half).tanh();
+                                at.store(sums, squashed.mul_add(half, 1.0 - half));
+                            });
+                        }
+                        let [enter, stay, fresh, leave] = quarters(gates);
+                        each_vector!(simd, hidden, |at| {
+                            let value = at
+                                .load(stay)
+                                .mul_add(at.load(cell), at.load(enter) * at.load(fresh));
+                            at.store(cell, value);
+                            at.store(state, at.load(leave) * value.tanh());
+                        });
+                        // SAFETY: each task has its own slots.
+                        unsafe {
+                            output.slice(run(slot, hidden)).copy_from_slice(state);
+                            if keeps {
+                                all_gates.slice(run(slot, 4 * hidden)).copy_from_slice(gates);
+                                all_cells.slice(run(slot, hidden)).copy_from_slice(cell);
+                            }
+                        }
+                    });
+                }
+            });
+        })?;
+        // SAFETY: the tasks cover every slot.
+        let [output, gates, cells] =
+            [output, all_gates, all_cells].map(|it| unsafe { it.into_vec() });
+        Ok((tensor(output, (self.shape.rows(), directions * hidden))?, States { gates, cells }))
+    }
+
+    /// The gradient of the input, then those of the weights and the bias if they are wanted.
+    pub(crate) fn backward(
+        &self,
+        States { gates, cells }: States,
+        output: &Tensor,
+        gradient: &Tensor,
+        wants_weights: bool,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let (isa, hidden, Sequences { len, features, .. }) = (self.isa, self.hidden, self.shape);
+        let (rows, directions) = (self.shape.rows(), self.weights.len());
+        // Each step's gates make way for the gradients of their sums.
+        let all_gates = Output::of(gates);
+        let [of_input, all_joined] =
+            [features, self.joined()].map(|width| Output::new(directions * rows * width));
+        let zeros = vec![0.0; hidden];
+        let tensors = [&self.input, output, gradient].into_iter().chain(&self.weights);
+        read_all(tensors.map(Some), |all| {
+            let (input, output, gradient) = (all[0], all[1], all[2]);
+            self.for_each_block(&all[3..], false, |direction, sequences, weight| {
+                let mut of_joined = Rows::zeros(sequences.len(), self.joined());
+                let mut of_cells = Rows::zeros(sequences.len(), hidden);
+                let mut of_sums = Rows::new(sequences.len(), 4 * hidden, 4 * hidden + 16);
+                for turn in (0..len).rev() {
+                    let slots = sequences.clone().map(|it| self.slot(it, turn, direction));
+                    vectorized!(isa, |simd| for (row, slot) in slots.clone().enumerate() {
+                        let earlier = turn.checked_sub(1);
+                        let earlier =
+                            earlier.map(|it| self.slot(sequences.start + row, it, direction));
+                        let [old_cell, old_state] = [&cells[..], output]
+                            .map(|all| earlier.map_or(&zeros[..], |it| &all[run(it, hidden)]));
+                        // SAFETY: each task has its own slots.
+                        let (gates, joined) = unsafe {
+                            let joined = all_joined.slice(run(slot, self.joined()));
+                            (all_gates.slice(run(slot, 4 * hidden)), joined)
+                        };
+                        joined[..features]
+                            .copy_from_slice(&input[run(slot / directions, features)]);
+                        joined[features..].copy_from_slice(old_state);
+
+                        let (cell, given) =
+                            (&cells[run(slot, hidden)], &gradient[run(slot, hidden)]);
+                        let (later, of_cell) = (&of_joined.row(row)[features..], of_cells.row(row));
+                        let [enter, stay, fresh, leave] = quarters(gates);
+                        each_vector!(simd, hidden, |at| {
+                            let (i, f) = (at.load(enter), at.load(stay));
+                            let (g, o) = (at.load(fresh), at.load(leave));
+                            let squashed = at.load(cell).tanh();
+                            let passed = (at.load(given) + at.load(later)) * o;
+                            let total = passed
+                                .mul_add((squashed * squashed).complement(), at.load(of_cell));
+                            at.store(of_cell, total * f);
+                            at.store(enter, total * i * g * i.complement());
+                            at.store(stay, total * f * at.load(old_cell) * f.complement());
+                            at.store(fresh, total * i * (g * g).complement());
+                            at.store(leave, passed * squashed * o.complement());
+                        });
+                        of_sums.row(row).copy_from_slice(gates);
+                    });
+                    of_joined = Rows::product(of_sums.matrix(), weight, self.joined());
+                    for (row, slot) in slots.enumerate() {
+                        let place = run(direction * rows + slot / directions, features);
+                        // SAFETY: each task has its own rows of its direction's part.
+                        let part = unsafe { of_input.slice(place) };
+                        part.copy_from_slice(&of_joined.row(row)[..features]);
+                    }
+                }
+            });
+        })?;
+        drop(cells);
+        // SAFETY: the tasks cover every slot.
+        let [of_input, joined, of_sums] =
+            [of_input, all_joined, all_gates].map(|it| unsafe { it.into_vec() });
+        let mut gradients = vec![tensor(sum_parts(isa, of_input, directions), self.input.shape())?];
+        if wants_weights {
+            let input = tensor(joined, (rows, directions * self.joined()))?;
+            let (weights, activation) = (self.weights.clone(), Activation::Identity);
+            let of_sums = tensor(of_sums, (rows, directions * 4 * hidden))?;
+            let (of_weights, of_bias) =
+                Linear { isa, input, weights, activation }.weight_gradients(&of_sums, true)?;
+            gradients.extend(of_weights.into_iter().chain(of_bias));
+        }
+        Ok(gradients.into_iter().map(Some).collect())
+    }
+}
+
+#[inline(always)]
+fn quarters(gates: &mut [f32]) -> [&mut [f32]; 4] {
+    let (first, second) = gates.split_at_mut(gates.len() / 2);
+    let ((a, b), (c, d)) =
+        (first.split_at_mut(first.len() / 2), second.split_at_mut(second.len() / 2));
+    [a, b, c, d]
+}

@@ -1,0 +1,45 @@
+//! Sequences that run along the second dimension of a tensor, read where they lie.
+
+/// A tensor `[outer, len, .., features]`. Each index of `outer` and of the dimensions in between
+/// has one sequence.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Sequences {
+    pub(crate) outer: usize,
+    pub(crate) len: usize,
+    pub(crate) inner: usize,
+    pub(crate) features: usize,
+}
+
+impl Sequences {
+    pub(crate) fn of(dims: &[usize]) -> Option<Self> {
+        let &[outer, len, ref between @ .., features] = dims else { return None };
+        Some(Self { outer, len, inner: between.iter().product(), features })
+    }
+
+    pub(crate) fn count(self) -> usize {
+        self.outer * self.inner
+    }
+
+    /// The steps of all sequences.
+    pub(crate) fn rows(self) -> usize {
+        self.count() * self.len
+    }
+
+    /// The row that holds one step of one sequence.
+    #[inline(always)]
+    pub(super) fn row(self, sequence: usize, step: usize) -> usize {
+        (sequence / self.inner * self.len + step) * self.inner + sequence % self.inner
+    }
+}
+
+/// Asks for `elements` to be brought into cache, where no stride would lead the processor to them.
+#[inline(always)]
+pub(super) fn prefetch(elements: *const f32, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..len + 15).step_by(16) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch of any address is harmless.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(elements.wrapping_add(offset.min(len - 1)).cast()) };
+    }
+    let _ = (elements, len);
+}

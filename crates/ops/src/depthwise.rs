@@ -1,0 +1,32 @@
+//! One-dimensional convolution of each channel by itself.
+
+use candle_core::{Result, Tensor};
+
+use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+
+/// Convolves each channel of `input` `[batch, channels, steps]` with its own row of `weight`
+/// `[channels, 1, taps]` and adds `bias`. The taps are odd, and zeros pad the input to keep its length.
+pub fn depthwise_conv1d(input: &Traced, weight: &Traced, bias: &Traced) -> Result<Traced> {
+    let ((_, channels, steps), taps) = (input.value.dims3()?, weight.value.dim(2)?);
+    if weight.dims() != [channels, 1, taps | 1] || bias.dims() != [channels] {
+        refuse!("depthwise_conv1d: {input:?} does not fit {weight:?} and {bias:?}");
+    }
+    let _timer = profile::time("depthwise_conv", input.dims());
+    let (tape, all) = (input.tape(), [input, weight, bias]);
+    let Some(isa) = fast_path(&all.map(|it| &it.value)) else {
+        return tape.candle(all, |[input, weight, bias]| {
+            let padded = input.pad_with_zeros(2, taps / 2, taps / 2)?;
+            (0..taps).try_fold(bias.unsqueeze(1)?, |sum: Tensor, tap| {
+                let factors = weight.squeeze(1)?.narrow(1, tap, 1)?;
+                padded.narrow(2, tap, steps)?.broadcast_mul(&factors)?.broadcast_add(&sum)
+            })
+        });
+    };
+    let (input, weight) = (input.detach(), weight.detach());
+    let output = cpu::depthwise::convolve(isa, &input, &weight, Some(&bias.value))?;
+    tape.record(&all, output, move |gradient, _| {
+        let of_input = cpu::depthwise::convolve(isa, gradient, &weight, None)?;
+        let [of_weight, of_bias] = cpu::depthwise::weight_gradients(isa, &input, gradient, taps)?;
+        Ok([of_input, of_weight, of_bias].map(Some).into())
+    })
+}

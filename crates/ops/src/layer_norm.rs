@@ -1,0 +1,84 @@
+//! Norms of values whose last dimension holds their features.
+
+use candle_core::{D, Result, Tensor};
+
+use crate::{
+    NormOptions, Traced, activate,
+    cpu::layer_norm::{LayerNorm, Pools},
+    kernels::fast_path,
+    profile, refuse,
+};
+
+/// Normalises `input` `[.., features]` over all its dimensions from `first_dim` on, then scales
+/// it by `weight` and shifts it by `bias`, both `[features]`.
+///
+/// From the last dimension it is PyTorch's `LayerNorm`, and from the second its `GroupNorm` with
+/// one group.
+pub fn layer_norm(
+    input: &Traced,
+    first_dim: usize,
+    weight: &Traced,
+    bias: &Traced,
+    options: NormOptions,
+) -> Result<Traced> {
+    let features = input.value.dim(D::Minus1)?;
+    let between = input.dims().get(first_dim..input.dims().len() - 1);
+    let Some(between) = between.filter(|_| [weight.dims(), bias.dims()] == [[features]; 2]) else {
+        refuse!(
+            "layer_norm from dimension {first_dim}: {input:?} does not fit {weight:?}, {bias:?}"
+        );
+    };
+    let pools = Pools { rows: between.iter().product(), widths: vec![features] };
+    normalise(input, pools, weight, Some(bias), options)
+}
+
+/// Divides runs of the features of `input` `[.., features]` by their root mean square, and scales
+/// them. Each of `weights` is as long as the next run.
+pub fn rms_norm(input: &Traced, weights: &[&Traced], options: NormOptions) -> Result<Traced> {
+    let widths = weights.iter().map(|weight| weight.value.dims1()).collect::<Result<Vec<_>>>()?;
+    if widths.contains(&0) || widths.iter().sum::<usize>() != input.value.dim(D::Minus1)? {
+        refuse!("rms_norm: {input:?} does not fit weights of lengths {widths:?}");
+    }
+    normalise(input, Pools { rows: 1, widths }, &Traced::concat(weights, 0)?, None, options)
+}
+
+/// Only a norm with a bias takes the mean away.
+fn normalise(
+    input: &Traced,
+    pools: Pools,
+    weight: &Traced,
+    bias: Option<&Traced>,
+    NormOptions { epsilon, activation }: NormOptions,
+) -> Result<Traced> {
+    let _timer = profile::time("layer_norm", input.dims());
+    let (tape, all) = (input.tape(), Vec::from_iter([input, weight].into_iter().chain(bias)));
+    let output = if let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) {
+        let (input, weight, bias) = (input.detach(), weight.detach(), bias.map(Traced::detach));
+        let norm = LayerNorm { isa, pools, epsilon: epsilon as f32, input, weight, bias };
+        let (output, moments) = norm.forward()?;
+        tape.record(&all, output, move |gradient, _| {
+            Ok(norm.backward(&moments, gradient)?.map(Some).into())
+        })?
+    } else {
+        tape.candle([input, weight, bias.unwrap_or(weight)], |[input, weight, shift]| {
+            let scaled = plain(input, &pools, bias.is_some(), epsilon)?.broadcast_mul(weight)?;
+            if bias.is_some() { scaled.broadcast_add(shift) } else { Ok(scaled) }
+        })?
+    };
+    activate(&output, activation)
+}
+
+fn plain(input: &Tensor, pools: &Pools, is_centred: bool, epsilon: f64) -> Result<Tensor> {
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for &width in &pools.widths {
+        let part = input.narrow(D::Minus1, start, width)?;
+        let mut pool = part.reshape(((), pools.rows * width))?;
+        if is_centred {
+            pool = pool.broadcast_sub(&pool.mean_keepdim(1)?)?;
+        }
+        let deviation = (pool.sqr()?.mean_keepdim(1)? + epsilon)?.sqrt()?;
+        parts.push(pool.broadcast_div(&deviation)?.reshape(part.shape())?);
+        start += width;
+    }
+    Tensor::cat(&parts, D::Minus1)
+}

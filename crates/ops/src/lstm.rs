@@ -1,0 +1,86 @@
+//! The long short-term memory layer.
+
+use candle_core::{Result, Tensor};
+
+use crate::{
+    Traced,
+    activation::plain_sigmoid,
+    cpu::{lstm::Lstm, sequences::Sequences},
+    kernels::fast_path,
+    linear::product,
+    profile, refuse,
+};
+
+/// One direction of an [`lstm`]. Its gates are in PyTorch's order: input, forget, cell, output.
+#[derive(Clone, Debug)]
+pub struct LstmWeights {
+    /// `[4 * hidden, features]`.
+    pub input: Traced,
+    /// `[4 * hidden, hidden]`.
+    pub hidden: Traced,
+    /// `[4 * hidden]`: the sum of PyTorch's two biases.
+    pub bias: Traced,
+}
+
+/// Runs along the second dimension of `input` `[batch, steps, .., features]`, from a state of
+/// zeros. A second direction runs backwards, and its hidden state follows the first's.
+pub fn lstm(input: &Traced, directions: &[LstmWeights]) -> Result<Traced> {
+    let hidden = directions.first().and_then(|it| it.hidden.dims().last().copied()).unwrap_or(0);
+    let fits = |shape: &Sequences| {
+        (1..=2).contains(&directions.len())
+            && shape.len > 0
+            && directions.iter().all(|it| {
+                it.input.dims() == [4 * hidden, shape.features]
+                    && it.hidden.dims() == [4 * hidden, hidden]
+                    && it.bias.dims() == [4 * hidden]
+            })
+    };
+    let Some(shape) = Sequences::of(input.dims()).filter(fits) else {
+        refuse!("lstm: input {:?} does not fit the directions {directions:?}", input.dims());
+    };
+    let width = directions.len() * hidden;
+    let multiply_adds = shape.rows() * 4 * width * (shape.features + hidden);
+    let _timer = profile::time_products("lstm", input.dims(), multiply_adds);
+    let dims = [&input.dims()[..input.dims().len() - 1], &[width]].concat();
+    // A step is then one product, of its input and the last hidden state side by side.
+    let weights = directions.iter().map(|it| Traced::concat(&[&it.input, &it.hidden], 1));
+    let weights = weights.collect::<Result<Vec<_>>>()?;
+    let bias = Traced::concat(&Vec::from_iter(directions.iter().map(|it| &it.bias)), 0)?;
+    let all = Vec::from_iter([input].into_iter().chain(&weights).chain([&bias]));
+
+    let tape = input.tape();
+    let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) else {
+        let parts = weights.iter().zip(directions).enumerate().map(|(index, (weight, own))| {
+            tape.candle([input, weight, &own.bias], |all| plain(shape, all, index == 1))
+        });
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        return Traced::concat(&Vec::from_iter(&parts), 3)?.reshape(&dims);
+    };
+    let weights = Vec::from_iter(weights.iter().map(Traced::detach));
+    let layer = Lstm { isa, shape, hidden, input: input.detach(), weights };
+    let (output, states) = layer.forward(&bias.value, all.iter().any(|it| it.needs_gradient()))?;
+    let output = output.reshape(dims)?;
+    tape.record(&all, output.clone(), move |gradient, wanted| {
+        layer.backward(states, &output, gradient, wanted[1..].contains(&true))
+    })
+}
+
+fn plain(shape: Sequences, [input, weight, bias]: [&Tensor; 3], is_back: bool) -> Result<Tensor> {
+    let Sequences { outer, len, inner, features } = shape;
+    let (input, size) = (input.reshape((outer, len, inner, features))?, bias.dim(0)? / 4);
+    let mut hidden = Tensor::zeros((shape.count(), size), input.dtype(), input.device())?;
+    let (mut cell, mut outputs) = (hidden.clone(), Vec::new());
+    for index in 0..len {
+        let step = input.narrow(1, if is_back { len - 1 - index } else { index }, 1)?;
+        let joined = Tensor::cat(&[step.reshape(((), features))?, hidden], 1)?;
+        let gates = product(&joined, weight)?.broadcast_add(bias)?.chunk(4, 1)?;
+        let gated = |gate: usize, value: Tensor| plain_sigmoid(&gates[gate])? * value;
+        cell = (gated(1, cell)? + gated(0, gates[2].tanh()?)?)?;
+        hidden = gated(3, cell.tanh()?)?;
+        outputs.push(hidden.reshape((outer, inner, size))?);
+    }
+    if is_back {
+        outputs.reverse();
+    }
+    Tensor::stack(&outputs, 1)
+}

@@ -1,0 +1,122 @@
+//! Timing of ops, forward and backward.
+
+use std::{
+    cell::RefCell,
+    time::{Duration, Instant},
+};
+
+use crate::{cpu, kernels::fast_path};
+
+/// One run of an op.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OpTime {
+    /// The op, such as `linear`.
+    pub name: &'static str,
+    /// The shape of its first input.
+    pub dims: Vec<usize>,
+    /// Whether this was its backward pass.
+    pub is_backward: bool,
+    /// When it began.
+    pub start: Instant,
+    /// How long it took.
+    pub duration: Duration,
+    /// The same without the ops that ran within it.
+    pub own_duration: Duration,
+    /// The multiplications and additions of its textbook matrix products, if it has any. A
+    /// backward pass counts as twice its forward pass.
+    pub flops: f64,
+}
+
+/// Times the ops that this thread calls for as long as it lives.
+#[derive(Debug)]
+pub struct Profiler(std::marker::PhantomData<*const ()>);
+
+#[derive(Default)]
+struct Recorder {
+    /// Innermost last. Until it ends, an op's `duration` is that of the ops within it.
+    running: Vec<OpTime>,
+    finished: Vec<OpTime>,
+}
+
+thread_local! {
+    static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
+}
+
+impl Profiler {
+    /// Begins, in the place of any other profiler of this thread.
+    pub fn start() -> Self {
+        RECORDER.set(Some(Recorder::default()));
+        Self(std::marker::PhantomData)
+    }
+
+    /// The ops that have ended since the last call.
+    pub fn take(&mut self) -> Vec<OpTime> {
+        let take = |recorder: &mut Recorder| std::mem::take(&mut recorder.finished);
+        RECORDER.with_borrow_mut(|recorder| recorder.as_mut().map(take).unwrap_or_default())
+    }
+
+    /// Measures the operations a second that the current kernels reach on all threads when
+    /// nothing waits for memory. `None` for the plain definitions.
+    pub fn peak_flops() -> Option<f64> {
+        fast_path(&[]).map(cpu::peak_flops)
+    }
+}
+
+impl Drop for Profiler {
+    fn drop(&mut self) {
+        RECORDER.set(None);
+    }
+}
+
+/// What a running op is called, for its backward pass to be called the same.
+pub(crate) struct Label(OpTime);
+
+impl Label {
+    pub(crate) fn current() -> Option<Self> {
+        RECORDER.with_borrow(|recorder| recorder.as_ref()?.running.last().cloned().map(Self))
+    }
+
+    pub(crate) fn time_backward(&self) -> Timer {
+        Timer::start(self.0.name, &self.0.dims, 2.0 * self.0.flops, true)
+    }
+}
+
+/// Times an op until it is dropped.
+#[must_use]
+pub(crate) struct Timer(());
+
+/// For an op without matrix products.
+pub(crate) fn time(name: &'static str, dims: &[usize]) -> Timer {
+    time_products(name, dims, 0)
+}
+
+pub(crate) fn time_products(name: &'static str, dims: &[usize], multiply_adds: usize) -> Timer {
+    Timer::start(name, dims, 2.0 * multiply_adds as f64, false)
+}
+
+impl Timer {
+    fn start(name: &'static str, dims: &[usize], flops: f64, is_backward: bool) -> Self {
+        RECORDER.with_borrow_mut(|recorder| {
+            let Some(recorder) = recorder else { return };
+            let (dims, start, duration) = (dims.to_vec(), Instant::now(), Duration::ZERO);
+            let own_duration = duration;
+            let op = OpTime { name, dims, is_backward, start, duration, own_duration, flops };
+            recorder.running.push(op);
+        });
+        Self(())
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        RECORDER.with_borrow_mut(|recorder| {
+            let Some(Recorder { running, finished }) = recorder else { return };
+            let Some(op) = running.pop() else { return };
+            let duration = op.start.elapsed();
+            running.last_mut().into_iter().for_each(|outer| outer.duration += duration);
+            let own_duration = duration.saturating_sub(op.duration);
+            finished.push(OpTime { duration, own_duration, ..op });
+        });
+    }
+}

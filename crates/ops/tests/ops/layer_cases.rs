@@ -1,0 +1,176 @@
+//! Random cases of the ops that transformers and recurrent networks are made of.
+
+use candle_core::{Device, Tensor};
+use consort_ops::{
+    AttentionOptions, Dropout, LinearOptions, LstmWeights, NormOptions, ScaleShift, Traced,
+    cross_attention, depthwise_conv1d, dropout, glu, grouped_linear, layer_norm, lstm, rms_norm,
+    scale_shift, self_attention,
+};
+use fastrand::Rng;
+
+use crate::{
+    cases::{any_activation, checked_ops, pair},
+    check::Case,
+};
+
+checked_ops!(
+    attention,
+    recurrence,
+    linear_groups,
+    norm_of_features,
+    norm_of_runs,
+    depthwise,
+    gating,
+    scaling,
+    dropping,
+    cutting_and_selecting,
+    complex_product
+);
+
+#[test]
+fn kernels_match_on_shapes_of_several_blocks() {
+    let cases = [
+        attention_case([2, 201, 2], None, [2, 16], [true; 3]),
+        attention_case([2, 53, 1], Some(777), [1, 64], [false, false, true]),
+        lstm_case(&[3, 4, 37, 270], 70, 2),
+        Case::new("pooled", &[&[2, 300, 70], &[70], &[70]], |x| {
+            layer_norm(&x[0], 1, &x[1], &x[2], NormOptions::default())
+        }),
+    ];
+    cases.iter().for_each(|case| case.matches_plain_definition(1));
+}
+
+fn case(
+    label: impl std::fmt::Debug,
+    shapes: &[Vec<usize>],
+    op: impl Fn(&[Traced]) -> candle_core::Result<Traced> + Send + Sync + 'static,
+) -> Case {
+    Case::new(label, &Vec::from_iter(shapes.iter().map(Vec::as_slice)), op)
+}
+
+fn with_examples(value: &Traced) -> Traced {
+    value.on(&value.tape().with_examples(&[11, 12])).unwrap()
+}
+
+fn attention_case(
+    [outer, len, inner]: [usize; 3],
+    context: Option<usize>,
+    [heads, size]: [usize; 2],
+    switches: [bool; 3],
+) -> Case {
+    let [is_gated, is_rotary, has_dropout] = switches;
+    let (width, gates) = (heads * size, if is_gated { heads } else { 0 });
+    let parts = if context.is_some() { 1 } else { 3 };
+    let mut shapes = vec![vec![outer, len, inner, parts * width + gates]];
+    shapes.extend(context.map(|len| vec![outer, len, inner, 2 * width]));
+    case((heads, switches), &shapes, move |x| {
+        let frequencies = (0..size / 2).map(|index| 0.6f32.powi(index as i32));
+        let frequencies = Tensor::from_iter(frequencies, &Device::Cpu)?;
+        let dropout = Dropout::new(if has_dropout { 0.3 } else { 0.0 }, "weights");
+        let options = AttentionOptions::heads(heads).gated(is_gated).dropout(dropout);
+        let options = if is_rotary { options.rotary(&frequencies) } else { options };
+        match x {
+            [queries, context] => cross_attention(&with_examples(queries), context, options),
+            _ => self_attention(&with_examples(&x[0]), options),
+        }
+    })
+}
+
+fn attention(rng: &mut Rng, size: usize) -> Case {
+    let ([inner, heads], [len, other]) = (pair(rng, 1, 3), pair(rng, 1, size));
+    let (context, switches) = (rng.bool().then_some(other), [(); 3].map(|()| rng.bool()));
+    attention_case([2, len, inner], context, [heads, 2 * rng.usize(1..=size / 2)], switches)
+}
+
+fn lstm_case(input: &[usize], hidden: usize, directions: usize) -> Case {
+    let features = input[input.len() - 1];
+    let own = [vec![4 * hidden, features], vec![4 * hidden, hidden], vec![4 * hidden]];
+    let shapes = [vec![input.to_vec()], own.iter().cycle().take(3 * directions).cloned().collect()];
+    // Weights of the usual size, with which rounding does not grow from step to step.
+    let scale = ((features + hidden) as f64).sqrt().recip();
+    case("lstm", &shapes.concat(), move |x| {
+        let direction = |x: &[Traced]| {
+            let (input, hidden) = (x[0].times(scale)?, x[1].times(scale)?);
+            Ok(LstmWeights { input, hidden, bias: x[2].clone() })
+        };
+        lstm(&x[0], &x[1..].chunks(3).map(direction).collect::<candle_core::Result<Vec<_>>>()?)
+    })
+}
+
+fn recurrence(rng: &mut Rng, size: usize) -> Case {
+    let ([outer, inner], [features, hidden]) = (pair(rng, 1, 4), pair(rng, 1, size));
+    lstm_case(&[outer, rng.usize(1..=6), inner, features], hidden, rng.usize(1..=2))
+}
+
+fn linear_groups(rng: &mut Rng, size: usize) -> Case {
+    let sizes = Vec::from_iter((0..rng.usize(1..=3)).map(|_| pair(rng, 1, 3 * size)));
+    let [outs, ins] = [0, 1].map(|axis| sizes.iter().map(|size| size[axis]).sum());
+    let (rows, activation) = (rng.usize(1..=3 * size), any_activation(rng));
+    let mut shapes = vec![vec![2, rows, ins], vec![outs], vec![2, rows, outs]];
+    shapes.extend(sizes.into_iter().map(Vec::from));
+    case(activation, &shapes, move |x| {
+        let options = LinearOptions::default().input_activation(activation);
+        grouped_linear(&x[0], &Vec::from_iter(&x[3..]), options.bias(&x[1]).residual(&x[2]))
+    })
+}
+
+fn norm_of_features(rng: &mut Rng, size: usize) -> Case {
+    let ([rows, features], first_dim) = (pair(rng, 3, 3 * size), rng.usize(1..=3));
+    case(first_dim, &[vec![2, 3, rows, features], vec![features], vec![features]], move |x| {
+        layer_norm(&x[0], first_dim, &x[1], &x[2], NormOptions::default())
+    })
+}
+
+fn norm_of_runs(rng: &mut Rng, size: usize) -> Case {
+    let widths = Vec::from_iter((0..rng.usize(1..=4)).map(|_| rng.usize(2..=3 * size)));
+    let mut shapes = vec![vec![2, rng.usize(1..=4 * size), widths.iter().sum()]];
+    shapes.extend(widths.into_iter().map(|width| vec![width]));
+    case("rms", &shapes, |x| rms_norm(&x[0], &Vec::from_iter(&x[1..]), NormOptions::default()))
+}
+
+fn depthwise(rng: &mut Rng, size: usize) -> Case {
+    let ([batch, channels], taps) = (pair(rng, 1, size), 2 * rng.usize(..4) + 1);
+    let input = vec![batch, channels, rng.usize(1..=3 * size)];
+    case("depthwise", &[input, vec![channels, 1, taps], vec![channels]], |x| {
+        depthwise_conv1d(&x[0], &x[1], &x[2])
+    })
+}
+
+fn any_shape(rng: &mut Rng, size: usize) -> Vec<usize> {
+    vec![4, rng.usize(1..=size), rng.usize(1..=size * size)]
+}
+
+fn gating(rng: &mut Rng, size: usize) -> Case {
+    let (mut shape, dim) = (any_shape(rng, size), rng.usize(..3));
+    shape[dim] *= 2;
+    case(dim, &[shape], move |x| glu(&x[0], dim))
+}
+
+fn scaling(rng: &mut Rng, size: usize) -> Case {
+    let (shape, dim) = (any_shape(rng, size), rng.usize(..3));
+    let spanned = shape[dim..rng.usize(dim + 1..=3)].to_vec();
+    case(dim, &[shape.clone(), spanned.clone(), spanned, shape], move |x| {
+        scale_shift(&x[0], dim, ScaleShift::default().scale(&x[1]).shift(&x[2]).residual(&x[3]))
+    })
+}
+
+fn dropping(rng: &mut Rng, size: usize) -> Case {
+    let rate = Dropout::new(0.9 * rng.f64(), "place");
+    case(rate, &[any_shape(rng, size)], move |x| dropout(&with_examples(&x[0]), rate))
+}
+
+fn cutting_and_selecting(rng: &mut Rng, size: usize) -> Case {
+    let (shape, dim, [before, after]) = (any_shape(rng, size), rng.usize(..3), pair(rng, 0, 3));
+    let start = rng.usize(..shape[dim]);
+    let len = rng.usize(1..=shape[dim] - start);
+    let indices = Vec::from_iter((0..len + 2).map(|_| rng.usize(..before + len + after)));
+    case((dim, start, len), &[shape], move |x| {
+        let padded = x[0].narrow(dim, start, len)?.pad(dim, before, after)?;
+        padded.select(dim, &indices)?.add_at(dim, &indices, len + 6)
+    })
+}
+
+fn complex_product(rng: &mut Rng, size: usize) -> Case {
+    let shape = vec![3, 2, rng.usize(1..=size), rng.usize(1..=size * size)];
+    case("complex", &[shape.clone(), shape], |x| x[0].complex_mul(&x[1]))
+}
