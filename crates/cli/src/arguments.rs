@@ -2,8 +2,12 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser};
-use consort_recipes::{Result, Trained, config::Layer, separation};
+use clap::{Args, Parser, ValueEnum};
+use consort_recipes::{
+    Error, FileType, Result, Trained,
+    config::Layer,
+    separation::{self, EnsembleOptions, EnsembleType, SeparateOptions},
+};
 
 /// Train, score and run audio source separators.
 ///
@@ -93,16 +97,12 @@ pub(crate) enum Command {
     },
     /// Split audio files into stems
     #[command(after_help = "Example:\n  consort separate runs/first song.flac --out stems")]
-    Separate {
-        #[command(flatten)]
-        job: InferenceJob,
-        /// Audio files, or folders of them
-        #[arg(value_name = "INPUT", required = true)]
-        inputs: Vec<PathBuf>,
-        /// Where to write INPUT_NAME/STEM.wav
-        #[arg(long, value_name = "DIR")]
-        out: PathBuf,
-    },
+    Separate(SeparationJob),
+    /// Join several estimates of one stem into one file
+    #[command(
+        after_help = "Example:\n  consort ensemble a/vocals.wav b/vocals.wav --weights 2,1 --out vocals.wav"
+    )]
+    Ensemble(EnsembleJob),
     /// Write a web page about a run, or one that compares several, and print its path
     #[command(after_help = "Example:\n  consort report runs/first runs/second --out both.html")]
     Report {
@@ -188,10 +188,8 @@ pub(crate) struct TrainingJob {
 }
 
 impl TrainingJob {
-    /// A config that can be read only once, such as a pipe.
-    pub(crate) fn piped_config(&self) -> Option<&PathBuf> {
-        let is_piped = |path: &&PathBuf| !path.is_file() || path.as_os_str() == "/dev/stdin";
-        self.configs.iter().chain(&self.named_configs).find(is_piped)
+    pub(crate) fn config_files(&self) -> Vec<PathBuf> {
+        [&self.configs[..], &self.named_configs].concat()
     }
 
     pub(crate) fn layers(&self) -> Result<Vec<Layer>> {
@@ -209,11 +207,7 @@ impl TrainingJob {
                 .then(|| Layer::flag("--init-partial", "init.partial", true))
                 .transpose()?,
         ];
-        self.overrides.stack(
-            preset,
-            &[&self.configs[..], &self.named_configs].concat(),
-            flags.into_iter().flatten(),
-        )
+        self.overrides.stack(preset, &self.config_files(), flags.into_iter().flatten())
     }
 }
 
@@ -245,8 +239,132 @@ pub(crate) struct InferenceJob {
 }
 
 impl InferenceJob {
-    pub(crate) fn layers(&self, own: Option<Layer>, valid: &[PathBuf]) -> Result<Vec<Layer>> {
-        self.overrides.stack(own, &self.configs, folders("--valid", "data.valid", valid)?)
+    pub(crate) fn layers(&self, own: Option<Layer>, flags: Vec<Layer>) -> Result<Vec<Layer>> {
+        self.overrides.stack(own, &self.configs, flags)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct SeparationJob {
+    #[command(flatten)]
+    pub(crate) model: InferenceJob,
+    /// Audio files, or folders of them
+    #[arg(value_name = "INPUT", required = true)]
+    pub(crate) inputs: Vec<PathBuf>,
+    /// Where to write INPUT_NAME/STEM.wav
+    #[arg(long, value_name = "DIR")]
+    pub(crate) out: PathBuf,
+    /// Each stem's path within --out, from {stem}, {relative_path}, {file_name}, {dir_name},
+    /// {extension}, {model}, {model_type} and {start_time}
+    #[arg(long, value_name = "TEMPLATE", default_value_t = SeparateOptions::default().template)]
+    name: String,
+    /// What to write
+    #[arg(long, value_enum, default_value_t = Format::Wav)]
+    format: Format,
+    /// Also write `instrumental`: the input less `vocals`, or else less the first stem
+    #[arg(long)]
+    instrumental: bool,
+    /// How many chunks cover each sample [default: the config's]
+    #[arg(long, value_name = "N")]
+    overlap: Option<usize>,
+    /// Average a plain, a channel-swapped and a negated pass
+    #[arg(long)]
+    tta: bool,
+    /// The processes that share the files and the cores [default: 1]
+    #[arg(long, value_name = "N")]
+    devices: Option<usize>,
+    /// Exit with 0 although some of the inputs could not be read
+    #[arg(long)]
+    allow_bad_files: bool,
+}
+
+impl SeparationJob {
+    /// The settings that its flags stand for.
+    pub(crate) fn flags(&self) -> Result<Vec<Layer>> {
+        let flags = [
+            self.overlap.map(|count| Layer::flag("--overlap", "inference.num_overlap", count)),
+            self.tta.then(|| Layer::flag("--tta", "inference.tta", true)),
+            self.devices.map(|count| Layer::flag("--devices", "dist.devices", count)),
+        ];
+        flags.into_iter().flatten().collect()
+    }
+
+    pub(crate) fn options(&self) -> SeparateOptions {
+        let mut options = SeparateOptions::default();
+        (options.template, options.file_type) = (self.name.clone(), self.format.into());
+        (options.instrumental, options.allows_bad_files) =
+            (self.instrumental, self.allow_bad_files);
+        let weights = &self.model.weights.weights;
+        let weights = std::path::absolute(weights).unwrap_or_else(|_| weights.clone());
+        if let Some(name) = if weights.is_dir() { weights.file_name() } else { weights.file_stem() }
+        {
+            options.model_name = name.into();
+        }
+        options
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct EnsembleJob {
+    /// Audio files of one length
+    #[arg(value_name = "FILE", required = true)]
+    pub(crate) inputs: Vec<PathBuf>,
+    /// The result, a .wav or .flac file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) out: PathBuf,
+    /// avg, median, min or max, then _wave for samples or _fft for the bins of a spectrogram
+    #[arg(long = "type", value_name = "TYPE", default_value = "avg_wave")]
+    method: EnsembleType,
+    /// One for each file, for the avg types [default: all alike]
+    #[arg(long, value_name = "WEIGHT", num_args = 1.., value_delimiter = ',', allow_negative_numbers = true)]
+    weights: Vec<f32>,
+    /// What to write [default: by the extension of --out]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+}
+
+impl EnsembleJob {
+    pub(crate) fn options(&self) -> Result<EnsembleOptions> {
+        let extension = self.out.extension().unwrap_or_default().to_ascii_lowercase();
+        let usual = if extension == "flac" { Format::Flac } else { Format::Wav };
+        let mut options = EnsembleOptions::default();
+        (options.method, options.weights) = (self.method, self.weights.clone());
+        options.file_type = self.format.unwrap_or(usual).into();
+        match options.file_type.extension() {
+            own if extension == own => Ok(options),
+            own => Err(Error::Input(format!(
+                "{} would be a {} file; end its name in .{own}",
+                self.out.display(),
+                own.to_uppercase()
+            ))),
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// WAV of 32-bit floats, which never clips
+    Wav,
+    /// WAV of 24 bits
+    Wav24,
+    /// WAV of 16 bits
+    Wav16,
+    /// FLAC of 24 bits
+    #[value(alias = "flac24")]
+    Flac,
+    /// FLAC of 16 bits
+    Flac16,
+}
+
+impl From<Format> for FileType {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Wav => Self::WavFloat,
+            Format::Wav24 => Self::Wav24,
+            Format::Wav16 => Self::Wav16,
+            Format::Flac => Self::Flac24,
+            Format::Flac16 => Self::Flac16,
+        }
     }
 }
 
@@ -288,6 +406,6 @@ impl Overrides {
     }
 }
 
-fn folders(flag: &str, key: &str, paths: &[PathBuf]) -> Result<Option<Layer>> {
+pub(crate) fn folders(flag: &str, key: &str, paths: &[PathBuf]) -> Result<Option<Layer>> {
     (!paths.is_empty()).then(|| Layer::flag(flag, key, paths)).transpose()
 }

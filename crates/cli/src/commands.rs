@@ -8,14 +8,18 @@ use std::{
 
 use consort_dist::{Collective, Error::Job, Failure, Solo, launch};
 use consort_recipes::{
-    Error, Result, inspect,
+    Error, Result, Trained,
+    config::Layer,
+    inspect,
     separation::{self, AugmentOptions, Config, Model, ReplayOptions},
 };
 use consort_train::{Metrics, Summary, Terminal};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::arguments::{Command, InferenceJob, TrainingJob, WeightsChoice};
+use crate::arguments::{
+    Command, EnsembleJob, InferenceJob, SeparationJob, TrainingJob, WeightsChoice, folders,
+};
 
 pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
     let outcome = match command {
@@ -30,7 +34,8 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
             augment(&job, &out, &options, json)
         }
         Command::Validate { job, valid, json } => validate(&job, &valid, json),
-        Command::Separate { job, inputs, out } => separate(&job, &inputs, &out),
+        Command::Separate(job) => return separate(&job),
+        Command::Ensemble(job) => ensemble(&job),
         Command::Export { weights, out } => export(&weights, &out),
         Command::Replay { run, step, out, max_steps, init, json } => {
             let mut options = ReplayOptions::default();
@@ -46,7 +51,9 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
 fn failure(error: Error) -> Failure {
     let mut failure = Failure::new(&error);
     failure.is_bad_input = error.is_bad_input();
-    if let Error::Train(consort_train::Error::Stopped { signal, .. }) = error {
+    if let Error::Train(consort_train::Error::Stopped { signal, .. }) | Error::Stopped(signal) =
+        error
+    {
         failure.signal = Some(signal);
     }
     failure
@@ -60,12 +67,7 @@ fn train(
 ) -> consort_dist::Result<()> {
     let resolved = job.layers().and_then(|layers| Config::for_training(&layers));
     let config = resolved.map_err(|error| Job(failure(error)))?.into_config();
-    if let Some(path) = job.piped_config().filter(|_| config.dist.devices > 1) {
-        let problem =
-            format!("each device reads {}, so it must be a file and not a pipe", path.display());
-        return Err(Job(failure(Error::Config(problem))));
-    }
-    let on_each_rank = |world: &dyn Collective| {
+    on_each_rank(&config, &job.config_files(), |world| {
         let train = || separation::train(&config, out, init, world, &mut Terminal::new());
         let summary = config.runtime.run(world, train)?;
         match (world.rank(), json) {
@@ -73,8 +75,22 @@ fn train(
             (0, false) => print(describe(&summary, out)),
             _ => Ok(()),
         }
-    };
-    launch(&config.dist, |world| on_each_rank(world).map_err(failure))
+    })
+}
+
+/// Runs `job` on the devices of `config`, which was read from `files`.
+fn on_each_rank(
+    config: &Config,
+    files: &[PathBuf],
+    job: impl FnOnce(&dyn Collective) -> Result<()>,
+) -> consort_dist::Result<()> {
+    let is_piped = |path: &&PathBuf| !path.is_file() || path.as_os_str() == "/dev/stdin";
+    if let Some(path) = files.iter().find(is_piped).filter(|_| config.dist.devices > 1) {
+        let problem =
+            format!("each device reads {}, so it must be a file and not a pipe", path.display());
+        return Err(Job(failure(Error::Config(problem))));
+    }
+    launch(&config.dist, |world| job(world).map_err(failure))
 }
 
 fn doctor(job: &TrainingJob, out: Option<&Path>, init: Option<&Path>, json: bool) -> Result<()> {
@@ -89,7 +105,7 @@ fn augment(job: &TrainingJob, out: &Path, options: &AugmentOptions, json: bool) 
 }
 
 fn validate(job: &InferenceJob, valid: &[PathBuf], json: bool) -> Result<()> {
-    let (model, step) = load(job, valid)?;
+    let (model, step) = load(job, Vec::from_iter(folders("--valid", "data.valid", valid)?))?;
     let show_song = |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
     let record =
         model.config().runtime.run(&Solo, || separation::validate(&model, step, show_song))?;
@@ -101,11 +117,24 @@ fn validate(job: &InferenceJob, valid: &[PathBuf], json: bool) -> Result<()> {
     }
 }
 
-fn separate(job: &InferenceJob, inputs: &[PathBuf], out: &Path) -> Result<()> {
-    let (model, _) = load(job, &[])?;
+fn separate(job: &SeparationJob) -> consort_dist::Result<()> {
+    let opened = job.flags().and_then(|flags| open(&job.model, flags));
+    let (trained, config) = opened.map_err(|error| Job(failure(error)))?;
     // The stems matter more than the list of them.
     let show_file = |path: &Path| drop(print(path.display()));
-    model.config().runtime.run(&Solo, || separation::separate_files(&model, inputs, out, show_file))
+    on_each_rank(&config, &job.model.configs, |world| {
+        config.runtime.run(world, || {
+            let model = Model::load(&config, &trained)?;
+            drop(trained);
+            let (inputs, options) = (&job.inputs, job.options());
+            separation::separate_files(&model, inputs, &job.out, &options, world, show_file)
+        })
+    })
+}
+
+fn ensemble(job: &EnsembleJob) -> Result<()> {
+    separation::ensemble(&job.inputs, &job.out, &job.options()?)?;
+    print(job.out.display())
 }
 
 fn export(weights: &WeightsChoice, out: &Path) -> Result<()> {
@@ -128,7 +157,12 @@ fn config(job: &TrainingJob, json: bool) -> Result<()> {
 }
 
 /// The model, and the steps that it was trained for.
-fn load(job: &InferenceJob, valid: &[PathBuf]) -> Result<(Model, u64)> {
+fn load(job: &InferenceJob, flags: Vec<Layer>) -> Result<(Model, u64)> {
+    let (trained, config) = open(job, flags)?;
+    Ok((config.runtime.run(&Solo, || Model::load(&config, &trained))?, trained.step()))
+}
+
+fn open(job: &InferenceJob, flags: Vec<Layer>) -> Result<(Trained, Config)> {
     let trained = job.weights.open()?;
     let path = trained.path().display();
     if trained.config().is_none() && job.configs.is_empty() {
@@ -137,9 +171,9 @@ fn load(job: &InferenceJob, valid: &[PathBuf]) -> Result<(Model, u64)> {
         )));
     }
     let config =
-        Config::for_inference(&job.layers(trained.config().cloned(), valid)?)?.into_config();
+        Config::for_inference(&job.layers(trained.config().cloned(), flags)?)?.into_config();
     tracing::info!("weights: {path}");
-    Ok((config.runtime.run(&Solo, || Model::load(&config, &trained))?, trained.step()))
+    Ok((trained, config))
 }
 
 fn describe(summary: &Summary, run: &Path) -> String {

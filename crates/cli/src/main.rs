@@ -9,6 +9,8 @@ use std::process::ExitCode;
 use clap::Parser;
 use consort_dist::Failure;
 
+use crate::arguments::Command;
+
 // The system's allocator returns large blocks at once, so each step would fault them in again.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -28,8 +30,8 @@ fn main() -> ExitCode {
     // Nor should this one return them after a second, as the next step needs them again.
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, -1);
     keep_candle_within_budget();
-    let command = arguments::Command::parse();
-    messages::install(matches!(command, arguments::Command::Train { .. }));
+    let command = Command::parse();
+    messages::install(matches!(command, Command::Train { .. } | Command::Separate(_)));
     let Err(error) = commands::run(command) else { return ExitCode::SUCCESS };
     match error {
         consort_dist::Error::Job(Failure { signal: Some(_), .. }) => tracing::info!("{error}"),

@@ -63,7 +63,10 @@ mod sampler;
 mod table;
 mod training;
 
-pub use audio::{AUDIO_EXTENSIONS, AudioFile, AudioFormat, AudioSummary, resample, write_wav};
+pub use audio::{
+    AUDIO_EXTENSIONS, AudioFile, AudioFormat, AudioSummary, AudioWriter, FileType, Resampler,
+    resample, write_wav,
+};
 pub use bad_files::BadFiles;
 pub use cache::{AudioCache, CacheCounts, CacheOptions};
 pub use error::{Error, Result};

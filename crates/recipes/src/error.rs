@@ -31,6 +31,9 @@ pub enum Error {
     /// The job began, but could not produce its result.
     #[error("{0}")]
     Failed(String),
+    /// A signal ended a job that writes audio.
+    #[error("stopped on {0}; the files that were not finished are removed")]
+    Stopped(consort_dist::StopSignal),
 }
 
 impl Error {
@@ -43,7 +46,7 @@ impl Error {
                 error.downcast_ref().is_some_and(Self::is_bad_input)
             }
             Self::Train(error) => error.is_bad_input(),
-            Self::Candle(_) | Self::Failed(_) => false,
+            Self::Candle(_) | Self::Failed(_) | Self::Stopped(_) => false,
         }
     }
 }

@@ -25,6 +25,7 @@ pub mod separation;
 mod storage;
 mod trained;
 
+pub use consort_data::FileType;
 pub use error::{Error, Result};
 pub use inspection::{Inspection, inspect};
 pub use runtime::Runtime;

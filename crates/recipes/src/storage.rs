@@ -19,12 +19,12 @@ use ndarray::Array2;
 
 use crate::{Error, Result, separation::CacheConfig};
 
-/// The `tracing` target of the events that tell how far opening the data is.
+/// The `tracing` target of the events that tell how far opening the data, or separating a file, is.
 ///
 /// They come several times a second, with the fields `done` and `total`; a `total` of 0 is unknown.
 pub const PROGRESS_TARGET: &str = "consort::progress";
 
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Storage {
     pub(crate) index: Index,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{Error, Result};
 
 /// Every rank's message, in the order of the ranks.
-pub(crate) fn gather<T: Serialize + DeserializeOwned>(
+pub fn gather<T: Serialize + DeserializeOwned>(
     collective: &dyn Collective,
     message: &T,
 ) -> Result<Vec<T>> {

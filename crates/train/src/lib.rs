@@ -77,6 +77,7 @@ pub use average::{EmaSettings, MovingAverage};
 pub use checkpoint::{Best, Checkpoint, CheckpointStore, Progress};
 pub use clip::Clip;
 pub use error::{Error, Result};
+pub use exchange::gather;
 pub use fault::Fault;
 pub use loss::Loss;
 pub use objective::Objective;
@@ -90,4 +91,4 @@ pub use task::{Batches, Criterion, Metrics, Pass, Share, StepBatches, Task, Task
 pub use terminal::Terminal;
 pub use times::Times;
 pub use trainer::Trainer;
-pub use validation::{ValidationRecord, validate};
+pub use validation::{ValidationRecord, share_of, validate};

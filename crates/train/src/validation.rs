@@ -55,7 +55,7 @@ pub fn validate(
 }
 
 /// One rank's items, in order, when each from the dearest down goes to the rank that has least.
-fn share_of(rank: usize, world_size: usize, costs: &[u64]) -> Vec<usize> {
+pub fn share_of(rank: usize, world_size: usize, costs: &[u64]) -> Vec<usize> {
     let mut items: Vec<usize> = (0..costs.len()).collect();
     items.sort_by_key(|&item| Reverse(costs[item]));
     let mut loads = vec![0u128; world_size];

@@ -112,10 +112,9 @@ fn inputs_that_inference_cannot_take() {
         .unwrap();
     project.is_refused("validate bare --valid valid", &["--config"]);
     project.is_refused("separate run train/one/low.wav absent.wav --out stems", &["absent.wav"]);
-    project.is_refused(
-        "separate run train/one/low.wav train/two/low.wav --out stems",
-        &["would both go to"],
-    );
+    project.is_refused("separate run valid --out stems --name {song}", &["{song}", "file_name"]);
+    project.is_refused("separate run valid --out stems --name {file_name}", &["add {stem}"]);
+    project.is_refused("separate run valid --out stems --overlap 0", &["num_overlap", "--overlap"]);
     assert!(!project.path("stems").exists());
     project.write_tone("one.wav", 0.2, 8000, 2);
     project.is_refused("separate run one.wav --out train", &["true stems would be overwritten"]);

@@ -9,5 +9,6 @@ mod examples;
 mod loading;
 mod project;
 mod report;
+mod separating;
 #[cfg(unix)]
 mod survival;

@@ -1,6 +1,6 @@
 //! A folder with a config and songs, and running `consort` in it.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{collections::BTreeMap, fs, path::PathBuf, process::Command};
 
 use hound::{SampleFormat, WavSpec, WavWriter};
 use tempfile::TempDir;
@@ -74,6 +74,21 @@ impl Project {
         let mut writer = WavWriter::create(self.path(name), spec).unwrap();
         (0..3001).for_each(|frame| writer.write_sample(sample(frame)).unwrap());
         writer.finalize().unwrap();
+    }
+
+    /// The bytes of every file below `folder`, by its path from there.
+    pub(crate) fn files(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        let mut files = BTreeMap::new();
+        for entry in fs::read_dir(self.path(folder)).unwrap().map(Result::unwrap) {
+            let name = entry.file_name().into_string().unwrap();
+            if entry.path().is_dir() {
+                let below = self.files(&format!("{folder}/{name}")).into_iter();
+                files.extend(below.map(|(path, bytes)| (format!("{name}/{path}"), bytes)));
+            } else {
+                files.insert(name, fs::read(entry.path()).unwrap());
+            }
+        }
+        files
     }
 
     pub(crate) fn log(&self, run: &str) -> Vec<serde_json::Value> {

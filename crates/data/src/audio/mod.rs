@@ -20,6 +20,6 @@ mod write;
 pub use containers::AUDIO_EXTENSIONS;
 pub use file::AudioFile;
 pub use format::AudioFormat;
-pub use resample::resample;
+pub use resample::{Resampler, resample};
 pub use summary::AudioSummary;
-pub use write::write_wav;
+pub use write::{AudioWriter, FileType, write_wav};

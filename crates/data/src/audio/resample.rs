@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use ndarray::{Array2, ArrayView2, Axis};
+use ndarray::{Array2, ArrayView2, Axis, s};
 use rubato::audioadapter_buffers::direct::SequentialSlice;
-use rubato::{Fft, FixedSync, Resampler, WindowFunction};
+use rubato::{Fft, FixedSync, Resampler as _, WindowFunction};
 
 use super::filler::Filler;
 use super::format::check_sample_rate;
@@ -27,6 +27,54 @@ pub fn resample(audio: ArrayView2<f32>, from_rate: u32, to_rate: u32) -> Result<
     }
     let frames = frames_at(audio.ncols() as u64, from_rate, to_rate);
     RateChange::new(from_rate, to_rate).apply(audio, 0..frames)
+}
+
+/// Does what [`resample`] does, to the same samples, for audio that arrives a block at a time.
+pub struct Resampler {
+    /// `None` if the rates are equal.
+    change: Option<RateChange>,
+    /// The input that later output depends on, up to the last frame that has arrived.
+    held: Array2<f32>,
+    frames_in: u64,
+    frames_out: u64,
+}
+
+impl Resampler {
+    /// For audio of this many channels.
+    pub fn new(channels: usize, from_rate: u32, to_rate: u32) -> Result<Self> {
+        check_sample_rate(from_rate)?;
+        check_sample_rate(to_rate)?;
+        let change = (from_rate != to_rate).then(|| RateChange::new(from_rate, to_rate));
+        Ok(Self { change, held: Array2::zeros((channels, 0)), frames_in: 0, frames_out: 0 })
+    }
+
+    /// Takes the next frames, and gives those of the output that no later input can change.
+    pub fn push(&mut self, audio: ArrayView2<f32>) -> Result<Array2<f32>> {
+        let ((channels, held), frames) = (self.held.dim(), audio.ncols());
+        if audio.nrows() != channels {
+            let expected = format!("{channels}, as the resampler was told");
+            return Err(Error::parameter("the number of channels", audio.nrows(), expected));
+        }
+        let Some(change) = &self.change else { return Ok(audio.to_owned()) };
+        let mut input = Array2::zeros((channels, held + frames));
+        input.slice_mut(s![.., ..held]).assign(&self.held);
+        input.slice_mut(s![.., held..]).assign(&audio);
+        self.frames_in += frames as u64;
+
+        let whole_blocks = self.frames_in / change.input_block_frames;
+        let end = (whole_blocks * change.output_block_frames).saturating_sub(change.delay());
+        let output = change.apply(input.view(), self.frames_out..end)?;
+        let needed = (self.frames_in - change.input_span(&(end..end)).start) as usize;
+        (self.held, self.frames_out) = (input.slice_move(s![.., held + frames - needed..]), end);
+        Ok(output)
+    }
+
+    /// Gives the rest of the output.
+    pub fn finish(self) -> Result<Array2<f32>> {
+        let Some(change) = &self.change else { return Ok(self.held) };
+        let end = frames_at(self.frames_in, change.from_rate, change.to_rate);
+        change.apply(self.held.view(), self.frames_out..end)
+    }
 }
 
 /// The length that `frames` have after resampling.
@@ -70,6 +118,9 @@ impl RateChange {
         input: ArrayView2<f32>,
         output_span: Range<u64>,
     ) -> Result<Array2<f32>> {
+        if output_span.is_empty() {
+            return Ok(Array2::zeros((input.nrows(), 0)));
+        }
         let (from_rate, to_rate) = (self.from_rate, self.to_rate);
         let failed = |cause| Error::Resample { from_rate, to_rate, cause };
         self.run(input, output_span).map_err(|cause| failed(cause.to_string()))

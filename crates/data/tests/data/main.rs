@@ -17,6 +17,7 @@ mod stem_folders;
 mod support;
 mod tables;
 mod validation;
+mod writing;
 
 use std::f64::consts::TAU;
 use std::fmt::Debug;

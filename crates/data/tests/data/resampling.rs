@@ -1,7 +1,7 @@
 //! Resampling keeps timing and level, and does not alias.
 
-use consort_data::resample;
-use ndarray::{Array2, s};
+use consort_data::{Resampler, resample};
+use ndarray::{Array2, Axis, concatenate, s};
 
 use crate::{assert_refused, signal_to_error_db, sweep};
 
@@ -25,6 +25,21 @@ fn tones_above_the_new_band_are_removed() {
     let tone = Array2::from_shape_fn((1, 48_000), |(_, frame)| [1.0, 0.0, -1.0, 0.0][frame % 4]);
     let found = resample(tone.view(), 48_000, 22_050).unwrap();
     assert!(found.slice(s![.., 2000..20_000]).iter().all(|sample| sample.abs() < 1e-5));
+}
+
+#[test]
+fn blocks_of_any_length_give_the_same_samples_as_the_whole() {
+    for (from_rate, to_rate) in [(44_100, 48_000), (48_000, 8000), (8000, 8000)] {
+        for (frames, each) in [(0, 1), (5, 1), (20_001, 333), (20_001, 7000)] {
+            let audio = sweep(from_rate, frames);
+            let mut resampler = Resampler::new(2, from_rate, to_rate).unwrap();
+            let blocks = audio.axis_chunks_iter(Axis(1), each);
+            let mut parts = Vec::from_iter(blocks.map(|block| resampler.push(block).unwrap()));
+            parts.push(resampler.finish().unwrap());
+            let found = concatenate(Axis(1), &Vec::from_iter(parts.iter().map(|it| it.view())));
+            assert!(found.unwrap() == resample(audio.view(), from_rate, to_rate).unwrap());
+        }
+    }
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Separating a song of any length in overlapping chunks, blended as MSST blends them.
 
+use std::ops::Range;
+
 use consort_models::Blend;
-use ndarray::{Array1, Array2, Array3, Array4, ArrayView2, Axis, s};
+use ndarray::{Array1, Array2, Array3, Array4, ArrayView2, Axis, Zip, s};
 
 use crate::Result;
 
@@ -16,45 +18,9 @@ pub(super) struct Chunking {
 }
 
 impl Chunking {
-    /// Takes `song` `[channels, samples]` to `[stems, channels, samples]`, through `separate` from
-    /// `[batch, channels, samples]` to `[batch, stems, channels, samples]`.
-    pub(super) fn apply(
-        self,
-        song: ArrayView2<f32>,
-        stems: usize,
-        mut separate: impl FnMut(Array3<f32>) -> Result<Array4<f32>>,
-    ) -> Result<Array3<f32>> {
-        let (channels, song_len) = song.dim();
-        let step = self.samples / self.overlap;
-        // Mirrored ends give the first and last samples as many chunks as the others.
-        let fades = self.blend == Blend::Fade;
-        let border = Some(self.samples - step).filter(|it| fades && song_len > 2 * it).unwrap_or(0);
-        let padded = mirror(song, border, border);
-        let len = padded.ncols();
-
-        let mut sums = Array3::<f32>::zeros((stems, channels, len));
-        let mut weights = Array1::<f32>::zeros(len);
-        let starts: Vec<usize> = (0..len).step_by(step).collect();
-        for starts in starts.chunks(self.batch_size) {
-            let span = |start: usize| start..len.min(start + self.samples);
-            let mut batch = Array3::zeros((starts.len(), channels, self.samples));
-            for (mut chunk, &start) in batch.outer_iter_mut().zip(starts) {
-                let part = padded.slice(s![.., span(start)]);
-                match fades && part.ncols() > self.samples / 2 {
-                    true => chunk.assign(&mirror(part, 0, self.samples - part.ncols())),
-                    false => chunk.slice_mut(s![.., ..part.ncols()]).assign(&part),
-                }
-            }
-            for (estimate, &start) in separate(batch)?.outer_iter().zip(starts) {
-                let window = self.window(start > 0, start + step < len);
-                let window = window.slice(s![..span(start).len()]);
-                let weighted = &estimate.slice(s![.., .., ..window.len()]) * &window;
-                sums.slice_mut(s![.., .., span(start)]).scaled_add(1.0, &weighted);
-                weights.slice_mut(s![span(start)]).scaled_add(1.0, &window);
-            }
-        }
-        sums /= &weights;
-        Ok(sums.slice_move(s![.., .., border..border + song_len]))
+    /// From one chunk's start to the next one's.
+    pub(super) fn step(self) -> usize {
+        self.samples / self.overlap
     }
 
     /// Linear fades over a tenth of the chunk, on the sides where another chunk takes over.
@@ -68,6 +34,124 @@ impl Chunking {
             }
         }
         window
+    }
+}
+
+/// Gives any span of a song's stems, and holds only the chunks that reach past the last one.
+///
+/// A sample's value does not depend on the spans that are asked for. When each span follows the
+/// one before, every chunk is separated once.
+pub(super) struct Blender {
+    chunking: Chunking,
+    song_len: usize,
+    /// The mirrored samples at each end, which give the first and last ones as many chunks as the
+    /// others. The positions below count them.
+    border: usize,
+    /// Where `sums` and `weights` begin.
+    position: usize,
+    /// The first chunk that is not in them yet.
+    next_start: usize,
+    /// `[stems, channels, samples]`
+    sums: Array3<f32>,
+    weights: Array1<f32>,
+}
+
+impl Blender {
+    pub(super) fn new(
+        chunking: Chunking,
+        (stems, channels, song_len): (usize, usize, usize),
+    ) -> Self {
+        let border = chunking.samples - chunking.step();
+        let has_border = chunking.blend == Blend::Fade && song_len > 2 * border;
+        let border = if has_border { border } else { 0 };
+        let (sums, weights) = (Array3::zeros((stems, channels, 0)), Array1::zeros(0));
+        Self { chunking, song_len, border, position: 0, next_start: 0, sums, weights }
+    }
+
+    /// `[stems, channels, samples]` of `span`, which must not be empty.
+    ///
+    /// `read` gives a span of the song. `separate` takes `[batch, channels, samples]` to
+    /// `[batch, stems, channels, samples]`.
+    pub(super) fn stems(
+        &mut self,
+        span: Range<usize>,
+        read: &mut dyn FnMut(Range<usize>) -> Result<Array2<f32>>,
+        separate: &dyn Fn(Array3<f32>) -> Result<Array4<f32>>,
+    ) -> Result<Array3<f32>> {
+        let Chunking { samples, batch_size, .. } = self.chunking;
+        let (step, len) = (self.chunking.step(), self.padded_len());
+        let (first, end) = (span.start + self.border, span.end + self.border);
+        if first != self.position {
+            (self.position, self.weights) = (first, Array1::zeros(0));
+            self.next_start = (first + 1).saturating_sub(samples).next_multiple_of(step);
+        }
+        let needed = end.saturating_sub(self.next_start).div_ceil(step);
+        let starts = (self.next_start..len).step_by(step).take(needed.next_multiple_of(batch_size));
+        let starts = Vec::from_iter(starts);
+        if let Some(last) = starts.last() {
+            self.extend_to(len.min(last + samples));
+            self.next_start = last + step;
+        }
+        for starts in starts.chunks(batch_size) {
+            let mut batch = Array3::zeros((starts.len(), self.sums.dim().1, samples));
+            for (mut place, &start) in batch.outer_iter_mut().zip(starts) {
+                let chunk = self.chunk(start, read)?;
+                place.slice_mut(s![.., ..chunk.ncols()]).assign(&chunk);
+            }
+            for (estimate, &start) in separate(batch)?.outer_iter().zip(starts) {
+                let window = self.chunking.window(start > 0, start + step < len);
+                let kept = start.max(first)..len.min(start + samples);
+                let [from, to] =
+                    [start, first].map(|origin| kept.start - origin..kept.end - origin);
+                let window = window.slice(s![from.clone()]);
+                Zip::from(self.sums.slice_mut(s![.., .., to.clone()]))
+                    .and(estimate.slice(s![.., .., from]))
+                    .and_broadcast(window)
+                    .for_each(|sum, sample, weight| *sum += sample * weight);
+                self.weights.slice_mut(s![to]).scaled_add(1.0, &window);
+            }
+        }
+        let done = span.len();
+        let stems = &self.sums.slice(s![.., .., ..done]) / &self.weights.slice(s![..done]);
+        self.sums.slice_collapse(s![.., .., done..]);
+        self.weights.slice_collapse(s![done..]);
+        self.position = end;
+        Ok(stems)
+    }
+
+    fn padded_len(&self) -> usize {
+        self.song_len + 2 * self.border
+    }
+
+    fn extend_to(&mut self, end: usize) {
+        let ((stems, channels, _), held) = (self.sums.dim(), self.weights.len());
+        let mut sums = Array3::zeros((stems, channels, end - self.position));
+        let mut weights = Array1::zeros(end - self.position);
+        sums.slice_mut(s![.., .., ..held]).assign(&self.sums.slice(s![.., .., ..held]));
+        weights.slice_mut(s![..held]).assign(&self.weights);
+        (self.sums, self.weights) = (sums, weights);
+    }
+
+    /// The chunk at `start`. If it is short, silence follows it.
+    fn chunk(
+        &self,
+        start: usize,
+        read: &mut dyn FnMut(Range<usize>) -> Result<Array2<f32>>,
+    ) -> Result<Array2<f32>> {
+        let (Chunking { samples, blend, .. }, border) = (self.chunking, self.border);
+        let end = self.padded_len().min(start + samples);
+        let (before, after) =
+            (border.saturating_sub(start), end.saturating_sub(border + self.song_len));
+        // What is mirrored may lie outside the chunk.
+        let first = start.saturating_sub(border).min(self.song_len - 1 - after);
+        let last = (end - border).min(self.song_len).max(before + 1);
+        let wider = mirror(read(first..last)?.view(), before, after);
+        let skipped = start + before - border - first;
+        let chunk = wider.slice_move(s![.., skipped..skipped + end - start]);
+        Ok(match blend == Blend::Fade && chunk.ncols() > samples / 2 {
+            true => mirror(chunk.view(), 0, samples - chunk.ncols()),
+            false => chunk,
+        })
     }
 }
 
@@ -88,22 +172,101 @@ fn mirror(audio: ArrayView2<f32>, before: usize, after: usize) -> Array2<f32> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
+
+    fn song(len: usize) -> Array2<f32> {
+        Array2::from_shape_fn((2, len), |(channel, time)| (1 + channel + time * time % 17) as f32)
+    }
+
+    /// Each output sample depends on its place and on the far end of the chunk.
+    fn reverse(batch: Array3<f32>) -> Result<Array4<f32>> {
+        Ok(batch.slice_move(s![.., .., ..; -1]).insert_axis(Axis(1)))
+    }
+
+    fn blended(
+        chunking: Chunking,
+        song: &Array2<f32>,
+        spans: impl Iterator<Item = Range<usize>>,
+        separate: &dyn Fn(Array3<f32>) -> Result<Array4<f32>>,
+    ) -> Array2<f32> {
+        let mut blender = Blender::new(chunking, (1, 2, song.ncols()));
+        let mut stem = Array2::zeros(song.dim());
+        for span in spans {
+            let mut read = |span| Ok(song.slice(s![.., span]).to_owned());
+            let part = blender.stems(span.clone(), &mut read, separate).unwrap();
+            stem.slice_mut(s![.., span]).assign(&part.index_axis(Axis(0), 0));
+        }
+        stem
+    }
+
+    /// The definition, with the whole song in memory.
+    fn reversed_at_once(chunking: Chunking, song: &Array2<f32>) -> Array2<f32> {
+        let (size, step, fades) =
+            (chunking.samples, chunking.step(), chunking.blend == Blend::Fade);
+        let border = if fades && song.ncols() > 2 * (size - step) { size - step } else { 0 };
+        let padded = mirror(song.view(), border, border);
+        let len = padded.ncols();
+        let (mut sums, mut weights) = (Array2::<f32>::zeros((2, len)), Array1::<f32>::zeros(len));
+        for start in (0..len).step_by(step) {
+            let part = padded.slice(s![.., start..len.min(start + size)]);
+            let missing = if fades && part.ncols() > size / 2 { size - part.ncols() } else { 0 };
+            let (chunk, window) =
+                (mirror(part, 0, missing), chunking.window(start > 0, start + step < len));
+            for ((channel, time), _) in part.indexed_iter() {
+                let sample = chunk.get((channel, size - 1 - time)).unwrap_or(&0.0);
+                sums[(channel, start + time)] += sample * window[time];
+                weights[start + time] += if channel == 0 { window[time] } else { 0.0 };
+            }
+        }
+        (sums / weights).slice_move(s![.., border..border + song.ncols()])
+    }
+
+    fn cases() -> impl Iterator<Item = (usize, Chunking)> {
+        let cuts = [(1, 2), (2, 1), (3, 4), (30, 3)];
+        (1..160).flat_map(move |len| {
+            cuts.into_iter().flat_map(move |(overlap, batch_size)| {
+                [Blend::Fade, Blend::Average]
+                    .map(|blend| (len, Chunking { samples: 30, overlap, batch_size, blend }))
+            })
+        })
+    }
+
+    fn spans(len: usize, each: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
+        (0..len).step_by(each).map(move |start| start..len.min(start + each))
+    }
 
     #[test]
     fn a_model_that_changes_nothing_gives_back_the_song_at_any_length_and_overlap() {
-        for (len, overlap, batch_size) in
-            (0..260).flat_map(|len| [(len, 1, 2), (len, 2, 1), (len, 3, 4), (len, 50, 3)])
-        {
-            let song =
-                Array2::from_shape_fn((2, len), |(channel, time)| (1 + channel + time % 7) as f32);
-            let chunking = Chunking { samples: 50, overlap, batch_size, blend: Blend::Fade };
-            let stems =
-                chunking.apply(song.view(), 1, |batch| Ok(batch.insert_axis(Axis(1)))).unwrap();
-            assert_eq!(stems.dim(), (1, 2, len));
-            let is_same = stems.iter().zip(&song).all(|(a, b)| (a - b).abs() < 1e-4);
-            assert!(is_same, "{len} samples, overlap {overlap}");
+        for (len, chunking) in cases() {
+            let song = song(len);
+            let stem = blended(chunking, &song, spans(len, 64), &|it| Ok(it.insert_axis(Axis(1))));
+            let is_same = stem.iter().zip(&song).all(|(a, b)| (a - b).abs() < 1e-4);
+            assert!(is_same, "{len} samples, overlap {}", chunking.overlap);
         }
+    }
+
+    #[test]
+    fn spans_in_any_order_are_those_of_the_whole_song() {
+        for (len, chunking) in cases() {
+            let song = song(len);
+            let expected = reversed_at_once(chunking, &song);
+            assert_eq!(blended(chunking, &song, spans(len, 7), &reverse), expected);
+            assert_eq!(blended(chunking, &song, spans(len, 41).rev(), &reverse), expected);
+        }
+    }
+
+    #[test]
+    fn spans_in_order_separate_each_chunk_once() {
+        let chunking = Chunking { samples: 30, overlap: 3, batch_size: 4, blend: Blend::Fade };
+        let chunks = Cell::new(0);
+        let count = |batch: Array3<f32>| {
+            chunks.set(chunks.get() + batch.dim().0);
+            reverse(batch)
+        };
+        blended(chunking, &song(200), spans(200, 7), &count);
+        assert_eq!(chunks.get(), (200 + 2 * 20) / 10);
     }
 
     #[test]

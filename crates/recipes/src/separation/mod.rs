@@ -8,8 +8,10 @@ mod config;
 mod dataset;
 mod dereverb;
 mod doctor;
+mod ensemble;
 mod files;
 mod model;
+mod passes;
 mod preparation;
 mod replay;
 mod scoring;
@@ -25,7 +27,8 @@ pub use config::{
 pub use doctor::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,
 };
-pub use files::separate_files;
+pub use ensemble::{EnsembleOptions, EnsembleType, ensemble};
+pub use files::{SeparateOptions, separate_files};
 pub use model::Model;
 pub use replay::{Replay, ReplayOptions, replay};
 pub use scoring::validate;

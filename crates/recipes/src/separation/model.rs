@@ -1,11 +1,11 @@
 //! A separator together with the config that says how to run it on songs.
 
-use candle_core::{Device, Tensor};
+use candle_core::Device;
 use consort_data::{AudioFormat, resample};
 use consort_models::{Mdx23c, Separator, SeparatorShape};
-use ndarray::{Array, Array2, Array3, Array4, ArrayView2, Dimension, s};
+use ndarray::{Array2, Array3, ArrayView2, s};
 
-use super::{Config, ModelConfig, chunks::Chunking};
+use super::{Config, ModelConfig, passes::Passes};
 use crate::{Error, Result, Trained};
 
 /// A network that separates whole songs.
@@ -51,22 +51,20 @@ impl Model {
 
     /// Takes a song `[channels, samples]` in the model's format to `[stems, channels, samples]`.
     pub fn separate(&self, song: ArrayView2<f32>) -> Result<Array3<f32>> {
-        let Config { audio, inference, .. } = &self.config;
+        let audio = &self.config.audio;
         if song.nrows() != audio.channels {
             let (found, expected) = (song.nrows(), audio.channels);
             return Err(Error::Input(format!("the model takes {expected} channels, not {found}")));
         }
-        let chunking = Chunking {
-            samples: inference.chunk_size.unwrap_or(audio.chunk_size),
-            overlap: inference.num_overlap,
-            batch_size: inference.batch_size,
-            blend: inference.blend.unwrap_or_else(|| self.network.blend()),
-        };
-        chunking.apply(song, self.config.targets().len(), |batch| {
-            let stems = self.network.separate(&to_tensor(batch)?)?;
-            let array = Array4::from_shape_vec(stems.dims4()?, stems.flatten_all()?.to_vec1()?);
-            array.map_err(|error| Error::Failed(error.to_string()))
-        })
+        let mut stems = Array3::zeros((self.config.targets().len(), audio.channels, song.ncols()));
+        let (mut read, mut done) = (|span| Ok(song.slice(s![.., span]).to_owned()), 0);
+        Passes::new(self, song.ncols(), &mut read)?.run(&mut read, &mut |block| {
+            let end = done + block.dim().2;
+            stems.slice_mut(s![.., .., done..end]).assign(&block);
+            done = end;
+            Ok(())
+        })?;
+        Ok(stems)
     }
 
     /// The format to read a file in, so that its stems come out at its own rate.
@@ -85,13 +83,5 @@ impl Model {
         let restore =
             |stem| Ok(resample(stem, own_rate, sample_rate)?.slice_move(s![.., ..song.ncols()]));
         stems.outer_iter().map(restore).collect()
-    }
-}
-
-fn to_tensor<D: Dimension>(array: Array<f32, D>) -> candle_core::Result<Tensor> {
-    let shape = array.shape().to_vec();
-    match array.as_slice() {
-        Some(elements) => Tensor::from_slice(elements, shape, &Device::Cpu),
-        None => Tensor::from_vec(array.iter().copied().collect(), shape, &Device::Cpu),
     }
 }

@@ -277,8 +277,8 @@ fn a_fault_is_named_with_its_layer_and_the_way_out() {
             "training.lr and optimizer.lr are one setting",
         ),
         (
-            msst_with(&["inference.normalize=true"]),
-            "inference.normalize (from --set) is not supported",
+            msst_with(&["optimizer.maximize=true"]),
+            "optimizer.maximize (from --set) is not supported",
         ),
         (msst_with(&["model.type=scnet", "model.dims=4"]), "Consort has: mdx23c"),
         (msst_with(&["audio.chunk_size=16000"]), "use 15872 or 19968"),

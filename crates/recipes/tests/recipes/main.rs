@@ -1,4 +1,5 @@
 //! Tests of configs and of the separation recipe, through the library.
 
 mod config;
+mod inference;
 mod separation;

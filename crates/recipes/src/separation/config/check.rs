@@ -43,6 +43,7 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("inference.batch_size", inference.batch_size, 1..=MAX_BATCH)?;
     within("inference.chunk_size", inference_chunk, 1..=MAX_CHUNK_SAMPLES)?;
     within("inference.num_overlap", inference.num_overlap, 1..=inference_chunk)?;
+    within("inference.bigshifts", inference.bigshifts, 1..=100)?;
     within("runtime.threads", config.runtime.threads.unwrap_or(1), 1..=Runtime::MAX_THREADS)?;
     check_stems(&config.stems)?;
     check_data(config)?;

@@ -16,10 +16,24 @@ pub struct InferenceConfig {
     pub chunk_size: Option<usize>,
     /// How chunks are joined; unset, in the model's own way.
     pub blend: Option<Blend>,
+    /// Whether a song is scaled to a mean of 0 and a deviation of 1, and its stems are scaled back.
+    pub normalize: bool,
+    /// Test-time augmentation: the mean of a plain, a channel-swapped and a negated pass.
+    pub tta: bool,
+    /// How many passes are averaged, each over the song turned round by another part of its length.
+    pub bigshifts: usize,
 }
 
 impl Default for InferenceConfig {
     fn default() -> Self {
-        Self { batch_size: 1, num_overlap: 2, chunk_size: None, blend: None }
+        Self {
+            batch_size: 1,
+            num_overlap: 2,
+            chunk_size: None,
+            blend: None,
+            normalize: false,
+            tta: false,
+            bigshifts: 1,
+        }
     }
 }

@@ -77,8 +77,7 @@ const WITHOUT_EFFECT: [&str; 20] = [
 ];
 
 /// Switches whose absence would give wrong results, so they are refused when on.
-const REFUSED: [&str; 4] =
-    ["training.normalize", "inference.normalize", "optimizer.amsgrad", "optimizer.maximize"];
+const REFUSED: [&str; 3] = ["training.normalize", "optimizer.amsgrad", "optimizer.maximize"];
 
 fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
     RENAMED.into_iter().chain(msst_optimizer::RENAMED)
@@ -270,7 +269,7 @@ impl Unread {
 
     fn report(self, purpose: Purpose) -> Result<()> {
         for (key, Entry { value, origin, .. }) in self.switches {
-            if is_on(&value) && (purpose == Purpose::Training || key.starts_with("inference.")) {
+            if is_on(&value) && purpose == Purpose::Training {
                 let advice = format!("--set {key}=false goes on without it");
                 return Err(Error::Config(format!(
                     "{key} (from {origin}) is not supported; {advice}"

@@ -1,0 +1,177 @@
+//! Which files are separated, and where each stem goes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+};
+
+use consort_data::find_audio_files;
+
+use super::{
+    SeparateOptions, is_inside,
+    template::{Field, Template},
+};
+use crate::{Error, Result, separation::Config};
+
+/// One input, and the file of each of its stems.
+pub(super) struct Job {
+    pub(super) input: PathBuf,
+    pub(super) outputs: Vec<PathBuf>,
+}
+
+struct Input {
+    path: PathBuf,
+    /// From the folder that was named, or else just the file's name.
+    relative: PathBuf,
+}
+
+/// Turns inputs into the paths of their stems.
+pub(super) struct Planner<'a> {
+    pub(super) config: &'a Config,
+    pub(super) options: &'a SeparateOptions,
+    pub(super) out: &'a Path,
+    pub(super) stems: &'a [String],
+    /// In seconds since 1970.
+    pub(super) start_time: u64,
+}
+
+impl Planner<'_> {
+    /// A job for each file, in the order of their paths. No two have an output in common.
+    pub(super) fn plan(&self, inputs: &[PathBuf]) -> Result<Vec<Job>> {
+        let template = Template::parse(&self.options.template)?;
+        if self.stems.len() > 1 && !template.has(Field::Stem) {
+            let problem = format!("the name template `{}`", self.options.template);
+            return Err(Error::Input(format!("{problem} names all stems alike; add {{stem}}")));
+        }
+        // Inputs that want the same place, each file once.
+        let mut rivals = BTreeMap::<_, BTreeMap<PathBuf, Input>>::new();
+        for input in self.list(inputs)? {
+            let place = identity(&self.outputs(&template, &input, None)[0]);
+            let file = input.path.canonicalize().unwrap_or_else(|_| input.path.clone());
+            rivals.entry(place).or_default().entry(file).or_insert(input);
+        }
+        let mut rivals = Vec::from_iter(rivals.into_values());
+        // Those without rivals keep their own names.
+        rivals.sort_by_key(|group| group.len() > 1);
+
+        let (mut jobs, mut taken) = (Vec::new(), BTreeSet::new());
+        for group in rivals {
+            let labels = labels(&Vec::from_iter(group.keys().map(PathBuf::as_path)));
+            for (input, mut label) in group.into_values().zip(labels) {
+                let mut outputs = self.outputs(&template, &input, label.as_deref());
+                let mut number = 1;
+                while outputs.iter().any(|path| taken.contains(&identity(path))) {
+                    number += 1;
+                    label = Some(number.to_string().into());
+                    outputs = self.outputs(&template, &input, label.as_deref());
+                }
+                if label.is_some() {
+                    let [path, first] = [&input.path, &outputs[0]].map(|path| path.display());
+                    tracing::info!("{path} shares its name with another input, so gives {first}");
+                }
+                taken.extend(outputs.iter().map(|path| identity(path)));
+                jobs.push(Job { input: input.path, outputs });
+            }
+        }
+        jobs.sort_by(|a, b| a.input.cmp(&b.input));
+        self.protect_recordings(&jobs).map(|()| jobs)
+    }
+
+    fn list(&self, inputs: &[PathBuf]) -> Result<Vec<Input>> {
+        let mut listed = Vec::new();
+        for input in inputs {
+            let metadata = input.metadata().map_err(|error| {
+                Error::Input(format!("cannot open {}: {error}", input.display()))
+            })?;
+            let (base, mut files) = match metadata.is_dir() {
+                true => (input.as_path(), find_audio_files(input)?),
+                false => (input.parent().unwrap_or(input), vec![input.clone()]),
+            };
+            // The stems of an earlier call are not songs.
+            if metadata.is_dir() && !is_inside(input, self.out) {
+                files.retain(|file| !is_inside(file, self.out));
+            }
+            if files.is_empty() {
+                return Err(Error::Input(format!("{} holds no audio files", input.display())));
+            }
+            listed.extend(files.into_iter().map(|path| Input {
+                relative: path.strip_prefix(base).unwrap_or(&path).to_owned(),
+                path,
+            }));
+        }
+        Ok(listed)
+    }
+
+    /// `label` tells the input from others. It follows the input's name, or else the whole path.
+    fn outputs(&self, template: &Template, input: &Input, label: Option<&OsStr>) -> Vec<PathBuf> {
+        let label =
+            OsString::from_iter(label.iter().flat_map(|it| [" (".as_ref(), *it, ")".as_ref()]));
+        let name = OsString::from_iter([input.relative.file_stem().unwrap_or_default(), &label]);
+        let folder = input.relative.parent().unwrap_or(Path::new(""));
+        let has_name = template.has(Field::FileName) || template.has(Field::RelativePath);
+        let mut ending = if has_name { OsString::new() } else { label };
+        ending.push(format!(".{}", self.options.file_type.extension()));
+        let value = |field, stem: &String| match field {
+            Field::Stem => stem.into(),
+            Field::RelativePath => folder.join(&name).into(),
+            Field::FileName => name.clone(),
+            Field::DirName if folder.as_os_str().is_empty() => ".".into(),
+            Field::DirName => folder.into(),
+            Field::Extension => input.path.extension().unwrap_or_default().to_ascii_lowercase(),
+            Field::Model => self.options.model_name.clone(),
+            Field::ModelType => self.model_type().into(),
+            Field::StartTime => self.start_time.to_string().into(),
+        };
+        let path = |stem| self.out.join(template.fill(|field| value(field, stem), &ending));
+        self.stems.iter().map(path).collect()
+    }
+
+    fn model_type(&self) -> String {
+        serde_json::json!(self.config.model)["type"].as_str().unwrap_or_default().to_owned()
+    }
+
+    /// Earlier stems may be replaced, but neither an input nor the stems that the model learnt from.
+    fn protect_recordings(&self, jobs: &[Job]) -> Result<()> {
+        let data = &self.config.data;
+        let is_in_data =
+            |folder: &&Path| data.train.iter().chain(&data.valid).any(|it| is_inside(folder, it));
+        let inputs = BTreeSet::from_iter(jobs.iter().filter_map(|it| it.input.canonicalize().ok()));
+        for path in jobs.iter().flat_map(|job| &job.outputs) {
+            let problem = if let Some(folder) = path.parent().filter(is_in_data) {
+                let folder = folder.display();
+                format!("{folder} is in the model's data, whose true stems would be overwritten")
+            } else if path.canonicalize().is_ok_and(|path| inputs.contains(&path)) {
+                format!("the input {} would be overwritten", path.display())
+            } else {
+                continue;
+            };
+            return Err(Error::Input(format!("{problem}; choose another --out")));
+        }
+        Ok(())
+    }
+}
+
+/// What tells files of one name apart: their extensions, their folders' names, or else numbers.
+fn labels(files: &[&Path]) -> Vec<Option<OsString>> {
+    if files.len() == 1 {
+        return vec![None];
+    }
+    let features: [fn(&Path) -> Option<&OsStr>; 2] =
+        [Path::extension, |file| file.parent()?.file_name()];
+    let is_telling = |feature: &fn(&Path) -> Option<&OsStr>| {
+        BTreeSet::from_iter(files.iter().filter_map(|file| feature(file))).len() == files.len()
+    };
+    match features.into_iter().find(is_telling) {
+        Some(feature) => files.iter().map(|file| feature(file).map(OsString::from)).collect(),
+        None => (1..=files.len()).map(|number| Some(number.to_string().into())).collect(),
+    }
+}
+
+/// The same for paths that are one file. The usual file systems of macOS and Windows ignore case.
+fn identity(path: &Path) -> OsString {
+    match cfg!(any(target_os = "macos", windows)) {
+        true => path.to_string_lossy().to_lowercase().into(),
+        false => path.into(),
+    }
+}

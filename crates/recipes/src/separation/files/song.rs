@@ -1,0 +1,112 @@
+//! Separating one file, while other threads decode it and write its stems.
+
+use std::{
+    ops::Range,
+    panic::resume_unwind,
+    path::{Path, PathBuf},
+    sync::mpsc::{Receiver, sync_channel},
+    thread,
+};
+
+use consort_data::{AudioFile, AudioWriter, FileType, Resampler};
+use ndarray::{Array2, Array3, s};
+
+use super::{create_folder, finish, read_ahead::ReadAhead, unwritable};
+use crate::{
+    Error, Result,
+    separation::{Model, passes::Passes},
+};
+
+/// What is made of each file.
+#[derive(Clone, Copy)]
+pub(super) struct Outputs {
+    pub(super) file_type: FileType,
+    /// A stem, and the output that is the mixture less that stem.
+    pub(super) subtracted: Option<(usize, usize)>,
+}
+
+/// Writes the stems of `file` to `paths`. `check_in` hears how many seconds are done before each
+/// chunk, and may end the work.
+pub(super) fn separate(
+    model: &Model,
+    file: &AudioFile,
+    (outputs, paths): (Outputs, &[PathBuf]),
+    check_in: &mut dyn FnMut(u64) -> Result<()>,
+) -> Result<()> {
+    let format = model.config().audio.format();
+    let frames = file.frames_at(format.sample_rate) as usize;
+    let passes = Passes::new(model, frames, &mut |span| {
+        check_in(0)?;
+        Ok(file.read(format, span.start as u64, span.len())?)
+    })?;
+    let writers = thread::scope(|scope| {
+        let (sender, blocks) = sync_channel(1);
+        let writing = scope.spawn(move || write(model, file, (outputs, paths), blocks));
+        let mut song =
+            ReadAhead::start(scope, file, format, (passes.block_frames(), passes.reach()));
+        let (done, mut is_heard) = (std::cell::Cell::new(0), true);
+        let mut read = |span: Range<usize>| {
+            check_in(done.get() / u64::from(format.sample_rate))?;
+            song.read(span)
+        };
+        let separated = passes.run(&mut read, &mut |block| {
+            done.set(done.get() + block.dim().2 as u64);
+            is_heard = sender.send(block).is_ok();
+            is_heard.then_some(()).ok_or_else(|| Error::Failed("nothing is writing".to_owned()))
+        });
+        drop(sender);
+        let writers = writing.join().unwrap_or_else(|panic| resume_unwind(panic));
+        // A writer that gave up knows why.
+        if is_heard { separated.and(writers) } else { writers }
+    })?;
+    writers.into_iter().zip(paths).try_for_each(|(writer, path)| finish(writer, path))
+}
+
+/// Takes the stems back to the file's own rate and length, and leaves their files unfinished.
+fn write(
+    model: &Model,
+    file: &AudioFile,
+    (outputs, paths): (Outputs, &[PathBuf]),
+    blocks: Receiver<Array3<f32>>,
+) -> Result<Vec<AudioWriter>> {
+    let (format, config) = (model.format_at(file.format().sample_rate), model.config());
+    let create = |path: &PathBuf| {
+        create_folder(path.parent().unwrap_or(Path::new(""))).map_err(unwritable)?;
+        AudioWriter::create(path, outputs.file_type, format, file.frames()).map_err(unwritable)
+    };
+    let mut writers = paths.iter().map(create).collect::<Result<Vec<_>>>()?;
+    let (channels, rows) = (format.channels, config.targets().len() * format.channels);
+    let mut resampler = Resampler::new(rows, config.audio.sample_rate, format.sample_rate)?;
+
+    thread::scope(|scope| {
+        let start = |places| (places, ReadAhead::start(scope, file, format, (0, 0)));
+        let (mut subtraction, mut done) = (outputs.subtracted.map(start), 0);
+        let mut append = |stems: Array2<f32>| {
+            if !stems.fold(true, |all_finite, sample| all_finite & sample.is_finite()) {
+                let path = file.path().display();
+                return Err(Error::Failed(format!("the model's output for {path} is not finite")));
+            }
+            let len = stems.ncols().min(file.frames() as usize - done);
+            let stem =
+                |index: usize| stems.slice(s![index * channels..(index + 1) * channels, ..len]);
+            for (index, writer) in writers.iter_mut().enumerate() {
+                match &mut subtraction {
+                    Some(((subtracted, output), mixture)) if index == *output => {
+                        writer.write((mixture.read(done..done + len)? - stem(*subtracted)).view())
+                    }
+                    _ => writer.write(stem(index)),
+                }
+                .map_err(unwritable)?;
+            }
+            done += len;
+            Ok(())
+        };
+        for block in blocks {
+            let stacked = block.to_shape((rows, block.dim().2));
+            let stacked = stacked.map_err(|error| Error::Failed(error.to_string()))?;
+            append(resampler.push(stacked.view())?)?;
+        }
+        append(resampler.finish()?)
+    })?;
+    Ok(writers)
+}

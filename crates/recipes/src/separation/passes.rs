@@ -1,0 +1,163 @@
+//! Separating a song from start to end, a block at a time: normalised, and as the mean of several
+//! passes if the config asks for them.
+
+use std::ops::Range;
+
+use candle_core::{Device, Tensor};
+use ndarray::{Array2, Array3, Array4, Axis, s};
+
+use super::{
+    Model,
+    chunks::{Blender, Chunking},
+};
+use crate::{Error, Result};
+
+/// The least that is handed on at a time.
+const BLOCK_FRAMES: usize = 1 << 16;
+/// What is read at a time to measure a song.
+const LEVEL_FRAMES: usize = 1 << 18;
+
+/// Gives a span of a song, as `[channels, samples]` in the model's format.
+pub(super) type Read<'a> = dyn FnMut(Range<usize>) -> Result<Array2<f32>> + 'a;
+
+/// The separation of one song.
+pub(super) struct Passes<'a> {
+    model: &'a Model,
+    chunking: Chunking,
+    frames: usize,
+    level: Option<Level>,
+}
+
+impl<'a> Passes<'a> {
+    /// Reads the song through if it is to be normalised.
+    pub(super) fn new(model: &'a Model, frames: usize, read: &mut Read) -> Result<Self> {
+        let (config, inference) = (model.config(), &model.config().inference);
+        let chunking = Chunking {
+            samples: inference.chunk_size.unwrap_or(config.audio.chunk_size),
+            overlap: inference.num_overlap,
+            batch_size: inference.batch_size,
+            blend: inference.blend.unwrap_or_else(|| model.network().blend()),
+        };
+        let level = inference.normalize.then(|| Level::of(frames, read)).transpose()?;
+        Ok(Self { model, chunking, frames, level })
+    }
+
+    /// The length of the blocks that [`Passes::run`] gives.
+    pub(super) fn block_frames(&self) -> usize {
+        BLOCK_FRAMES.max(self.chunking.step() * self.chunking.batch_size)
+    }
+
+    /// How far from the furthest read so far the next one is, but at the song's ends.
+    pub(super) fn reach(&self) -> usize {
+        2 * (self.block_frames() + self.chunking.samples)
+    }
+
+    /// Gives `sink` the stems in order, as blocks of `[stems, channels, samples]`.
+    pub(super) fn run(
+        &self,
+        read: &mut Read,
+        sink: &mut dyn FnMut(Array3<f32>) -> Result<()>,
+    ) -> Result<()> {
+        let (config, frames) = (self.model.config(), self.frames);
+        let (stems, channels) = (config.targets().len(), config.audio.channels);
+        // Each pass hears the song turned round by its shift, and begins where the song now does.
+        let passes = config.inference.bigshifts;
+        let pass = |index| {
+            (index * (frames / passes), Blender::new(self.chunking, (stems, channels, frames)))
+        };
+        let mut blenders = Vec::from_iter((0..passes).map(pass));
+        for span in blocks(frames, self.block_frames()) {
+            let mut sum = Array3::zeros((stems, channels, span.len()));
+            for (shift, blender) in &mut blenders {
+                let mut read_shifted = |span: Range<usize>| {
+                    let mut audio = Array2::zeros((channels, span.len()));
+                    for (place, part) in turned(span, frames - *shift, frames) {
+                        audio.slice_mut(s![.., place]).assign(&read(part)?);
+                    }
+                    if let Some(Level { mean, deviation }) = self.level {
+                        audio.mapv_inplace(|sample| (sample - mean) / deviation);
+                    }
+                    Ok(audio)
+                };
+                for (place, part) in turned(span.clone(), *shift, frames) {
+                    let part = blender.stems(part, &mut read_shifted, &|it| self.estimate(it))?;
+                    sum.slice_mut(s![.., .., place]).scaled_add(1.0, &part);
+                }
+            }
+            sum /= passes as f32;
+            if let Some(Level { mean, deviation }) = self.level {
+                sum.mapv_inplace(|sample| sample * deviation + mean);
+            }
+            sink(sum)?;
+        }
+        Ok(())
+    }
+
+    /// Blending is linear, so test-time augmentation can take its mean chunk by chunk.
+    fn estimate(&self, batch: Array3<f32>) -> Result<Array4<f32>> {
+        let mut stems = self.forward(&batch)?;
+        if self.model.config().inference.tta {
+            let swapped = batch.slice(s![.., ..; -1, ..]).as_standard_layout().into_owned();
+            stems += &self.forward(&swapped)?.slice(s![.., .., ..; -1, ..]);
+            stems -= &self.forward(&-batch)?;
+            stems /= 3.0;
+        }
+        Ok(stems)
+    }
+
+    fn forward(&self, batch: &Array3<f32>) -> Result<Array4<f32>> {
+        let samples = Vec::from_iter(batch.as_standard_layout().iter().copied());
+        let stems = Tensor::from_vec(samples, batch.dim(), &Device::Cpu)?;
+        let stems = self.model.network().separate(&stems)?;
+        let (examples, channels, samples) = batch.dim();
+        let expected = [examples, self.model.config().targets().len(), channels, samples];
+        if stems.dims() != expected {
+            let found = stems.dims();
+            return Err(Error::Failed(format!(
+                "the model gave {found:?} in place of {expected:?}"
+            )));
+        }
+        Array4::from_shape_vec(expected, stems.flatten_all()?.to_vec1()?)
+            .map_err(|error| Error::Failed(error.to_string()))
+    }
+}
+
+/// `0..frames` in spans of `each`.
+pub(super) fn blocks(frames: usize, each: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..frames).step_by(each).map(move |start| start..frames.min(start + each))
+}
+
+/// The one or two parts of `span` moved on by `shift` round a circle of `len`, each after its
+/// place in the span.
+fn turned(
+    span: Range<usize>,
+    shift: usize,
+    len: usize,
+) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+    let start = (span.start + shift) % len;
+    let head = span.len().min(len - start);
+    let parts = [(0..head, start..start + head), (head..span.len(), 0..span.len() - head)];
+    parts.into_iter().filter(|(place, _)| !place.is_empty())
+}
+
+/// The mean and standard deviation of a song, mixed down to mono.
+#[derive(Clone, Copy)]
+struct Level {
+    mean: f32,
+    deviation: f32,
+}
+
+impl Level {
+    fn of(frames: usize, read: &mut Read) -> Result<Self> {
+        let (mut sum, mut squares) = (0.0, 0.0);
+        for span in blocks(frames, LEVEL_FRAMES) {
+            for sample in read(span)?.mean_axis(Axis(0)).into_iter().flatten().map(f64::from) {
+                (sum, squares) = (sum + sample, squares + sample * sample);
+            }
+        }
+        let [mean, power] = [sum, squares].map(|total| total / frames.max(1) as f64);
+        let deviation = (power - mean * mean).max(0.0).sqrt() as f32;
+        let is_silent = deviation <= f32::EPSILON;
+        Ok(Self { mean: mean as f32, deviation: if is_silent { 1.0 } else { deviation } })
+    }
+}
