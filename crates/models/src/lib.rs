@@ -26,4 +26,4 @@ pub use error::{Error, Result};
 pub use loss::WaveformLoss;
 pub use mdx23c::{Mdx23c, Mdx23cConfig};
 pub use separator::{Blend, Separator, SeparatorShape};
-pub use weights::{read_weights, write_weights};
+pub use weights::{WeightFile, read_weights, write_weights};

@@ -2,7 +2,9 @@
 
 mod pickle;
 mod state_dict;
+mod storage;
 mod torch_archive;
+mod torch_legacy;
 mod writing;
 
 use std::{
@@ -20,14 +22,34 @@ use crate::{Error, Result};
 /// What is wrong with a file, to be shown after its name.
 type Fault = String;
 
-/// Reads a model's weights onto the CPU, from a safetensors file or one written by `torch.save`.
-///
-/// A PyTorch file may hold a bare state dict, or one under `model_state_dict`, `state_dict` or
-/// `state`. Whatever else it holds is passed over. Its pickle is parsed as data: the names of
-/// classes and functions in it are compared as text, and nothing is imported or called.
+/// What Consort takes from a weight file.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct WeightFile {
+    /// The model's tensors, on the CPU.
+    pub weights: Weights,
+    /// The stems that the model gives, in order, if the file says.
+    pub stems: Option<Vec<String>>,
+}
+
+impl WeightFile {
+    /// Reads a safetensors file, or one written by `torch.save` in either of its formats.
+    ///
+    /// A PyTorch file may hold a bare state dict, or one under `model_state_dict`, `state_dict` or
+    /// `state`. Whatever else it holds is passed over. Its pickle is parsed as data: the names of
+    /// classes and functions in it are compared as text, and nothing is imported or called.
+    /// Names lose the `module.` and `_orig_mod.` that PyTorch's wrappers of a model add.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let file =
+            read(path).map_err(|problem| Error::WeightFile { path: path.to_owned(), problem })?;
+        Ok(Self { weights: without_wrappers(file.weights), ..file })
+    }
+}
+
+/// The weights alone of [`WeightFile::read`].
 pub fn read_weights(path: impl AsRef<Path>) -> Result<Weights> {
-    let path = path.as_ref();
-    read(path).map_err(|problem| Error::WeightFile { path: path.to_owned(), problem })
+    Ok(WeightFile::read(path)?.weights)
 }
 
 /// Writes safetensors if `path` ends in `.safetensors`, and otherwise a bare state dict that
@@ -50,21 +72,46 @@ pub fn write_weights(path: impl AsRef<Path>, weights: &Weights) -> io::Result<()
     write().inspect_err(|_| drop(fs::remove_file(&unfinished)))
 }
 
-fn read(path: &Path) -> Result<Weights, Fault> {
+fn read(path: &Path) -> Result<WeightFile, Fault> {
     let mut file = File::open(path).map_err(|error| error.to_string())?;
     let mut start = Vec::new();
     file.by_ref().take(64).read_to_end(&mut start).map_err(|error| error.to_string())?;
     match start.as_slice() {
         [b'P', b'K', 3, 4, ..] => torch_archive::read(file),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => candle_core::safetensors::load(path, &Device::Cpu)
-            .map(Weights::from_iter)
+            .map(|tensors| WeightFile { weights: Weights::from_iter(tensors), stems: None })
             .map_err(|error| format!("this safetensors file is damaged or incomplete ({error})")),
-        [0x80, 2..=5, ..] => Err("it is a bare pickle, as PyTorch wrote before version 1.6; \
-                                  load it there and save it again with torch.save"
-            .into()),
+        [0x80, ..] if start.array_windows().any(|bytes| *bytes == torch_legacy::MAGIC) => {
+            torch_legacy::read(file)
+        }
+        [0x80, 2..=5, ..] => {
+            Err("it is a pickle that torch.save did not write; save the state dict with that"
+                .into())
+        }
         _ if start.starts_with(b"version https://git-lfs") => {
             Err("it is a Git LFS pointer; fetch the real file with `git lfs pull`".into())
         }
         _ => Err("it is neither a PyTorch checkpoint nor a safetensors file".into()),
+    }
+}
+
+fn damaged(error: impl std::fmt::Display) -> Fault {
+    format!("it is damaged or incomplete ({error}); copy or download it again")
+}
+
+/// `torch.compile` may wrap any part of a model. `DataParallel`, its distributed form and
+/// `AveragedModel` wrap the whole, and the last adds a count.
+fn without_wrappers(weights: Weights) -> Weights {
+    const AVERAGED_STEPS: &str = "n_averaged";
+    let uncompiled = |(name, tensor): (String, _)| (name.replace("_orig_mod.", ""), tensor);
+    let mut weights: Weights = weights.into_iter().map(uncompiled).collect();
+    loop {
+        let own = weights.iter().filter(|(name, _)| *name != AVERAGED_STEPS);
+        let inner = own
+            .map(|(name, tensor)| Some((name.strip_prefix("module.")?.to_owned(), tensor.clone())));
+        match inner.collect::<Option<Weights>>() {
+            Some(inner) if !inner.is_empty() => weights = inner,
+            _ => return weights,
+        }
     }
 }

@@ -10,6 +10,8 @@ use super::Fault;
 /// The most values in one pickle. A checkpoint needs about twenty for each tensor.
 const MAX_VALUES: usize = 10_000_000;
 
+pub(super) const MAX_BYTES: u64 = 256 << 20;
+
 pub(super) type Id = usize;
 
 pub(super) enum Value<'a> {
@@ -36,7 +38,7 @@ pub(super) enum Value<'a> {
 }
 
 pub(super) struct Pickle<'a> {
-    values: Vec<Value<'a>>,
+    pub(super) values: Vec<Value<'a>>,
     pub(super) root: Id,
 }
 
@@ -48,7 +50,8 @@ impl<'a> std::ops::Index<Id> for Pickle<'a> {
     }
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Pickle<'_>, Fault> {
+/// Takes one pickle off the start of `bytes`.
+pub(super) fn parse<'a>(bytes: &mut &'a [u8]) -> Result<Pickle<'a>, Fault> {
     let mut parser = Parser { rest: bytes, ..Parser::default() };
     loop {
         let offset = bytes.len() - parser.rest.len();
@@ -56,6 +59,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Pickle<'_>, Fault> {
         match parser.take(1).ok_or_else(damaged)?[0] {
             b'.' => {
                 let root = parser.stack.pop().ok_or_else(damaged)?;
+                *bytes = parser.rest;
                 return Ok(Pickle { values: parser.values, root });
             }
             opcode => parser.execute(opcode).ok_or_else(damaged)?,

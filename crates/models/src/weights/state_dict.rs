@@ -1,5 +1,7 @@
 //! Finding the model's tensors in a parsed checkpoint.
 
+use std::collections::HashMap;
+
 use super::{
     Fault,
     pickle::{Id, Pickle, Value},
@@ -9,8 +11,9 @@ use super::{
 const WRAPPERS: [&str; 3] = ["model_state_dict", "state_dict", "state"];
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_DIMENSIONS: usize = 16;
+const MAX_STEMS: usize = 1024;
 
-/// Where a tensor's elements lie in one of the archive's storages.
+/// Where a tensor's elements lie in one of the file's storages.
 pub(super) struct TensorView<'a> {
     /// PyTorch's class, such as `FloatStorage`.
     pub(super) storage_type: &'a str,
@@ -26,10 +29,18 @@ pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Result<Vec<(&'a str, TensorView<'
                     save `model.state_dict()` instead"
             .into());
     };
-    let wrapped = WRAPPERS
-        .iter()
-        .find_map(|wrapper| pickle.entries(top.iter().find(|(key, _)| key == wrapper)?.1));
-    let entries = wrapped.unwrap_or(top);
+    let mut entries = top;
+    // Bounded, since a dict may hold itself.
+    for _ in WRAPPERS {
+        let inner = |wrapper: &&str| pickle.entries(value_of(&entries, wrapper)?);
+        let Some(inner) = WRAPPERS.iter().find_map(inner) else { break };
+        entries = inner;
+    }
+    if value_of(&entries, "__quantized").is_some() {
+        return Err("its weights are quantised with diffq; load it with \
+                    `demucs.states.load_model`, and save that model's `state_dict()`"
+            .into());
+    }
     let tensors: Vec<_> =
         entries.iter().filter_map(|&(name, id)| Some((name, pickle.tensor(id)?))).collect();
     if tensors.is_empty() {
@@ -42,7 +53,40 @@ pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Result<Vec<(&'a str, TensorView<'
     Ok(tensors)
 }
 
+/// The stems that the model gives, if the file is a package of Demucs's, or of MSST's with one.
+pub(super) fn stems(pickle: &Pickle) -> Option<Vec<String>> {
+    let top = pickle.entries(pickle.root)?;
+    let within = |outer, inner| value_of(&pickle.entries(value_of(&top, outer)?)?, inner);
+    let first_argument = || pickle.sequence(value_of(&top, "args")?)?.first().copied();
+    let names = match value_of(&top, "klass") {
+        Some(_) => pickle.texts(within("kwargs", "sources").or_else(first_argument)?)?,
+        None => vec![pickle.text(within("meta", "target_instrument")?)?],
+    };
+    (names.len() <= MAX_STEMS).then(|| names.into_iter().map(String::from).collect())
+}
+
+/// The type and the elements of every storage, the optimizer's too, by its key.
+pub(super) fn storages<'a>(pickle: &Pickle<'a>) -> HashMap<&'a str, (&'a str, usize)> {
+    let declared = (0..pickle.values.len()).filter_map(|id| pickle.storage(id));
+    declared.map(|(storage_type, key, elements)| (key, (storage_type, elements))).collect()
+}
+
+fn value_of(entries: &[(&str, Id)], key: &str) -> Option<Id> {
+    entries.iter().find(|(known, _)| *known == key).map(|&(_, value)| value)
+}
+
 impl<'a> Pickle<'a> {
+    pub(super) fn texts(&self, id: Id) -> Option<Vec<&'a str>> {
+        self.sequence(id)?.iter().map(|&item| self.text(item)).collect()
+    }
+
+    /// Its type, its key and its count of elements.
+    fn storage(&self, id: Id) -> Option<(&'a str, &'a str, usize)> {
+        let Value::Persistent(id) = self[id] else { return None };
+        let &[_, storage_type, key, _, elements, ..] = self.sequence(id)? else { return None };
+        Some((self.text(storage_type)?, self.text(key)?, self.size(elements)?))
+    }
+
     /// The entries of a dict whose keys are text.
     fn entries(&self, id: Id) -> Option<Vec<(&'a str, Id)>> {
         let Value::Dict(items) = &self[id] else { return None };
@@ -84,11 +128,10 @@ impl<'a> Pickle<'a> {
         };
         let arguments = self.rebuilt_by(id, &["_rebuild_tensor", "_rebuild_tensor_v2"])?;
         let &[storage, offset, dims, strides, ..] = arguments else { return None };
-        let Value::Persistent(storage) = self[storage] else { return None };
-        let &[_, storage_type, storage_key, ..] = self.sequence(storage)? else { return None };
+        let (storage_type, storage_key, _) = self.storage(storage)?;
         Some(TensorView {
-            storage_type: self.text(storage_type)?,
-            storage_key: self.text(storage_key)?,
+            storage_type,
+            storage_key,
             offset: self.size(offset)?,
             dims: self.sizes(dims)?,
             strides: self.sizes(strides)?,

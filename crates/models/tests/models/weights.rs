@@ -4,18 +4,14 @@ use std::{
     collections::HashMap,
     fs,
     io::{Read, Write},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use candle_core::{DType, Device, Tensor};
-use consort_models::read_weights;
+use consort_models::{WeightFile, read_weights};
 use zip::{ZipArchive, ZipWriter, write::SimpleFileOptions};
 
-use crate::{elements, random};
-
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/models/fixtures").join(name)
-}
+use crate::{assert_weights_near, elements, fixture, random};
 
 #[test]
 fn views_and_types_are_read_and_nothing_else_in_the_file_is_run() {
@@ -30,7 +26,7 @@ fn views_and_types_are_read_and_nothing_else_in_the_file_is_run() {
         ("mask", DType::U8, &[4], &[0, 0, 1, 1]),
         ("empty", DType::F32, &[0, 2], &[]),
     ];
-    for file in ["bare.pt", "wrapped.ckpt", "protocol-4.ckpt"] {
+    for file in ["bare.pt", "wrapped.ckpt", "protocol-4.ckpt", "legacy.ckpt"] {
         let weights = read_weights(fixture(file)).unwrap();
         assert_eq!(weights.len(), expected.len(), "{file}");
         for (name, dtype, dims, values) in expected {
@@ -49,6 +45,36 @@ fn views_and_types_are_read_and_nothing_else_in_the_file_is_run() {
 }
 
 #[test]
+fn wrappers_and_packages_give_the_bare_model_and_the_stems_that_they_name() {
+    let bare = read_weights(fixture("small.safetensors")).unwrap();
+    for (file, tolerance, stems) in [
+        ("parallel.pt", 0.0, None),
+        ("averaged.pt", 0.0, None),
+        ("target.ckpt", 0.0, Some("vocals")),
+        // Half precision rounds values below 1 by at most this.
+        ("demucs.th", 0.5f64.powi(12), Some("drums bass")),
+    ] {
+        let read = WeightFile::read(fixture(file)).unwrap();
+        assert_weights_near(&read.weights, &bare, tolerance);
+        assert_eq!(read.stems.map(|stems| stems.join(" ")).as_deref(), stems, "{file}");
+    }
+}
+
+#[test]
+fn a_legacy_file_that_is_cut_is_refused_and_one_that_is_garbled_never_panics() {
+    let (whole, folder) = (fs::read(fixture("legacy.ckpt")).unwrap(), tempfile::tempdir().unwrap());
+    let (path, mut rng) = (folder.path().join("old.ckpt"), fastrand::Rng::with_seed(1));
+    for index in 0..whole.len() {
+        fs::write(&path, &whole[..index]).unwrap();
+        assert!(read_weights(&path).is_err(), "{index}");
+        let mut garbled = whole.clone();
+        garbled[index] = rng.u8(..);
+        fs::write(&path, garbled).unwrap();
+        drop(read_weights(&path));
+    }
+}
+
+#[test]
 fn safetensors_are_known_by_their_content() {
     let (folder, tensor) = (tempfile::tempdir().unwrap(), random(&[2, 3], 1));
     let path = folder.path().join("misnamed.ckpt");
@@ -60,11 +86,12 @@ fn safetensors_are_known_by_their_content() {
 fn what_holds_no_weights_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     let whole = fs::read(fixture("wrapped.ckpt")).unwrap();
-    let cases: [(&[u8], &str); 6] = [
+    let cases: [(&[u8], &str); 7] = [
+        (&fs::read(fixture("quantised.th")).unwrap(), "diffq"),
         (&fs::read(fixture("whole-model.pt")).unwrap(), "state_dict()"),
         (&whole[..whole.len() / 2], "damaged or incomplete"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"\x80\x02}q\x00.", "before version 1.6"),
+        (b"\x80\x02}q\x00.", "torch.save did not write"),
         (b"<!DOCTYPE html>", "neither"),
         (b"", "neither"),
     ];
