@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use self::manifest::Manifest;
 pub(crate) use self::saver::Saver;
 pub use self::store::CheckpointStore;
-use crate::{Error, Result};
+use crate::{Error, Result, changes};
 
 const MODEL: &str = "model.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
@@ -106,6 +106,19 @@ impl Checkpoint {
     pub fn config(&self) -> Result<String> {
         let text = String::from_utf8(self.manifest.read_file(&self.path, CONFIG)?);
         text.map_err(|error| damaged(&self.path, CONFIG, error))
+    }
+
+    /// A line for each setting that `config`, in TOML, changes, of those whose keys are chosen.
+    pub fn changes_to(
+        &self,
+        config: &str,
+        is_chosen: impl Fn(&str) -> bool,
+    ) -> Result<Vec<String>> {
+        let [mut old, mut new] = [&self.config()?, config].map(changes::settings_of);
+        for settings in [&mut old, &mut new] {
+            settings.retain(|key, _| is_chosen(key));
+        }
+        Ok(changes::between(&old, &new))
     }
 
     /// The model's weights, on the CPU.

@@ -56,12 +56,10 @@ impl<T: Task> Run<'_, T> {
     }
 
     fn show_changes(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let [old, new] =
-            [&checkpoint.config()?, &self.config].map(|text| changes::settings_of(text));
-        for change in changes::between(&old, &new) {
+        for change in checkpoint.changes_to(&self.config, |_| true)? {
             tracing::info!("changed since the last checkpoint: {change}");
         }
-        if old.get("train.steps") != new.get("train.steps")
+        if !checkpoint.changes_to(&self.config, |key| key == "train.steps")?.is_empty()
             && self.trainees.iter().any(|trainee| trainee.follows_run_length)
         {
             tracing::warn!("the schedule is stretched to the new train.steps, so the rate jumps");
