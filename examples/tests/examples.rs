@@ -61,6 +61,15 @@ fn the_observer_prints_each_validation() {
 }
 
 #[test]
+fn the_own_separator_learns_and_is_loaded_with_its_settings() {
+    let line = "songs songs run train.steps=30 optimizer.lr=0.01 model.n_fft=256 model.hidden=8";
+    let (folder, output) = run(env!("CARGO_BIN_EXE_own_separator"), line);
+    // Masks of one half, which it starts near, give 3 dB.
+    assert!(best_score(&folder) > 15.0, "{output}");
+    assert_eq!(output, format!("sdr {:.3}\n", best_score(&folder)));
+}
+
+#[test]
 fn mixes_are_written() {
     let folder = run(env!("CARGO_BIN_EXE_mixes"), "songs out low high").0;
     assert_eq!(fs::read_dir(folder.path().join("out")).unwrap().count(), 6);

@@ -113,14 +113,17 @@ pub(crate) enum Command {
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
-    /// Write a model's weights for other programs
+    /// Write a model's weights for other programs, and beside them a YAML for MSST
     #[command(after_help = "Example:\n  consort export runs/first --out model.ckpt")]
     Export {
         #[command(flatten)]
-        weights: WeightsChoice,
+        job: InferenceJob,
         /// A .safetensors file, or else a PyTorch state dict such as MSST loads
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
+        /// Write only what a run with LoRA has trained, for lora.adapters
+        #[arg(long, conflicts_with_all = ["configs", "model", "assignments"])]
+        adapters: bool,
     },
     /// Write a step's examples as audio, and run the step again
     #[command(after_help = "Example:\n  consort replay runs/first --step 1234")]

@@ -17,9 +17,7 @@ use consort_train::{Metrics, Summary, Terminal};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::arguments::{
-    Command, EnsembleJob, InferenceJob, SeparationJob, TrainingJob, WeightsChoice, folders,
-};
+use crate::arguments::{Command, EnsembleJob, InferenceJob, SeparationJob, TrainingJob, folders};
 
 pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
     let outcome = match command {
@@ -36,7 +34,7 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
         Command::Validate { job, valid, json } => validate(&job, &valid, json),
         Command::Separate(job) => return separate(&job),
         Command::Ensemble(job) => ensemble(&job),
-        Command::Export { weights, out } => export(&weights, &out),
+        Command::Export { job, out, adapters } => export(&job, &out, adapters),
         Command::Replay { run, step, out, max_steps, init, json } => {
             let mut options = ReplayOptions::default();
             (options.out, options.max_steps, options.init) = (out, max_steps, init);
@@ -137,10 +135,16 @@ fn ensemble(job: &EnsembleJob) -> Result<()> {
     print(job.out.display())
 }
 
-fn export(weights: &WeightsChoice, out: &Path) -> Result<()> {
-    let trained = weights.open()?;
+fn export(job: &InferenceJob, out: &Path, adapters: bool) -> Result<()> {
+    let trained = job.weights.open()?;
     tracing::info!("weights: {}", trained.path().display());
-    trained.export(out).and_then(|()| print(out.display()))
+    if adapters {
+        let config = Config::for_inference(&Vec::from_iter(trained.config().cloned()))?;
+        separation::export_adapters(&trained, &config.into_config(), out)?;
+        return print(out.display());
+    }
+    let files = separation::export(&trained, &job.layers(None, Vec::new())?, out)?;
+    files.iter().try_for_each(|file| print(file.display()))
 }
 
 fn replay(run: &Path, step: u64, options: &ReplayOptions, json: bool) -> Result<()> {

@@ -33,6 +33,12 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// Weights that are for another number of stems than was said.
+    #[error("{problem}")]
+    StemCount {
+        /// The weights that show it.
+        problem: String,
+    },
     /// A failure within Candle.
     #[error(transparent)]
     Candle(#[from] candle_core::Error),

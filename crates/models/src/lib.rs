@@ -17,13 +17,17 @@
 
 mod error;
 mod layers;
+mod lora;
 mod loss;
 mod mdx23c;
 mod separator;
+mod stems;
 mod weights;
 
 pub use error::{Error, Result};
+pub use lora::{Lora, LoraConfig, adapter_file, merge_adapters, merge_own_adapters};
 pub use loss::WaveformLoss;
 pub use mdx23c::{Mdx23c, Mdx23cConfig};
 pub use separator::{Blend, Separator, SeparatorShape};
+pub use stems::StemWeights;
 pub use weights::{WeightFile, read_weights, write_weights};

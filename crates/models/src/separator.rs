@@ -4,6 +4,8 @@ use candle_core::{Result, Tensor};
 use consort_ops::{Parameters, Tape, Traced};
 use serde::{Deserialize, Serialize};
 
+use crate::StemWeights;
+
 /// What a separator takes and gives, whatever its architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SeparatorShape {
@@ -33,6 +35,11 @@ pub trait Separator: Send + Sync {
 
     /// Takes `[batch, channels, samples]` to `[batch, stems, channels, samples]`.
     fn forward(&self, mixture: &Traced) -> Result<Traced>;
+
+    /// Where each stem's own weights lie, so that a run for other stems can keep those that stay.
+    fn stem_weights(&self) -> Vec<StemWeights> {
+        Vec::new()
+    }
 
     /// [`Separator::forward`] for inference, on plain tensors.
     fn separate(&self, mixture: &Tensor) -> Result<Tensor> {

@@ -2,18 +2,24 @@
 
 use std::path::{Path, PathBuf};
 
+use consort_models::{LoraConfig, WeightFile, merge_adapters, merge_own_adapters};
 use consort_ops::{LoadError, LoadOptions, LoadReport, Parameters, Weights};
 use consort_train::{Checkpoint, CheckpointStore};
 
 use crate::{Error, Result, config::Layer};
 
 /// Weights from a run folder (its best checkpoint), a checkpoint folder, or an upstream file.
-#[derive(Debug)]
+///
+/// The adapters of a run that was trained with LoRA are merged into its weights.
+#[derive(Clone, Debug)]
 pub struct Trained {
     path: PathBuf,
     weights: Weights,
+    /// As a checkpoint holds them, with the adapters of its run apart.
+    unmerged: Option<Weights>,
     step: u64,
     config: Option<Layer>,
+    stems: Option<Vec<String>>,
 }
 
 impl Trained {
@@ -28,8 +34,10 @@ impl Trained {
             return Self::of_checkpoint(&Checkpoint::open(folder)?);
         }
         if !path.is_dir() {
-            let weights = consort_models::read_weights(path)?;
-            return Ok(Self { path: path.to_owned(), weights, step: 0, config: None });
+            let WeightFile { weights, stems, .. } = WeightFile::read(path)?;
+            let weights = merge_own_adapters(weights, path)?;
+            let path = path.to_owned();
+            return Ok(Self { path, weights, unmerged: None, step: 0, config: None, stems });
         }
         match CheckpointStore::of_run(path).best()? {
             Some(checkpoint) => Self::of_checkpoint(&checkpoint),
@@ -42,11 +50,16 @@ impl Trained {
     }
 
     fn of_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
+        let config = Layer::of_checkpoint(checkpoint)?;
+        let target = config.value("stems.target").map(|target| vec![target]);
+        let weights = checkpoint.weights()?;
         Ok(Self {
             path: checkpoint.path().to_owned(),
-            weights: checkpoint.weights()?,
+            weights: merge_own_adapters(weights.clone(), checkpoint.path())?,
+            unmerged: Some(weights),
             step: checkpoint.progress().step,
-            config: Some(Layer::of_checkpoint(checkpoint)?),
+            stems: target.or_else(|| config.value("stems.names")),
+            config: Some(config),
         })
     }
 
@@ -54,12 +67,22 @@ impl Trained {
     pub fn averaged(self) -> Result<Self> {
         let checkpoint = self.config.as_ref().map(|_| Checkpoint::open(&self.path)).transpose()?;
         match checkpoint.map(|checkpoint| checkpoint.average()).transpose()?.flatten() {
-            Some(weights) => Ok(Self { weights, ..self }),
+            Some(average) => {
+                let weights = merge_own_adapters(average.clone(), &self.path)?;
+                Ok(Self { weights, unmerged: Some(average), ..self })
+            }
             None => Err(Error::Input(format!(
                 "{} has no moving average; a run keeps one if ema.decay is above 0",
                 self.path.display()
             ))),
         }
+    }
+
+    /// Merges the adapters of `lora.adapters` into them, if that is set.
+    pub fn with_adapters(self, lora: &LoraConfig) -> Result<Self> {
+        let Some(adapters) = &lora.adapters else { return Ok(self) };
+        tracing::info!("merging the adapters of {}", adapters.display());
+        Ok(Self { weights: merge_adapters(self.weights, adapters, lora)?, ..self })
     }
 
     /// Writes them under upstream's names: as safetensors, or else as a PyTorch state dict.
@@ -89,6 +112,35 @@ impl Trained {
     /// The config that they were trained with. An upstream file has none.
     pub fn config(&self) -> Option<&Layer> {
         self.config.as_ref()
+    }
+
+    /// The stems that they give, in order, if their checkpoint or file says.
+    pub fn stems(&self) -> Option<&[String]> {
+        self.stems.as_deref()
+    }
+
+    pub(crate) fn unmerged(&self) -> Option<&Weights> {
+        self.unmerged.as_ref()
+    }
+
+    pub(crate) fn weights_mut(&mut self) -> &mut Weights {
+        &mut self.weights
+    }
+
+    /// Refuses to call one of their stems by the name of another. New names are welcome.
+    pub(crate) fn check_stems(&self, stems: &[String]) -> Result<()> {
+        let Some(own) = self.stems().filter(|own| own.len() == stems.len()) else { return Ok(()) };
+        let mixed: Option<Vec<String>> = self.config().and_then(|it| it.value("stems.names"));
+        let is_taken = |name| own.iter().chain(mixed.iter().flatten()).any(|it| it == name);
+        match own.iter().zip(stems).find(|(own, name)| own != name && is_taken(*name)) {
+            Some((given, name)) => Err(Error::Config(format!(
+                "{} gives {}, so its {given} would pass for {name}; keep the stems.names and \
+                 stems.target that it was trained with",
+                self.path.display(),
+                own.join(", ")
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Sets all of `parameters`, or names what does not fit and sets none.

@@ -53,6 +53,27 @@ pub fn mixture_keys() -> Vec<String> {
     ON_MIXTURE.iter().flat_map(Effect::keys).collect()
 }
 
+/// The block with the bounds that its effects leave out, and a backend for each codec, as MSST
+/// needs them.
+pub fn spelt_out(mut block: Block) -> Block {
+    for effect in ON_STEMS {
+        if !block.contains_key(effect.key) {
+            continue;
+        }
+        for ranged in effect.ranges {
+            let shipped = [ranged.2.start(), ranged.2.end()];
+            for (key, bound) in effect.bound_keys(ranged).into_iter().zip(shipped) {
+                // Through text, so that 0.1 stays 0.1 in double precision and 32 stays whole.
+                block.entry(key).or_insert_with(|| bound.to_string().parse().unwrap_or_default());
+            }
+        }
+        if matches!(effect.build, Build::Codec(_)) {
+            block.entry(format!("{}_backend", effect.key)).or_insert("lameenc".into());
+        }
+    }
+    block
+}
+
 /// The effects of one stem in MSST's order, each stage named by its key.
 ///
 /// A missing bound takes the value that MSST ships. An effect whose probability is 0 or less is

@@ -71,9 +71,12 @@ fn a_run_starts_from_the_part_of_the_weights_that_it_is_asked_to() {
     let project = Project::new();
     project.succeed(TRAIN);
     let tune = |out: &str, flags: &str| {
-        TRAIN
-            .replace("--out run", &format!("--out {out} --init run --set stems.target=low {flags}"))
+        TRAIN.replace(
+            "--out run",
+            &format!("--out {out} --init x.ckpt --set stems.target=low {flags}"),
+        )
     };
+    project.succeed("export run --out x.ckpt");
     project.is_refused(&tune("a", ""), &["1 mismatched", "final_conv.2.weight has shape"]);
     project.is_refused(&tune("a", "--init-partial --set init.skip=*"), &["would set none"]);
     project.is_refused(&tune("a", "--set init.skip=final_conv"), &["init.skip", "`final_conv."]);

@@ -6,9 +6,11 @@ mod commands;
 mod devices;
 mod doctor;
 mod examples;
+mod export;
 mod loading;
 mod project;
 mod report;
 mod separating;
 #[cfg(unix)]
 mod survival;
+mod tuning;

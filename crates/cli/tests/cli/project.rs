@@ -96,6 +96,14 @@ impl Project {
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
+    /// What `validate` gives for these weights.
+    #[track_caller]
+    pub(crate) fn sdr(&self, weights: &str) -> f64 {
+        let printed = self.succeed(&format!("validate {weights} --valid valid --json")).stdout;
+        let record: serde_json::Value = serde_json::from_str(&printed).unwrap();
+        record["metrics"]["sdr"].as_f64().unwrap()
+    }
+
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_consort"));
         command.args(line.split_whitespace()).current_dir(self.0.path()).env_clear();

@@ -11,7 +11,7 @@ use consort_ops::{Activation, Initializer, Parameters, Stft, Traced, activate};
 
 pub use self::config::Mdx23cConfig;
 use crate::{
-    Separator, SeparatorShape,
+    Separator, SeparatorShape, StemWeights,
     layers::{NormActivation, NormKind, Projection},
 };
 
@@ -101,6 +101,10 @@ impl Mdx23c {
 impl Separator for Mdx23c {
     fn parameters(&self) -> &Parameters {
         &self.parameters
+    }
+
+    fn stem_weights(&self) -> Vec<StemWeights> {
+        vec![StemWeights::Blocks { name: "final_conv.2.weight".to_owned(), axis: 0 }]
     }
 
     fn forward(&self, mixture: &Traced) -> Result<Traced> {

@@ -1,7 +1,9 @@
 //! Tests of the networks, their losses and the weight reader.
 
+mod lora;
 mod loss;
 mod mdx23c;
+mod stems;
 mod weights;
 
 use std::path::{Path, PathBuf};

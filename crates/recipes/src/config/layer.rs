@@ -89,6 +89,16 @@ impl Layer {
         Ok(layer)
     }
 
+    /// Whether it is a file or a flag that sets anything.
+    pub(crate) fn has_given_settings(&self) -> bool {
+        self.kind == Kind::Given && !self.entries.is_empty()
+    }
+
+    /// The value that it gives a key, if that is of this type.
+    pub(crate) fn value<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
+        T::deserialize(&self.entries.iter().rfind(|entry| entry.key == key)?.value).ok()
+    }
+
     /// Whether a key says where a job runs, and not what it computes.
     pub(crate) fn is_of_machine(key: &str) -> bool {
         ["runtime.", "dist.", "cache."].iter().any(|section| key.starts_with(section))

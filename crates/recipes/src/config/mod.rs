@@ -7,6 +7,7 @@ mod file;
 mod layer;
 mod resolve;
 mod values;
+pub(crate) mod yaml;
 
 pub use layer::Layer;
 pub(crate) use layer::{Entry, Kind};

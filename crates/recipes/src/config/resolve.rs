@@ -58,6 +58,10 @@ impl<C> Resolved<C> {
         self.config
     }
 
+    pub(crate) fn try_map<D>(self, change: impl FnOnce(C) -> Result<D>) -> Result<Resolved<D>> {
+        Ok(Resolved { config: change(self.config)?, settings: self.settings })
+    }
+
     /// Every value, by its dotted key.
     pub fn settings(&self) -> &BTreeMap<String, Setting> {
         &self.settings

@@ -21,6 +21,8 @@ pub(super) struct Batch {
     pub(super) mixtures: Tensor,
     pub(super) targets: Tensor,
     pub(super) origins: Vec<String>,
+    /// The place of its first example in the global batch.
+    pub(super) first_slot: usize,
 }
 
 /// For samplers that cut a step's places into micro-batches in order.
@@ -65,7 +67,7 @@ impl Dataset for Batcher {
         }
         meter.lap("batching", "");
         self.mixtures.costs().add(meter.costs);
-        Ok(batch)
+        Ok(batch.map(|batch| Batch { first_slot: name.1, ..batch }))
     }
 }
 
@@ -91,6 +93,7 @@ impl Draft {
             mixtures: Tensor::from_vec(mixtures, (count, channels, samples), &Device::Cpu)?,
             targets: Tensor::from_vec(targets, (count, stems, channels, samples), &Device::Cpu)?,
             origins,
+            first_slot: 0,
         }))
     }
 }

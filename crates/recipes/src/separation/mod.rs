@@ -9,6 +9,7 @@ mod dataset;
 mod dereverb;
 mod doctor;
 mod ensemble;
+mod export;
 mod files;
 mod model;
 mod passes;
@@ -17,17 +18,19 @@ mod replay;
 mod scoring;
 mod task;
 mod training;
+mod tuning;
 
 pub use audition::{Audition, AugmentOptions, augment};
 pub use config::{
-    AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, DataConfig, InferenceConfig,
-    InitConfig, LossConfig, LossName, ModelConfig, ReverbConfig, ReverbMethods, StemsConfig,
-    preset,
+    Architecture, AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, CustomModel,
+    DataConfig, InferenceConfig, InitConfig, LossConfig, LossName, ModelConfig, ReverbConfig,
+    ReverbMethods, StemsConfig, preset,
 };
 pub use doctor::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,
 };
 pub use ensemble::{EnsembleOptions, EnsembleType, ensemble};
+pub use export::{export, export_adapters};
 pub use files::{SeparateOptions, separate_files};
 pub use model::Model;
 pub use replay::{Replay, ReplayOptions, replay};

@@ -27,16 +27,28 @@ impl Model {
             stems: config.targets().len(),
             chunk_samples: config.audio.chunk_size,
         };
-        let ModelConfig::Mdx23c(settings) = &config.model;
-        let network = Mdx23c::new(settings, shape, config.trainer.train.seed, &Device::Cpu)?;
-        Ok(Self { config: config.clone(), network: Box::new(network) })
+        let seed = config.trainer.train.seed;
+        let network = match &config.model {
+            ModelConfig::Mdx23c(it) => Box::new(Mdx23c::new(it, shape, seed, &Device::Cpu)?),
+            ModelConfig::Custom(it) => it.build(shape, seed)?,
+        };
+        Ok(Self { config: config.clone(), network })
     }
 
     /// The model of a config, with trained weights.
     pub fn load(config: &Config, trained: &Trained) -> Result<Self> {
         let model = Self::new(config)?;
-        trained.load_into(model.network.parameters())?;
+        trained.check_stems(config.targets())?;
+        trained.clone().with_adapters(&config.lora)?.load_into(model.network.parameters())?;
         Ok(model)
+    }
+
+    /// The same with its network inside another.
+    pub(super) fn wrapped(
+        self,
+        wrap: impl FnOnce(Box<dyn Separator>) -> Result<Box<dyn Separator>>,
+    ) -> Result<Self> {
+        Ok(Self { network: wrap(self.network)?, ..self })
     }
 
     /// Its config.

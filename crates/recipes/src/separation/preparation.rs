@@ -1,18 +1,12 @@
 //! Settling a run's config before its first step, against its data and its last checkpoint.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-};
+use std::path::Path;
 
 use consort_data::Layout;
 use consort_train::Checkpoint;
 
 use super::Config;
-use crate::{
-    Error, Result,
-    config::{Kind, Layer},
-};
+use crate::{Error, Result, config::Layer};
 
 /// Fills in what the run is to record for good: the stems' names, where the data is, and the batch.
 pub(super) fn complete(
@@ -79,31 +73,15 @@ fn make_paths_absolute(config: &mut Config) {
 }
 
 /// Refuses a change to the settings that the checkpoint's weights depend on.
-pub(super) fn check_same_model(checkpoint: &Checkpoint, config: &str) -> Result<()> {
-    let values = |layer: Layer| -> BTreeMap<String, String> {
-        layer.entries.into_iter().map(|entry| (entry.key, entry.value.to_string())).collect()
-    };
-    let (old, new) = (
-        values(Layer::of_checkpoint(checkpoint)?),
-        values(Layer::toml(Kind::Given, "config", config)?),
-    );
-    let keys: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
-    let changed = keys.into_iter().filter(|key| old.get(*key) != new.get(*key));
-    let describe = |key: &&String| {
-        let [old, new] =
-            [&old, &new].map(|values| values.get(*key).map_or("unset", String::as_str));
-        format!("{key} was {old} and is now {new}")
-    };
-    let shapes_weights = |key: &&String| {
-        ["model.", "stems.", "audio.sample_rate", "audio.channels"]
-            .iter()
-            .any(|start| key.starts_with(start))
-    };
-    let fatal: Vec<_> = changed.filter(shapes_weights).collect();
-    if !fatal.is_empty() {
-        let (path, changes) =
-            (checkpoint.path().display(), Vec::from_iter(fatal.iter().map(describe)));
-        let changes = changes.join("\n  ");
+pub(super) fn check_same_model(checkpoint: &Checkpoint, config: &Config, text: &str) -> Result<()> {
+    let mut starts = vec!["model.", "stems.", "audio.sample_rate", "audio.channels", "lora.enable"];
+    if config.lora.enable {
+        starts.extend(["lora.rank", "lora.alpha", "lora.targets"]);
+    }
+    let changes =
+        checkpoint.changes_to(text, |key| starts.iter().any(|start| key.starts_with(start)))?;
+    if !changes.is_empty() {
+        let (path, changes) = (checkpoint.path().display(), changes.join("\n  "));
         return Err(Error::Config(format!(
             "cannot resume from {path}, which is of another model:\n  {changes}\n\
              Use the run's own config.toml, or train into another --out."

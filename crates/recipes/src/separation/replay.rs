@@ -13,8 +13,8 @@ use consort_train::{Observer, StepRecord, Trainer};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Config, Model, task::Separation};
-use crate::{Error, Result, Trained, config::Layer};
+use super::{Config, Model, task::Separation, tuning};
+use crate::{Error, Result, config::Layer};
 
 /// The choices of a [`replay`].
 #[derive(Clone, Debug, Default)]
@@ -56,11 +56,11 @@ pub fn replay(
     }
     let config = Config::for_training(&[Layer::file(&path)?])?.into_config();
     config.runtime.run(&Solo, || {
-        let task = Separation::open(Model::new(&config)?, &Solo)?;
-        if let Some(init) = &options.init {
-            let parameters = task.model.network().parameters();
-            Trained::open(init)?.initialize(parameters, &config.init.options())?;
-        }
+        let model = match &options.init {
+            Some(init) => tuning::new_model(&config, Some(init))?,
+            None => tuning::with_lora(Model::new(&config)?)?,
+        };
+        let task = Separation::open(model, &Solo)?;
         let default_out = run.join(format!("replay/step-{step}"));
         let examples = write_examples(&task, step, options.out.as_ref().unwrap_or(&default_out))?;
         let max_steps = options.max_steps.unwrap_or(config.trainer.checkpoint.every);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
 use candle_core::Tensor;
-use consort_data::{Layout, LoadedStep, Loader, LoaderOptions, Monitor};
+use consort_data::{Key, Layout, LoadedStep, Loader, LoaderOptions, Monitor};
 use consort_dist::{Background, Collective};
 use consort_ops::{Kernels, Parameters};
 use consort_train::{
@@ -71,6 +71,13 @@ impl Separation {
             "model: {millions:.2} million parameters, estimating {}",
             config.targets().join(", ")
         );
+        if config.lora.enable {
+            let frozen = self.frozen();
+            let frozen = frozen.iter().filter_map(|name| self.parameters().get(name));
+            let trained = self.parameters().trainable_elements()
+                - frozen.map(|parameter| parameter.var.elem_count()).sum::<usize>();
+            tracing::info!("LoRA: rank {}, with {trained} parameters to train", config.lora.rank);
+        }
         tracing::info!(
             "data: {} {} ({:.1} min) to train on, {} to validate on",
             songs.tracks().len(),
@@ -111,9 +118,17 @@ impl Task for Separation {
     }
 
     fn loss(&self, pass: &Pass, batch: &Batch) -> TaskResult<Loss> {
-        let estimates = self.model.network().forward(&pass.trace(&batch.mixtures)?)?;
+        let seed = self.model.config().trainer.train.seed;
+        let key =
+            |index| Key::new(seed, pass.step, batch.first_slot + index).stage("model").value();
+        let tape = pass.with_examples(&Vec::from_iter((0..batch.mixtures.dim(0)?).map(key)));
+        let estimates = self.model.network().forward(&tape.trace(&batch.mixtures)?)?;
         let mean = self.model.config().loss.function().mean(&estimates, &batch.targets)?;
         Ok(Loss::mean_of(mean, batch.mixtures.dim(0)?))
+    }
+
+    fn frozen(&self) -> Vec<String> {
+        super::tuning::frozen(&self.model)
     }
 
     fn inputs(&self, batch: &Batch) -> Vec<(String, Tensor)> {

@@ -9,17 +9,18 @@ use super::{
     Config, Model,
     preparation::{check_same_model, complete},
     task::Separation,
+    tuning,
 };
 use crate::{
-    Error, Result, Trained,
+    Error, Result,
     costs::{Demand, WaitWatch},
 };
 
 /// Trains in the run folder `out`, on the current rayon pool.
 ///
 /// A folder that has a checkpoint is resumed. Otherwise the weights start from `init`, which
-/// [`Trained::open`] must take, or else from the seed. Whatever is wrong with the config, the
-/// songs' headers or the weights is refused before anything is written.
+/// [`Trained::open`](crate::Trained::open) must take, or else from the seed. Whatever is wrong with
+/// the config, the songs' headers or the weights is refused before anything is written.
 pub fn train(
     config: &Config,
     out: &Path,
@@ -60,26 +61,14 @@ pub(super) fn starting_model(
     devices: usize,
 ) -> Result<(Model, String)> {
     let config = complete(config, earlier, devices)?;
-    let text = toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))?;
-    earlier.iter().try_for_each(|checkpoint| check_same_model(checkpoint, &text))?;
-
-    let model = Model::new(&config)?;
-    match (init, earlier) {
-        (Some(init), None) => {
-            let trained = Trained::open(init)?;
-            let report =
-                trained.initialize(model.network().parameters(), &config.init.options())?;
-            tracing::info!("starting from the weights of {}: {report}", trained.path().display());
-        }
-        (Some(init), Some(_)) => {
-            tracing::info!("{} is not read, since the run has weights of its own", init.display());
-        }
-        (None, None) if config.init != Default::default() => {
-            let problem =
-                "init.partial or init.skip is set, but there are no weights to start from";
-            return Err(Error::Config(format!("{problem}; add --init WEIGHTS, or remove it")));
-        }
-        (None, _) => {}
+    // The adapters are within the run's weights, and must not be merged into those again.
+    let mut recorded = config.clone();
+    recorded.lora.adapters = None;
+    let text = toml::to_string(&recorded).map_err(|error| Error::Config(error.to_string()))?;
+    let Some(checkpoint) = earlier else { return Ok((tuning::new_model(&config, init)?, text)) };
+    check_same_model(checkpoint, &config, &text)?;
+    if let Some(init) = init {
+        tracing::info!("{} is not read, since the run has weights of its own", init.display());
     }
-    Ok((model, text))
+    Ok((tuning::with_lora(Model::new(&config)?)?, text))
 }

@@ -70,6 +70,7 @@ fn msst_keys_become_consorts() {
         "stems.names": ["vocals", "other"], "batch.micro": 3, "batch.global": 12,
         "train.steps": 2510, "validation.every": 251, "checkpoint.every": 251,
         "optimizer.name": "adamw", "optimizer.lr": 0.001, "loss.coarse": false,
+        "schedule.patience": 10, "schedule.factor": 0.5,
         "augmentations.mixup_probs": [0.3, 0.1], "augmentations.vocals.random_polarity": 0.0,
     });
     for (key, value) in expected.as_object().unwrap() {

@@ -1,5 +1,6 @@
 //! Tests of configs and of the separation recipe, through the library.
 
 mod config;
+mod custom;
 mod inference;
 mod separation;

@@ -47,6 +47,9 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("runtime.threads", config.runtime.threads.unwrap_or(1), 1..=Runtime::MAX_THREADS)?;
     check_stems(&config.stems)?;
     check_data(config)?;
+    if let Err(consort_models::Error::Setting { name, problem }) = config.lora.check() {
+        return fault(&format!("lora.{name}"), problem);
+    }
     if let Err(consort_dist::Error::Setting { key, problem }) = config.dist.check() {
         return fault(key, problem);
     }
@@ -61,8 +64,15 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
 
 fn check_model(model: &ModelConfig, chunk_key: &str, chunk_samples: usize) -> Result<(), Fault> {
     use consort_models::Error::{ChunkSize, Setting};
-    let ModelConfig::Mdx23c(model) = model;
-    model.check(chunk_samples).or_else(|error| match error {
+    let checked = match model {
+        ModelConfig::Mdx23c(model) => model.check(chunk_samples),
+        ModelConfig::Custom(model) if model.architecture.takes(chunk_samples) => Ok(()),
+        ModelConfig::Custom(_) => Err(ChunkSize {
+            samples: chunk_samples,
+            problem: "the model does not take that".into(),
+        }),
+    };
+    checked.or_else(|error| match error {
         Setting { name, problem } => fault(&format!("model.{name}"), problem),
         ChunkSize { samples, problem } => fault(chunk_key, format!("is {samples}, but {problem}")),
         other => fault("model", other.to_string()),

@@ -2,19 +2,24 @@
 
 mod augmentations;
 mod check;
+mod custom;
 mod data;
 mod inference;
 mod msst;
+mod msst_lora;
 mod msst_optimizer;
 mod reverb;
 mod sections;
+mod to_msst;
 
+use consort_models::LoraConfig;
 use consort_train::{MuonScaling, ParameterGroup, Settings};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::augmentations::ALL_STEMS;
 pub use self::{
     augmentations::Augmentations,
+    custom::{Architecture, CustomModel},
     data::{CacheConfig, DataConfig},
     inference::InferenceConfig,
     reverb::{ReverbConfig, ReverbMethods},
@@ -40,6 +45,8 @@ pub struct Config {
     pub model: ModelConfig,
     /// How much of the weights that a run starts from must fit.
     pub init: InitConfig,
+    /// Low-rank adapters, to train or to merge.
+    pub lora: LoraConfig,
     /// The songs, and how examples are drawn from them.
     pub data: DataConfig,
     /// How examples are varied.
@@ -66,10 +73,7 @@ pub struct Config {
 impl Config {
     /// Merges `layers`, lowest first, over the defaults, and checks the result.
     pub fn for_training(layers: &[Layer]) -> Result<Resolved<Self>> {
-        let mut resolved = resolve(&Purpose::Training, layers)?;
-        resolved.config.batch.is_per_device =
-            msst::is_count(&resolved.settings()["batch.global"].layer);
-        Ok(resolved)
+        Ok(resolve(&Purpose::Training, layers)?.noting_batch())
     }
 
     /// As [`Config::for_training`], but passes over upstream settings that only training reads.
@@ -91,6 +95,14 @@ impl Config {
     /// Refuses a config that a program has put together or changed wrongly.
     pub(super) fn check(&self) -> Result<()> {
         check::check(self).map_err(|(key, problem)| Error::Config(format!("{key} {problem}")))
+    }
+}
+
+impl Resolved<Config> {
+    /// Notes whether the batch was worked out from upstream's for each device.
+    fn noting_batch(mut self) -> Self {
+        self.config.batch.is_per_device = msst::is_count(&self.settings()["batch.global"].layer);
+        self
     }
 }
 
@@ -138,7 +150,10 @@ impl Schema for Purpose {
         (reverb.source_instruments, reverb.preferred_reverb_stems) = (Some(names.clone()), names);
         reverb.ir_paths = vec!["".into()];
         config.batch.micro = Some(0);
-        config.init.skip = vec![String::new()];
+        let Config { init, lora, .. } = &mut config;
+        [init.skip, init.stems, lora.targets, lora.also_train] = [(); 4].map(|()| vec!["".into()]);
+        (lora.alpha, lora.adapters, lora.parts) = (Some(0.0), Some("".into()), vec![false]);
+        config.trainer.train.freeze = vec![String::new()];
         set_every_update_key(&mut config.trainer);
         config.inference.chunk_size = Some(0);
         config.inference.blend = Some(consort_models::Blend::Fade);
@@ -162,6 +177,9 @@ impl Schema for Purpose {
         // Before any key is judged, since another architecture's keys would all be unknown.
         let chosen = entries.iter().rfind(|entry| entry.key == "model.type");
         match chosen.filter(|entry| !ModelConfig::TYPES.iter().any(|known| entry.value == *known)) {
+            Some(Entry { value, origin, .. }) if value == custom::TYPE => Err(Error::Config(
+                format!("{origin} is of a program's own architecture; run it with that program"),
+            )),
             Some(Entry { value, origin, .. }) => {
                 let known = ModelConfig::TYPES.join(", ");
                 let problem = format!("there is no model type {value} (from {origin})");

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::{
-    Purpose,
+    Purpose, msst_lora,
     msst_optimizer::{self, Choice, RESTART_EPOCHS},
 };
 use crate::{
@@ -53,7 +53,7 @@ const NEVER_READ: [&str; 10] = [
 ];
 
 /// Keys that change nothing here: they steer MSST's own machinery, or what its flags turn on.
-const WITHOUT_EFFECT: [&str; 20] = [
+const WITHOUT_EFFECT: [&str; 19] = [
     "training.use_amp",
     "training.read_metadata_procs",
     "training.precompute_batch_for_chunks",
@@ -73,14 +73,13 @@ const WITHOUT_EFFECT: [&str; 20] = [
     "optimizer.capturable",
     "inference.extension",
     "loss_multistft.*",
-    "lora.*",
 ];
 
 /// Switches whose absence would give wrong results, so they are refused when on.
 const REFUSED: [&str; 3] = ["training.normalize", "optimizer.amsgrad", "optimizer.maximize"];
 
-fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
-    RENAMED.into_iter().chain(msst_optimizer::RENAMED)
+pub(super) fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
+    RENAMED.into_iter().chain(msst_optimizer::RENAMED).chain(msst_lora::RENAMED)
 }
 
 /// The keys that a misspelt one may be meant as.
@@ -109,6 +108,7 @@ pub(super) fn translate(mut layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<
         layers.iter().filter(|layer| layer.kind != Kind::Preset).flat_map(|layer| &layer.entries);
     let has_global_batch = given.any(|entry| entry.key == "batch.global");
     let (mut entries, mut counts, mut unread) = (Vec::new(), Counts::default(), Unread::default());
+    entries.extend(choice.plateau_defaults(&layers));
     for layer in layers {
         // What a layer states outright comes after what is worked out from it, and so wins.
         let derived = counts.update(&layer.entries)?.into_iter();
@@ -257,7 +257,10 @@ impl Unread {
         };
         if is_in(&NEVER_READ) {
             self.never_read.insert(entry.key);
-        } else if is_in(&WITHOUT_EFFECT) || choice.passes_over(key) {
+        } else if is_in(&WITHOUT_EFFECT)
+            || choice.passes_over(key)
+            || msst_lora::changes_nothing(&entry)
+        {
             self.without_effect.extend((entry.value != false).then_some(entry.key));
         } else if is_in(&REFUSED) {
             self.switches.insert(entry.key.clone(), entry);

@@ -123,6 +123,21 @@ impl Choice {
         }
     }
 
+    /// What goes under all layers if one is a whole config of MSST's, which names its instruments.
+    pub(super) fn plateau_defaults(&self, layers: &[Layer]) -> Vec<Entry> {
+        let mut entries = layers.iter().flat_map(|layer| &layer.entries);
+        let found = entries.find(|entry| entry.key == "training.instruments");
+        let Some(Entry { origin, .. }) = found.filter(|_| self.schedule == "plateau") else {
+            return Vec::new();
+        };
+        let entry = |(key, value): (&str, Value)| Entry {
+            key: key.to_owned(),
+            value,
+            origin: format!("{origin}: MSST's default"),
+        };
+        [("schedule.patience", json!(10)), ("schedule.factor", json!(0.5))].map(entry).into()
+    }
+
     /// What goes under the layer that first has Muon's groups.
     pub(super) fn defaults_for(&self, layer: &Layer) -> Vec<Entry> {
         let is_first = |origin: &&String| {

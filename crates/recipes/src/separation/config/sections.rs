@@ -48,17 +48,25 @@ pub struct StemsConfig {
 pub enum ModelConfig {
     /// `mdx23c`.
     Mdx23c(Mdx23cConfig),
+    /// `custom`, from [`Config::with_architecture`](super::Config::with_architecture).
+    #[serde(skip_deserializing)]
+    Custom(super::CustomModel),
 }
 
 impl ModelConfig {
-    pub(super) const TYPES: [&str; 1] = ["mdx23c"];
+    pub(crate) const TYPES: [&str; 1] = ["mdx23c"];
 
     /// The lengths that it takes, from `longest`, which must be one, down.
-    pub(crate) fn chunk_sizes(&self, longest: usize) -> impl Iterator<Item = usize> {
-        let Self::Mdx23c(model) = self;
-        let frames = model.scale[0].saturating_pow(model.num_scales as u32);
-        let lengths = (1..=longest).rev().step_by(model.hop_length.saturating_mul(frames).max(1));
-        lengths.take_while(|&samples| model.check(samples).is_ok())
+    pub(crate) fn chunk_sizes(&self, longest: usize) -> Box<dyn Iterator<Item = usize> + '_> {
+        let lengths = (1..=longest).rev();
+        match self {
+            Self::Mdx23c(model) => {
+                let frames = model.scale[0].saturating_pow(model.num_scales as u32);
+                let lengths = lengths.step_by(model.hop_length.saturating_mul(frames).max(1));
+                Box::new(lengths.take_while(|&samples| model.check(samples).is_ok()))
+            }
+            Self::Custom(model) => Box::new(lengths.filter(|&it| model.architecture.takes(it))),
+        }
     }
 }
 
@@ -77,6 +85,8 @@ pub struct InitConfig {
     pub partial: bool,
     /// Patterns of names that are not loaded. A `*` stands for any text.
     pub skip: Vec<String>,
+    /// The stems that the weights give, in order; if empty, those that they name themselves.
+    pub stems: Vec<String>,
 }
 
 impl InitConfig {

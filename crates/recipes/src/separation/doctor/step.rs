@@ -141,6 +141,10 @@ impl Task for Probe<'_> {
         self.task.parameters()
     }
 
+    fn frozen(&self) -> Vec<String> {
+        self.task.frozen()
+    }
+
     fn batches(&self, share: Share) -> TaskResult<Batches<'_, Batch>> {
         let Size { samples, micro, examples } = self.size;
         // Repeated if `augmentations.chunk_size_augm` has made it too short.
@@ -155,7 +159,7 @@ impl Task for Probe<'_> {
         for done in (0..examples).step_by(micro) {
             let copies = |tensor| Tensor::stack(&vec![tensor; micro.min(examples - done)], 0);
             let (mixtures, targets) = (copies(&mixture)?, copies(&targets)?);
-            batches.push(Batch { mixtures, targets, origins: Vec::new() });
+            batches.push(Batch { mixtures, targets, origins: Vec::new(), first_slot: done });
         }
         Ok(Box::new(share.steps.map(move |step| Ok(StepBatches::new(batches.clone(), step)))))
     }

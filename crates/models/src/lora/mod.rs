@@ -1,0 +1,106 @@
+//! Low-rank adaptation (Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models") of any
+//! separator. The network is not changed: the tape hands it other weights.
+
+mod config;
+mod merging;
+
+use std::{collections::HashMap, rc::Rc, sync::Arc};
+
+use candle_core::{Result, Tensor, TensorId, Var};
+use consort_ops::{Dropout, Initializer, Parameter, Parameters, Tape, Traced, dropout, linear};
+
+use self::merging::{DOWN, SCALE, UP};
+pub use self::{
+    config::LoraConfig,
+    merging::{adapter_file, merge_adapters, merge_own_adapters},
+};
+use crate::{Blend, Separator, StemWeights};
+
+/// A separator in which each chosen weight W acts as W + scale × B A, where A and B are thin.
+///
+/// Its parameters are the network's, and `<layer>.lora_A` and `<layer>.lora_B` for each adapter.
+/// A trainer is to freeze [`LoraConfig::frozen`], and [`merge_own_adapters`] gives plain weights.
+pub struct Lora {
+    network: Box<dyn Separator>,
+    parameters: Parameters,
+    adapters: Arc<HashMap<TensorId, Adapter>>,
+}
+
+struct Adapter {
+    down: Var,
+    up: Var,
+    scale: f64,
+    dropout: Dropout,
+}
+
+impl Lora {
+    /// Each A is drawn from `seed` and each B is zero, so at first the network is unchanged.
+    pub fn new(network: Box<dyn Separator>, config: &LoraConfig, seed: u64) -> crate::Result<Self> {
+        config.check()?;
+        let rank = config.rank;
+        let (mut parameters, mut adapters) = (network.parameters().clone(), HashMap::new());
+        let scale = config.scale(rank) as f32;
+        for Parameter { name, var, .. } in config.adapted(network.parameters())? {
+            let layer = name.strip_suffix(".weight").unwrap_or(name);
+            let (outputs, inputs) = (var.dims()[0], var.dims()[1..].iter().product());
+            let mut init = Initializer::new(&mut parameters, seed, var.device());
+            let down = init.layer_weight(&format!("{layer}{DOWN}"), &[rank, inputs])?;
+            let up = init.constant(&format!("{layer}{UP}"), &[outputs, rank], 0.0)?;
+            if adapters.is_empty() {
+                init.buffer(SCALE, &Tensor::new(scale, var.device())?)?;
+            }
+            let dropout = Dropout::new(config.dropout, &format!("{layer}.lora_dropout"));
+            adapters.insert(var.id(), Adapter { down, up, scale: scale.into(), dropout });
+        }
+        Ok(Self { network, parameters, adapters: Arc::new(adapters) })
+    }
+}
+
+// A method that is left out would hide the network's own.
+#[warn(clippy::missing_trait_methods)]
+impl Separator for Lora {
+    fn parameters(&self) -> &Parameters {
+        &self.parameters
+    }
+
+    fn forward(&self, mixture: &Traced) -> Result<Traced> {
+        let adapters = self.adapters.clone();
+        let adapting = mixture.tape().substituting(Rc::new(move |tape: &Tape, weight: &Tensor| {
+            adapters.get(&weight.id()).map(|adapter| adapter.apply(tape, weight)).transpose()
+        }));
+        self.network.forward(&mixture.on(&adapting)?)?.on(mixture.tape())
+    }
+
+    fn blend(&self) -> Blend {
+        self.network.blend()
+    }
+
+    fn stem_weights(&self) -> Vec<StemWeights> {
+        self.network.stem_weights()
+    }
+
+    fn separate(&self, mixture: &Tensor) -> Result<Tensor> {
+        Ok(self.forward(&Tape::inference().trace(mixture)?)?.detach())
+    }
+}
+
+impl Adapter {
+    fn apply(&self, tape: &Tape, weight: &Tensor) -> Result<Traced> {
+        let mut down = tape.trace(&self.down)?;
+        if self.dropout.is_active(tape) {
+            // The examples share the weight, so they lose the same inputs: columns of A.
+            let shared = tape.example_keys().and_then(|keys| keys.get(..1)).unwrap_or_default();
+            let ones = Tensor::ones((1, self.down.dim(1)?), down.dtype(), down.device())?;
+            let mask = dropout(&tape.with_examples(shared).trace(&ones)?, self.dropout)?.detach();
+            down = down.map(|down| down.broadcast_mul(&mask))?;
+        }
+        adapted(&tape.trace(weight)?, &down, &tape.trace(&self.up)?, self.scale)
+    }
+}
+
+/// `weight` plus `scale` times the product of `up` `[outputs, rank]` and `down` `[rank, inputs]`,
+/// where all axes of the weight but the first count as inputs.
+fn adapted(weight: &Traced, down: &Traced, up: &Traced, scale: f64) -> Result<Traced> {
+    let change = linear(&up.map(|up| up * scale)?, &down.permute(&[1, 0])?)?;
+    weight.add(&change.reshape(weight.dims())?)
+}

@@ -1,0 +1,100 @@
+//! Where a separator keeps the weights of each stem, and moving them to another set of stems.
+
+use candle_core::Tensor;
+use consort_ops::{Parameters, Weights};
+
+use crate::{Error, Result};
+
+/// Weights of which each stem has its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StemWeights {
+    /// A tensor with an equal block for each stem, in their order.
+    Blocks {
+        /// The tensor's name.
+        name: String,
+        /// The axis that the blocks lie along.
+        axis: usize,
+    },
+    /// A list of layers: the names of stem N's weights start with this name, and then `.N.`.
+    Layers(String),
+}
+
+impl StemWeights {
+    /// Rearranges its part of `weights`, which give the stems `from`, for a model that gives `to`.
+    ///
+    /// A stem that is only in `to` gets the values that it has in `parameters`. The names of the
+    /// tensors that hold such values are returned.
+    pub fn rearrange(
+        &self,
+        weights: &mut Weights,
+        from: &[String],
+        to: &[String],
+        parameters: &Parameters,
+    ) -> Result<Vec<String>> {
+        let sources = Vec::from_iter(to.iter().map(|stem| from.iter().position(|it| it == stem)));
+        match self {
+            Self::Blocks { name, axis } => {
+                blocks(weights, (name, *axis), from.len(), &sources, parameters)
+            }
+            Self::Layers(list) => layers(weights, list, from.len(), &sources, parameters),
+        }
+    }
+}
+
+fn blocks(
+    weights: &mut Weights,
+    (name, axis): (&str, usize),
+    count: usize,
+    sources: &[Option<usize>],
+    parameters: &Parameters,
+) -> Result<Vec<String>> {
+    let (Some(found), Some(own)) = (weights.get_mut(name), parameters.get(name)) else {
+        return Ok(Vec::new());
+    };
+    let own = own.var.as_detached_tensor();
+    let (len, mut expected) = (own.dim(axis)? / sources.len().max(1), own.dims().to_vec());
+    expected[axis] = len * count;
+    if found.dims() != expected {
+        let problem = format!("{name} has shape {:?} and not {expected:?}", found.dims());
+        return Err(Error::StemCount { problem });
+    }
+    let old = found.to_dtype(own.dtype())?.to_device(own.device())?;
+    let block = |(index, source): (usize, &Option<usize>)| match source {
+        Some(source) => old.narrow(axis, source * len, len),
+        None => own.narrow(axis, index * len, len),
+    };
+    let blocks = sources.iter().enumerate().map(block).collect::<Result<Vec<_>, _>>()?;
+    *found = Tensor::cat(&blocks, axis)?.contiguous()?;
+    Ok(Vec::from_iter(sources.contains(&None).then(|| name.to_owned())))
+}
+
+fn layers(
+    weights: &mut Weights,
+    list: &str,
+    count: usize,
+    sources: &[Option<usize>],
+    parameters: &Parameters,
+) -> Result<Vec<String>> {
+    let place = |name: &str| {
+        let (index, rest) = name.strip_prefix(list)?.strip_prefix('.')?.split_once('.')?;
+        Some((index.parse::<usize>().ok()?, rest.to_owned()))
+    };
+    let last = weights.keys().filter_map(|name| Some(place(name)?.0)).max();
+    let Some(found) = last.map(|last| last.saturating_add(1)) else { return Ok(Vec::new()) };
+    if found != count {
+        return Err(Error::StemCount { problem: format!("{list} has {found} and not {count}") });
+    }
+    let old = Weights::from_iter(weights.extract_if(.., |name, _| place(name).is_some()));
+    for (name, tensor) in old {
+        let Some((source, rest)) = place(&name) else { continue };
+        if let Some(index) = sources.iter().position(|&it| it == Some(source)) {
+            weights.insert(format!("{list}.{index}.{rest}"), tensor);
+        }
+    }
+    let is_new =
+        |name: &str| place(name).is_some_and(|(index, _)| sources.get(index) == Some(&None));
+    let fresh = Vec::from_iter(parameters.weights().into_iter().filter(|(name, _)| is_new(name)));
+    weights.extend(fresh.iter().cloned());
+    Ok(fresh.into_iter().map(|(name, _)| name).collect())
+}
