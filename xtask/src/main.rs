@@ -6,6 +6,8 @@ mod conformance;
 mod consort;
 mod demo;
 mod formats;
+mod peer;
+mod round_trip;
 mod tidy;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
@@ -36,6 +38,8 @@ enum Task {
     Bench(bench::Options),
     #[command(hide = true)]
     TimeAllReduce,
+    /// Train a model, export it, and check that `msst valid` gives it Consort's SDR
+    RoundTrip(round_trip::Options),
     /// Kill runs on 1 and 2 ranks at random moments, and compare them with unbroken ones
     Stress {
         /// How often each is killed
@@ -74,6 +78,7 @@ fn main() -> ExitCode {
         Task::Conformance { folder, cases } => conformance::run(&folder, &cases).map(done),
         Task::Bench(options) => bench::run(&options).map(done),
         Task::TimeAllReduce => bench::devices::time_all_reduce().map(done),
+        Task::RoundTrip(options) => round_trip::run(&options).map(done),
         Task::Stress { kills, seed } => stress(kills, seed).map(done),
         Task::Tidy => tidy::run().map(done),
     };

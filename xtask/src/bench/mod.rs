@@ -11,7 +11,7 @@ use std::{path::PathBuf, process::Command};
 use anyhow::{Result, ensure};
 
 use self::run::proc_field;
-use crate::consort::{Binary, output_of, workspace};
+use crate::{consort::Binary, peer::Peer};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -20,12 +20,8 @@ pub(crate) struct Options {
     /// What to measure
     #[arg(long, value_enum, default_value_t = Subject::Step)]
     of: Subject,
-    /// The folder that holds bench/ and peer/ [default: `shared` beside the checkout]
-    #[arg(long)]
-    shared: Option<PathBuf>,
-    /// The peer's Python environment; installed if missing, about 6 GB [default: target/peer]
-    #[arg(long)]
-    peer: Option<PathBuf>,
+    #[command(flatten)]
+    peer: Peer,
     /// Songs to train on [default: synthesised ones]
     #[arg(long)]
     data: Option<PathBuf>,
@@ -78,19 +74,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 impl Options {
     fn shared(&self) -> PathBuf {
-        self.shared.clone().unwrap_or_else(|| workspace().join("../shared"))
+        self.peer.shared()
     }
 
-    /// The peer's Python.
     fn python(&self) -> Result<Command> {
-        let peer = self.peer.clone().unwrap_or_else(|| workspace().join("target/peer"));
-        if !peer.join("bin/msst").exists() {
-            let setup = self.shared().join("peer/setup");
-            ensure!(setup.is_file(), "{} is missing; give --shared DIR", setup.display());
-            eprintln!("installing PyTorch and MSST in {}", peer.display());
-            output_of(Command::new("bash").arg(setup).arg(&peer))?;
-        }
-        Ok(Command::new(peer.join("bin/python")))
+        self.peer.program("python")
     }
 
     /// Runs the sides in turns, and gives the median of each of their figures.

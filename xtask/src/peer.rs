@@ -1,0 +1,35 @@
+//! The peer that Consort is compared with: PyTorch and MSST, in a Python environment of their own.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Result, ensure};
+
+use crate::consort::{output_of, workspace};
+
+#[derive(clap::Args)]
+pub(crate) struct Peer {
+    /// The folder that holds bench/ and peer/ [default: `shared` beside the checkout]
+    #[arg(long)]
+    shared: Option<PathBuf>,
+    /// The peer's Python environment; installed if missing, about 6 GB [default: target/peer]
+    #[arg(long)]
+    peer: Option<PathBuf>,
+}
+
+impl Peer {
+    pub(crate) fn shared(&self) -> PathBuf {
+        self.shared.clone().unwrap_or_else(|| workspace().join("../shared"))
+    }
+
+    /// One of the environment's programs, such as `python`.
+    pub(crate) fn program(&self, name: &str) -> Result<Command> {
+        let peer = self.peer.clone().unwrap_or_else(|| workspace().join("target/peer"));
+        if !peer.join("bin/msst").exists() {
+            let setup = self.shared().join("peer/setup");
+            ensure!(setup.is_file(), "{} is missing; give --shared DIR", setup.display());
+            eprintln!("installing PyTorch and MSST in {}", peer.display());
+            output_of(Command::new("bash").arg(setup).arg(&peer))?;
+        }
+        Ok(Command::new(peer.join("bin").join(name)))
+    }
+}
