@@ -40,10 +40,19 @@ impl WeightDecay {
     }
 }
 
+/// A moving average of a weight.
+#[derive(Clone, Copy, Debug)]
+pub struct Average<'a> {
+    /// Its value.
+    pub value: &'a Var,
+    /// How much of the way to the new weight it moves.
+    pub share: f64,
+}
+
 /// The settings of one update.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct AdamStep {
+pub struct AdamStep<'a> {
     /// Which update of this parameter it is, counted from 1.
     pub number: u64,
     /// The learning rate.
@@ -54,13 +63,25 @@ pub struct AdamStep {
     pub epsilon: f64,
     /// The pull towards zero.
     pub weight_decay: WeightDecay,
+    /// What the gradient is first multiplied by, as to clip it.
+    pub gradient_factor: f64,
+    /// An average that follows the weight in the same pass.
+    pub average: Option<Average<'a>>,
 }
 
-impl AdamStep {
+impl AdamStep<'_> {
     /// Update `number` at rate `lr`, with PyTorch's defaults for the rest.
     pub fn new(number: u64, lr: f64) -> Self {
         let weight_decay = WeightDecay::Coupled(0.0);
-        Self { number, lr, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay }
+        Self {
+            number,
+            lr,
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay,
+            gradient_factor: 1.0,
+            average: None,
+        }
     }
 
     /// What each moment is divided by, to make up for its start at zero.
@@ -80,18 +101,29 @@ pub fn adam_update(
     gradient: &Tensor,
     step: &AdamStep,
 ) -> Result<()> {
-    let tensors = [weight.as_tensor(), &moments.first, &moments.second, gradient];
+    let mut tensors = vec![weight.as_tensor(), &moments.first, &moments.second, gradient];
+    tensors.extend(step.average.map(|average| average.value.as_tensor()));
     if tensors.iter().any(|tensor| tensor.dims() != weight.dims()) {
-        let shapes = tensors.map(Tensor::dims);
-        refuse!("adam_update: weight, moments and gradient differ in shape: {shapes:?}");
+        let shapes = Vec::from_iter(tensors.into_iter().map(Tensor::dims));
+        refuse!("adam_update: the tensors differ in shape: {shapes:?}");
     }
     if step.number == 0 {
         refuse!("adam_update: updates are counted from 1");
     }
     match fast_path(&tensors) {
+        Some(_) if shares_memory(&tensors) => {
+            refuse!("adam_update: weight, moments, gradient and average must not share memory")
+        }
         Some(isa) => cpu::adam::update(isa, weight, moments, gradient, step),
         None => plain(weight, moments, &gradient.detach(), step),
     }
+}
+
+/// Two locks on one storage would wait for each other for ever.
+fn shares_memory(tensors: &[&Tensor]) -> bool {
+    let storage = |tensor: &&Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
+    let storages = Vec::from_iter(tensors.iter().map(storage));
+    (1..storages.len()).any(|index| storages[..index].contains(&storages[index]))
 }
 
 fn plain(weight: &Var, moments: &AdamMoments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
@@ -101,9 +133,14 @@ fn plain(weight: &Var, moments: &AdamMoments, gradient: &Tensor, step: &AdamStep
         moment.set(&updated).map(|()| updated)
     };
     let old = weight.as_detached_tensor();
-    let gradient = (gradient + (&old * pull)?)?;
+    let gradient = ((gradient * step.gradient_factor)? + (&old * pull)?)?;
     let first = (average(&moments.first, &gradient, step.betas[0])? / corrections[0])?;
     let second = (average(&moments.second, &gradient.sqr()?, step.betas[1])? / corrections[1])?;
     let direction = (first / (second.sqrt()? + step.epsilon)?)?;
-    weight.set(&((old * kept)? - (direction * step.lr)?)?)
+    let new = ((old * kept)? - (direction * step.lr)?)?;
+    if let Some(Average { value, share }) = step.average {
+        let before = value.as_detached_tensor();
+        value.set(&(&before + ((&new - &before)? * share)?)?)?;
+    }
+    weight.set(&new)
 }

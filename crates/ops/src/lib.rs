@@ -52,7 +52,7 @@ mod tape;
 mod update;
 
 pub use activation::{Activation, activate, glu};
-pub use adam::{AdamMoments, AdamStep, WeightDecay, adam_update};
+pub use adam::{AdamMoments, AdamStep, Average, WeightDecay, adam_update};
 pub use arithmetic::{scaled, sum_of_squares};
 pub use attention::{AttentionOptions, cross_attention, self_attention};
 pub use broadcast::{ScaleShift, scale_shift};

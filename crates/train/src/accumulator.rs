@@ -86,10 +86,14 @@ impl Accumulator {
         let order = Vec::from_iter(order.filter_map(|variable| indices.get(&variable).copied()));
         last.iter().try_for_each(|loss| self.count(loss))?;
 
+        // Alone, a rank's gradient is the sum, so it is squared while it is still in cache.
+        let (is_alone, mut known_squares) =
+            (collective.world_size() == 1, vec![None; parameters.len()]);
         let mut sums = buckets::sum_over_ranks(&parameters, &order, collective, |hand_over| {
             let mut finish = |gradients: &mut Gradients, index: usize| {
-                let total = gradients.take(&parameters[index].var);
-                total.map_or(Ok(()), |total| hand_over(index, total))
+                let Some(total) = gradients.take(&parameters[index].var) else { return Ok(()) };
+                known_squares[index] = is_alone.then(|| sum_of_squares(&total)).transpose()?;
+                hand_over(index, total)
             };
             if let Some(loss) = last {
                 loss.backward(|variable, gradient| {
@@ -124,7 +128,7 @@ impl Accumulator {
                 .filter(|_| ranks.iter().any(|rank| rank.unreached.binary_search(&index).is_err()))
             {
                 Some(sum) => {
-                    squares += sum_of_squares(&sum)?;
+                    squares += known_squares[index].map_or_else(|| sum_of_squares(&sum), Ok)?;
                     reached.push((parameter.clone(), sum));
                 }
                 None => unreached.push(parameter.name.clone()),
@@ -196,7 +200,14 @@ pub struct StepGradients {
 impl StepGradients {
     /// Hands over each parameter that the step reached, with its gradient.
     pub fn consume(self, mut update: impl FnMut(&Parameter, Tensor) -> Result<()>) -> Result<()> {
-        let mut pairs = self.sums.into_iter();
-        pairs.try_for_each(|(parameter, sum)| update(&parameter, scaled(&sum, self.factor)?))
+        self.consume_unscaled(|parameter, sum, factor| update(parameter, scaled(&sum, factor)?))
+    }
+
+    /// The same with each gradient as a tensor and a factor, which saves a copy.
+    pub(crate) fn consume_unscaled(
+        self,
+        mut update: impl FnMut(&Parameter, Tensor, f64) -> Result<()>,
+    ) -> Result<()> {
+        self.sums.into_iter().try_for_each(|(parameter, sum)| update(&parameter, sum, self.factor))
     }
 }

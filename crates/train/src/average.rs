@@ -1,7 +1,9 @@
 //! An exponential moving average of a model's weights.
 
-use candle_core::Var;
-use consort_ops::{Elements, Parameter, Parameters, UpdateRule, Weights, update_in_place};
+use std::collections::HashSet;
+
+use candle_core::{TensorId, Var};
+use consort_ops::{Average, Elements, Parameter, Parameters, UpdateRule, Weights, update_in_place};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -32,9 +34,11 @@ pub struct MovingAverage {
     decay: f64,
     averages: Parameters,
     has_begun: bool,
+    /// The variables that the optimizer has already taken in for the coming update.
+    taken_in: HashSet<TensorId>,
 }
 
-struct Blend(f64);
+pub(crate) struct Blend(pub(crate) f64);
 
 impl UpdateRule<1, 1> for Blend {
     #[inline(always)]
@@ -52,12 +56,16 @@ impl MovingAverage {
         for Parameter { name, var, .. } in parameters.iter() {
             averages.add_buffer(name, &Var::zeros(var.shape(), var.dtype(), var.device())?)?;
         }
-        Ok(Self { decay, averages, has_begun: false })
+        Ok(Self { decay, averages, has_begun: false, taken_in: HashSet::new() })
     }
 
     /// Takes in the weights after an optimizer step.
     pub fn update(&mut self, parameters: &Parameters) -> Result<()> {
+        let taken_in = std::mem::take(&mut self.taken_in);
         for (parameter, average) in self.pairs(parameters)? {
+            if taken_in.contains(&parameter.var.id()) {
+                continue;
+            }
             if self.has_begun && parameter.is_trainable {
                 update_in_place(&Blend(1.0 - self.decay), [average], [parameter.var.as_tensor()])?;
             } else {
@@ -66,6 +74,13 @@ impl MovingAverage {
         }
         self.has_begun = true;
         Ok(())
+    }
+
+    /// Leaves this parameter's part of the coming update to the caller.
+    pub(crate) fn delegate(&mut self, parameter: &Parameter) -> Option<Average<'_>> {
+        let average = self.averages.get(&parameter.name).filter(|_| self.has_begun)?;
+        self.taken_in.insert(parameter.var.id());
+        Some(Average { value: &average.var, share: 1.0 - self.decay })
     }
 
     /// The averages, under the parameters' names. They share storage, so they change with the

@@ -1,4 +1,4 @@
-//! Adam in one pass over a weight, its moments and its gradient.
+//! Clipping, Adam and the moving average in one pass over a weight, its moments and its gradient.
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
@@ -9,7 +9,7 @@ use super::{
     elementwise::TASK_LEN,
     isa::vectorized,
 };
-use crate::{AdamMoments, AdamStep, refuse};
+use crate::{AdamMoments, AdamStep};
 
 pub(crate) fn update(
     isa: Isa,
@@ -18,28 +18,61 @@ pub(crate) fn update(
     gradient: &Tensor,
     step: &AdamStep,
 ) -> Result<()> {
-    let tensors = [weight, &moments.first, &moments.second, gradient];
-    let storages = tensors.map(|tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0));
-    // Two locks on one storage would wait for each other for ever.
-    if (1..storages.len()).any(|index| storages[..index].contains(&storages[index])) {
-        refuse!("adam_update: weight, moments and gradient must not share memory");
-    }
-    read([gradient], |[gradient]| {
-        modify(weight, |weight| {
-            modify(&moments.first, |first| {
-                modify(&moments.second, |second| {
-                    let [weight, first, second] =
-                        [weight, first, second].map(|all| all.par_chunks_mut(TASK_LEN));
-                    (weight, first, second, gradient.par_chunks(TASK_LEN))
-                        .into_par_iter()
-                        .for_each(|(weight, first, second, gradient)| {
-                            vectorized!(isa, |_| advance(weight, first, second, gradient, step))
-                        });
-                    Ok(())
+    let terms = Terms::of(step);
+    let run = |changed: [&mut [f32]; 3], average: &mut [f32]| {
+        read([gradient], |[gradient]| {
+            let [weight, first, second] = changed.map(|all| all.par_chunks_mut(TASK_LEN));
+            let blocks = (weight, first, second, gradient.par_chunks(TASK_LEN)).into_par_iter();
+            let mut averages = Vec::from_iter(average.chunks_mut(TASK_LEN));
+            averages.resize_with(blocks.len(), Default::default);
+            blocks.zip(averages).for_each(|((weight, first, second, gradient), average)| {
+                vectorized!(isa, |_| {
+                    advance(weight, first, second, gradient, terms);
+                    // The block is still in cache.
+                    for (average, &weight) in average.iter_mut().zip(&*weight) {
+                        *average += (weight - *average) * terms.average_share;
+                    }
                 })
+            });
+        })
+    };
+    modify(weight, |weight| {
+        modify(&moments.first, |first| {
+            modify(&moments.second, |second| match step.average {
+                Some(average) => modify(average.value, |all| run([weight, first, second], all)),
+                None => run([weight, first, second], &mut []),
             })
         })
-    })?
+    })
+}
+
+/// A step's settings, as the loop takes them.
+#[derive(Clone, Copy)]
+struct Terms {
+    factor: f32,
+    pull: f32,
+    kept: f32,
+    shares: [f32; 2],
+    step_size: f32,
+    root_correction: f32,
+    epsilon: f32,
+    average_share: f32,
+}
+
+impl Terms {
+    fn of(step: &AdamStep) -> Self {
+        let ((pull, kept), corrections) = (step.decay_terms(), step.corrections());
+        Self {
+            factor: step.gradient_factor as f32,
+            pull: pull as f32,
+            kept: kept as f32,
+            shares: step.betas.map(|beta| (1.0 - beta) as f32),
+            step_size: (step.lr / corrections[0]) as f32,
+            root_correction: corrections[1].sqrt().recip() as f32,
+            epsilon: step.epsilon as f32,
+            average_share: step.average.map_or(0.0, |average| average.share as f32),
+        }
+    }
 }
 
 #[inline(always)]
@@ -48,17 +81,12 @@ fn advance(
     first: &mut [f32],
     second: &mut [f32],
     gradient: &[f32],
-    step: &AdamStep,
+    Terms { factor, pull, kept, shares, step_size, root_correction, epsilon, .. }: Terms,
 ) {
-    let ((pull, kept), corrections) = (step.decay_terms(), step.corrections());
-    let [pull, kept, epsilon] = [pull, kept, step.epsilon].map(|value| value as f32);
-    let [first_share, second_share] = step.betas.map(|beta| (1.0 - beta) as f32);
-    let step_size = (step.lr / corrections[0]) as f32;
-    let root_correction = corrections[1].sqrt().recip() as f32;
     for (((w, m), v), &g) in weight.iter_mut().zip(first).zip(second).zip(gradient) {
-        let g = g + pull * *w;
-        *m += first_share * (g - *m);
-        *v += second_share * (g * g - *v);
+        let g = g * factor + pull * *w;
+        *m += shares[0] * (g - *m);
+        *v += shares[1] * (g * g - *v);
         *w = kept * *w - step_size * *m / (v.sqrt() * root_correction + epsilon);
     }
 }

@@ -11,7 +11,7 @@ mod sgd;
 mod state;
 
 use candle_core::{Tensor, Var};
-use consort_ops::{Parameters, WeightDecay, Weights};
+use consort_ops::{Average, Parameters, WeightDecay, Weights, scaled, update_in_place};
 
 use self::{
     adam::Adam,
@@ -27,12 +27,23 @@ pub use self::{
     groups::ParameterGroup,
     settings::{MuonScaling, OptimizerName, OptimizerSettings},
 };
-use crate::{Result, StepGradients};
+use crate::{MovingAverage, Result, StepGradients, average::Blend};
 
 /// A rule for updating weights, whose state can be saved.
 pub trait Optimizer {
     /// Updates the parameters that `gradients` cover, at the learning rate `lr`.
     fn step(&mut self, gradients: StepGradients, lr: f64) -> Result<()>;
+
+    /// As [`Optimizer::step`], before a [`MovingAverage::update`]. The built-in optimizers do that
+    /// update's work in their own pass over each weight; the results are the same.
+    fn step_with_average(
+        &mut self,
+        gradients: StepGradients,
+        lr: f64,
+        _average: &mut MovingAverage,
+    ) -> Result<()> {
+        self.step(gradients, lr)
+    }
 
     /// All that [`Optimizer::restore`] needs to go on exactly. It may share storage with the
     /// optimizer, and then changes with the next step.
@@ -45,6 +56,15 @@ pub trait Optimizer {
 impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
     fn step(&mut self, gradients: StepGradients, lr: f64) -> Result<()> {
         (**self).step(gradients, lr)
+    }
+
+    fn step_with_average(
+        &mut self,
+        gradients: StepGradients,
+        lr: f64,
+        average: &mut MovingAverage,
+    ) -> Result<()> {
+        (**self).step_with_average(gradients, lr, average)
     }
 
     fn state(&self) -> Result<Weights> {
@@ -76,6 +96,21 @@ impl OptimizerSettings {
 /// An algorithm that updates each parameter without regard to the others.
 trait Method {
     fn update(&self, update: Update) -> Result<()>;
+
+    /// Multiplies the gradient by `factor`, updates the weight, and moves `average` towards it.
+    fn scale_update_and_average(
+        &self,
+        update: Update,
+        factor: f64,
+        average: Option<Average>,
+    ) -> Result<()> {
+        let weight = update.weight;
+        self.update(Update { gradient: &scaled(update.gradient, factor)?, ..update })?;
+        if let Some(Average { value, share }) = average {
+            update_in_place(&Blend(share), [value], [weight.as_tensor()])?;
+        }
+        Ok(())
+    }
 }
 
 /// One parameter's part in a step.
@@ -96,15 +131,37 @@ struct OneByOne {
     state: State,
 }
 
-impl Optimizer for OneByOne {
-    fn step(&mut self, gradients: StepGradients, lr: f64) -> Result<()> {
-        gradients.consume(|parameter, gradient| {
+impl OneByOne {
+    fn update_all(
+        &mut self,
+        gradients: StepGradients,
+        lr: f64,
+        mut average: Option<&mut MovingAverage>,
+    ) -> Result<()> {
+        gradients.consume_unscaled(|parameter, gradient, factor| {
             let (lr_factor, weight_decay) = self.groups.of(&parameter.name);
             let (slots, lr) = (self.state.of(&parameter.name), lr * lr_factor);
             slots.updates += 1;
             let (weight, gradient) = (&parameter.var, &gradient);
-            self.method.update(Update { weight, gradient, slots, lr, weight_decay })
+            let update = Update { weight, gradient, slots, lr, weight_decay };
+            let average = average.as_mut().and_then(|average| average.delegate(parameter));
+            self.method.scale_update_and_average(update, factor, average)
         })
+    }
+}
+
+impl Optimizer for OneByOne {
+    fn step(&mut self, gradients: StepGradients, lr: f64) -> Result<()> {
+        self.update_all(gradients, lr, None)
+    }
+
+    fn step_with_average(
+        &mut self,
+        gradients: StepGradients,
+        lr: f64,
+        average: &mut MovingAverage,
+    ) -> Result<()> {
+        self.update_all(gradients, lr, Some(average))
     }
 
     fn state(&self) -> Result<Weights> {
