@@ -28,6 +28,9 @@ pub(crate) enum Command {
         /// Weights to start from: a run, a checkpoint folder or an upstream file
         #[arg(long, value_name = "WEIGHTS")]
         init: Option<PathBuf>,
+        /// Time each op: print a table, and write a trace for Perfetto to RUN/profile
+        #[arg(long)]
+        profile: bool,
         /// Print the summary as JSON
         #[arg(long)]
         json: bool,

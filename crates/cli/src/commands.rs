@@ -21,7 +21,9 @@ use crate::arguments::{Command, EnsembleJob, InferenceJob, SeparationJob, Traini
 
 pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
     let outcome = match command {
-        Command::Train { job, out, init, json } => return train(&job, &out, init.as_deref(), json),
+        Command::Train { job, out, init, profile, json } => {
+            return train(&job, &out, init.as_deref(), profile, json);
+        }
         Command::Doctor { job, out, init, json } => {
             doctor(&job, out.as_deref(), init.as_deref(), json)
         }
@@ -61,10 +63,12 @@ fn train(
     job: &TrainingJob,
     out: &Path,
     init: Option<&Path>,
+    profile: bool,
     json: bool,
 ) -> consort_dist::Result<()> {
     let resolved = job.layers().and_then(|layers| Config::for_training(&layers));
-    let config = resolved.map_err(|error| Job(failure(error)))?.into_config();
+    let mut config = resolved.map_err(|error| Job(failure(error)))?.into_config();
+    config.runtime.profile |= profile;
     on_each_rank(&config, &job.config_files(), |world| {
         let train = || separation::train(&config, out, init, world, &mut Terminal::new());
         let summary = config.runtime.run(world, train)?;

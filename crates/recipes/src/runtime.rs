@@ -15,6 +15,8 @@ pub struct Runtime {
     pub threads: Option<usize>,
     /// `avx512`, `avx2`, `portable` or `plain`. Unset, the fastest that the processor has.
     pub kernels: Option<String>,
+    /// Whether training times each op, and writes a trace. A run does not record it.
+    pub profile: bool,
 }
 
 impl Runtime {

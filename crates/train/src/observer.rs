@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::Serialize;
 
-use crate::{Best, Fault, Metrics, Times, ValidationRecord};
+use crate::{Best, Fault, Metrics, Profile, Times, ValidationRecord};
 
 /// Something that follows a run. Observers are called on rank 0 only, and cannot reach the others.
 pub trait Observer {
@@ -52,6 +52,8 @@ pub enum Event {
     Saved(PathBuf),
     /// Training is over for now, however it ended, and this is where its time went.
     Ended(Times),
+    /// The same by op, if [`Trainer::profile`](crate::Trainer::profile) has asked for it.
+    Profiled(Profile),
     /// The run is complete.
     Finished(Summary),
 }

@@ -122,6 +122,7 @@ impl Observer for Terminal {
             }
             Event::Validated { record, is_best } => self.validated(record, *is_best),
             Event::Ended(times) => self.end(times),
+            Event::Profiled(profile) => self.line(&profile.to_string()),
             Event::Saved(_) | Event::Finished(_) => {}
         }
     }

@@ -1,6 +1,6 @@
 //! Where a run's time goes.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Serialize, Serializer};
 
@@ -18,6 +18,26 @@ pub(crate) enum Phase {
     Validation,
     Saving,
     Other,
+}
+
+impl Phase {
+    pub(crate) fn name(self) -> &'static str {
+        Times::NAMES[self as usize]
+    }
+}
+
+/// A stretch of one phase.
+#[derive(Clone, Copy)]
+pub(crate) struct Lap {
+    pub(crate) phase: Phase,
+    pub(crate) start: Instant,
+    pub(crate) end: Instant,
+}
+
+impl Lap {
+    pub(crate) fn secs(&self) -> f64 {
+        (self.end - self.start).as_secs_f64()
+    }
 }
 
 impl Times {
@@ -52,25 +72,37 @@ pub(crate) struct Stopwatch {
     last_lap: Instant,
     recent: Times,
     pub(crate) total: Times,
+    /// Each lap, for as long as this is set.
+    pub(crate) laps: Option<Vec<Lap>>,
 }
 
 impl Stopwatch {
     pub(crate) fn start() -> Self {
-        Self { last_lap: Instant::now(), recent: Times::default(), total: Times::default() }
+        let (recent, total) = Default::default();
+        Self { last_lap: Instant::now(), recent, total, laps: None }
     }
 
     /// Gives the time since the last lap to `phase`, and returns it.
     pub(crate) fn lap(&mut self, phase: Phase) -> f64 {
-        let now = Instant::now();
-        let secs = (now - std::mem::replace(&mut self.last_lap, now)).as_secs_f64();
-        self.add(phase, secs);
-        secs
+        let end = Instant::now();
+        let lap = Lap { phase, start: std::mem::replace(&mut self.last_lap, end), end };
+        self.add(phase, lap.secs());
+        self.laps.iter_mut().for_each(|laps| laps.push(lap));
+        lap.secs()
     }
 
-    /// Corrects a lap, of which `secs` belonged to another phase.
+    /// Corrects the last lap, whose last `secs` belonged to another phase.
     pub(crate) fn shift(&mut self, secs: f64, from: Phase, to: Phase) {
         self.add(from, -secs);
         self.add(to, secs);
+        if let Some(laps) = &mut self.laps
+            && let Some(last) = laps.last_mut()
+        {
+            let (start, end) =
+                ((last.end - Duration::from_secs_f64(secs)).max(last.start), last.end);
+            last.end = start;
+            laps.push(Lap { phase: to, start, end });
+        }
     }
 
     /// The laps since the last call.

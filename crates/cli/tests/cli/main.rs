@@ -12,5 +12,6 @@ mod project;
 mod report;
 mod separating;
 #[cfg(unix)]
+mod speed;
 mod survival;
 mod tuning;

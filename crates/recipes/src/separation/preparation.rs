@@ -15,6 +15,7 @@ pub(super) fn complete(
     ranks: usize,
 ) -> Result<Config> {
     let mut config = config.clone();
+    config.runtime.profile = false;
     let Config { data, stems, .. } = &mut config;
     if data.train.is_empty() {
         let advice = "give --data DIR, a folder of <song>/<stem>.wav";

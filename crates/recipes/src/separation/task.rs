@@ -122,6 +122,7 @@ impl Task for Separation {
         let key =
             |index| Key::new(seed, pass.step, batch.first_slot + index).stage("model").value();
         let tape = pass.with_examples(&Vec::from_iter((0..batch.mixtures.dim(0)?).map(key)));
+        let tape = tape.recomputing(self.model.config().batch.recompute);
         let estimates = self.model.network().forward(&tape.trace(&batch.mixtures)?)?;
         let mean = self.model.config().loss.function().mean(&estimates, &batch.targets)?;
         Ok(Loss::mean_of(mean, batch.mixtures.dim(0)?))

@@ -50,6 +50,7 @@ pub fn train(
         }
     };
     let trainer = Trainer::new(&task, settings, out).config(text).collective(collective);
+    let trainer = trainer.profile(config.runtime.profile);
     Ok(trainer.observer(observer).observer(&mut waits).observer(&mut hits).run()?)
 }
 

@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
@@ -147,13 +147,24 @@ impl Checkpoint {
     }
 }
 
-/// A checkpoint that is still to be written. It holds copies, so training can go on meanwhile.
+/// A checkpoint that is still to be written.
+///
+/// Copies would double a large model's memory, so it shares the weights and the optimizer's state.
+/// Passes can run meanwhile; whatever changes those must first [`Saver::wait_for_tensors`].
 pub(crate) struct Snapshot {
     progress: Progress,
     config: String,
     tensor_files: Vec<(&'static str, HashMap<String, Tensor>)>,
+    writing: Arc<Writing>,
+}
+
+/// How far a snapshot has been written.
+#[derive(Default)]
+struct Writing {
     /// Rises with each file that is written or flushed, to tell a slow disk from a stuck one.
-    advances: Arc<AtomicUsize>,
+    advances: AtomicUsize,
+    /// Whether the files hold all tensors, though they may not be on the disk yet.
+    has_tensors: AtomicBool,
 }
 
 impl Snapshot {
@@ -174,7 +185,10 @@ impl Snapshot {
             }
         }
         let copy = |(name, tensor): (String, Tensor)| match tensor.device() {
-            Device::Cpu => Ok((name, tensor.copy()?)),
+            // A forward pass changes buffers.
+            Device::Cpu if parameters.get(&name).is_some_and(|it| !it.is_trainable) => {
+                Ok((name, tensor.copy()?))
+            }
             _ => Ok((name, tensor.to_device(&Device::Cpu)?)),
         };
         let average = (!average.is_empty()).then_some((AVERAGE, average));
@@ -187,7 +201,7 @@ impl Snapshot {
             progress: progress.clone(),
             config: config.to_owned(),
             tensor_files,
-            advances: Arc::default(),
+            writing: Arc::default(),
         })
     }
 
@@ -203,12 +217,13 @@ impl Snapshot {
             fs::set_permissions(path, permissions.clone())?;
             self.advance();
         }
+        self.writing.has_tensors.store(true, Ordering::Release);
         let files = self.tensor_files.iter().map(|(file, _)| *file).chain([CONFIG, PROGRESS]);
         Manifest::seal(folder, &Vec::from_iter(files), || self.advance())
     }
 
     fn advance(&self) {
-        self.advances.fetch_add(1, Ordering::Relaxed);
+        self.writing.advances.fetch_add(1, Ordering::Relaxed);
     }
 }
 

@@ -4,22 +4,19 @@ use std::{
     fs::File,
     panic::resume_unwind,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     thread::{self, JoinHandle},
     time::Duration,
 };
 
-use super::{CheckpointStore, Snapshot};
+use super::{CheckpointStore, Snapshot, Writing};
 use crate::{Error, Result, log::METRICS};
 
 /// Dropping it waits for the write under way, so no way out of a run loses that.
 #[derive(Default)]
 pub(crate) struct Saver {
     writer: Option<JoinHandle<Result<PathBuf>>>,
-    advances: Arc<AtomicUsize>,
+    writing: Arc<Writing>,
 }
 
 impl Saver {
@@ -31,7 +28,7 @@ impl Saver {
         keep: Option<usize>,
     ) -> Result<()> {
         let (store, log) = (CheckpointStore::of_run(run), run.join(METRICS));
-        self.advances = snapshot.advances.clone();
+        self.writing = snapshot.writing.clone();
         let write = move || {
             // First, so that the log never lags behind a checkpoint.
             let synced = File::options().append(true).open(&log).and_then(|log| log.sync_data());
@@ -50,9 +47,19 @@ impl Saver {
 
     /// Waits for the write under way, and calls `on_advance` whenever that has got further.
     pub(crate) fn wait(&self, on_advance: impl Fn()) {
+        self.wait_while(|| self.is_writing(), on_advance);
+    }
+
+    /// The same until the weights and the optimizer's state may change. Returns whether it waited.
+    pub(crate) fn wait_for_tensors(&self, on_advance: impl Fn()) -> bool {
+        let needs_them = || self.is_writing() && !self.writing.has_tensors.load(Ordering::Acquire);
+        needs_them().then(|| self.wait_while(needs_them, on_advance)).is_some()
+    }
+
+    fn wait_while(&self, is_busy: impl Fn() -> bool, on_advance: impl Fn()) {
         let mut seen = None;
-        while self.is_writing() {
-            let advances = Some(self.advances.load(Ordering::Relaxed));
+        while is_busy() {
+            let advances = Some(self.writing.advances.load(Ordering::Relaxed));
             if std::mem::replace(&mut seen, advances) != advances {
                 on_advance();
             }

@@ -25,6 +25,7 @@ pub struct Trainer<'a, T> {
     objectives: Vec<Objective<'a>>,
     observers: Vec<&'a mut dyn Observer>,
     catches_signals: bool,
+    is_profiled: bool,
 }
 
 impl<'a, T: Task> Trainer<'a, T> {
@@ -40,6 +41,7 @@ impl<'a, T: Task> Trainer<'a, T> {
             objectives: Vec::new(),
             observers: Vec::new(),
             catches_signals: true,
+            is_profiled: false,
         }
     }
 
@@ -75,6 +77,12 @@ impl<'a, T: Task> Trainer<'a, T> {
         Self { config, ..self }
     }
 
+    /// Whether to time each op. Each rank then writes a trace to `profile/rank-N.json` in the run
+    /// folder, and the observers get rank 0's [`Profile`](crate::Profile).
+    pub fn profile(self, is_profiled: bool) -> Self {
+        Self { is_profiled, ..self }
+    }
+
     /// Leaves SIGINT, SIGTERM and SIGUSR1 alone, for a program that has its own use for them.
     pub fn ignoring_signals(self) -> Self {
         Self { catches_signals: false, ..self }
@@ -86,7 +94,8 @@ impl<'a, T: Task> Trainer<'a, T> {
     /// [`Error::Stopped`](crate::Error::Stopped).
     pub fn run(self) -> Result<Summary> {
         let signals = self.catches_signals.then(StopSignals::catch);
-        Run::new(self, signals)?.train()
+        let is_profiled = self.is_profiled;
+        Run::new(self, signals)?.train(is_profiled)
     }
 
     /// Runs `step` again, and writes nothing.

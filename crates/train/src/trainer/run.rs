@@ -10,6 +10,7 @@ use std::{
 };
 
 use consort_dist::{Collective, StopSignal, StopSignals};
+use consort_ops::Profiler;
 
 use super::Trainer;
 use crate::{
@@ -20,6 +21,7 @@ use crate::{
     exchange::{Float, gather},
     fault,
     objective::{Trainee, covered},
+    profile::Profiling,
     run_files::RunFiles,
     times::{Phase, Stopwatch},
 };
@@ -47,6 +49,7 @@ pub(super) struct Run<'a, T> {
     pub(super) saved_step: Option<u64>,
     pub(super) saved_at: Instant,
     pub(super) stopwatch: Stopwatch,
+    profiling: Option<Profiling>,
 }
 
 impl<'a, T: Task> Run<'a, T> {
@@ -87,6 +90,7 @@ impl<'a, T: Task> Run<'a, T> {
             saved_step: None,
             saved_at: Instant::now(),
             stopwatch: Stopwatch::start(),
+            profiling: None,
             task,
             settings,
             folder,
@@ -96,15 +100,20 @@ impl<'a, T: Task> Run<'a, T> {
         })
     }
 
-    pub(super) fn train(mut self) -> Result<Summary> {
+    pub(super) fn train(mut self, is_profiled: bool) -> Result<Summary> {
         self.open()?;
         let steps_done = self.progress.step;
         self.collective.announce(steps_done, "starting");
         if self.has_work() {
+            let rank = self.collective.rank();
+            self.profiling = is_profiled.then(|| Profiling::start(&self.folder, rank));
             self.stopwatch = Stopwatch::start();
             self.emit(Event::Started { steps_done, steps: self.settings.train.steps });
             let outcome = self.all_steps().and_then(|()| self.finish_saving());
             self.emit(Event::Ended(self.stopwatch.total));
+            if let Some(profile) = self.profiling.take().and_then(Profiling::finish) {
+                self.emit(Event::Profiled(profile));
+            }
             outcome?;
         } else if self.has_diverged() {
             return Err(self.divergence());
@@ -160,6 +169,8 @@ impl<'a, T: Task> Run<'a, T> {
     fn step(&mut self, step: u64, batches: &mut Batches<T::Batch>) -> Result<StepRecord> {
         self.stopwatch.lap(Phase::Other);
         let started = Instant::now();
+        let profiler = self.profiling.is_some().then(Profiler::start);
+        self.stopwatch.laps = profiler.is_some().then(Vec::new);
         let mut record = StepRecord { step, ..StepRecord::default() };
         let micro_batches = self.load(batches, &mut record)?;
         for objective in 0..self.trainees.len() {
@@ -176,6 +187,9 @@ impl<'a, T: Task> Run<'a, T> {
         (self.progress.step, self.progress.skipped_in_a_row) = (step, skipped);
         (record.seconds, record.time) =
             (started.elapsed().as_secs_f64(), self.stopwatch.take_recent());
+        if let Some((profiling, mut profiler)) = self.profiling.as_mut().zip(profiler) {
+            profiling.add(step, &self.stopwatch.laps.take().unwrap_or_default(), &profiler.take());
+        }
         Ok(record)
     }
 
@@ -186,7 +200,9 @@ impl<'a, T: Task> Run<'a, T> {
         batches: &[T::Batch],
         record: &mut StepRecord,
     ) -> Result<()> {
-        let Self { task, collective, stopwatch, .. } = self;
+        let Self { task, collective, stopwatch, saver, .. } = self;
+        // A later objective may yet make the step a skipped one, which the average must not see.
+        let average = self.average.as_mut().filter(|_| self.trainees.len() == 1);
         let (trainee, step) = (&mut self.trainees[objective], record.step);
         let (mut accumulator, mut last) = (Accumulator::new(), None);
         let mut buffers = BufferUpdate::begin(task.parameters())?;
@@ -207,7 +223,13 @@ impl<'a, T: Task> Run<'a, T> {
 
         let lr = trainee.lr(step);
         if let Some((gradients, buffers)) = reduced.gradients.zip(buffers) {
-            trainee.optimizer.step(gradients, lr)?;
+            if saver.wait_for_tensors(|| collective.announce(step, "saving")) {
+                stopwatch.lap(Phase::Saving);
+            }
+            match average {
+                Some(average) => trainee.optimizer.step_with_average(gradients, lr, average)?,
+                None => trainee.optimizer.step(gradients, lr)?,
+            }
             buffers.iter().try_for_each(|(buffer, value)| buffer.var.set(value))?;
             stopwatch.lap(Phase::Optimizer);
         } else {

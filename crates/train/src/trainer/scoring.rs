@@ -85,6 +85,8 @@ impl<T: Task> Run<'_, T> {
     /// ranks, and it is made up for when the run resumes.
     fn score(&mut self) -> Result<ValidationRecord> {
         let (task, step, items) = (self.task, self.progress.step, self.task.validation_items());
+        // The average takes the weights' place below.
+        self.saver.wait_for_tensors(|| self.collective.announce(step, "saving"));
         let costs: Vec<u64> = (0..items).map(|item| task.validation_cost(item)).collect();
         let (mut failure, average) = (None, self.average.take());
         let mut score_all = || {

@@ -157,7 +157,7 @@ impl Schema for Purpose {
         set_every_update_key(&mut config.trainer);
         config.inference.chunk_size = Some(0);
         config.inference.blend = Some(consort_models::Blend::Fade);
-        config.runtime = Runtime { threads: Some(0), kernels: Some(String::new()) };
+        config.runtime = Runtime { threads: Some(0), kernels: Some(String::new()), profile: false };
         config
     }
 

@@ -13,7 +13,7 @@ use crate::{
     config::{Entry, Kind, Layer, coerce},
 };
 
-const RENAMED: [(&str, &str); 15] = [
+const RENAMED: [(&str, &str); 16] = [
     ("audio.num_channels", "audio.channels"),
     ("audio.n_fft", "model.n_fft"),
     ("audio.hop_length", "model.hop_length"),
@@ -27,6 +27,7 @@ const RENAMED: [(&str, &str); 15] = [
     ("training.max_class_presence_ratio", "data.max_class_presence"),
     ("training.single_target_from_mixture", "data.target_only"),
     (BATCH_SIZE, "batch.micro"),
+    ("model.use_torch_checkpoint", "batch.recompute"),
     ("training.q", "loss.quantile"),
     ("training.coarse_loss_clip", "loss.coarse"),
 ];

@@ -154,6 +154,8 @@ pub struct BatchConfig {
     pub global: usize,
     /// The examples of one forward pass; unset, all of them.
     pub micro: Option<usize>,
+    /// Whether each block of the model runs again in the backward pass, to keep less in memory.
+    pub recompute: bool,
     /// Whether `global` was worked out from upstream's batch for each device, in which case a
     /// resumed run keeps the one that it began with.
     #[serde(skip)]
@@ -162,7 +164,7 @@ pub struct BatchConfig {
 
 impl Default for BatchConfig {
     fn default() -> Self {
-        Self { global: 4, micro: None, is_per_device: false }
+        Self { global: 4, micro: None, recompute: false, is_per_device: false }
     }
 }
 

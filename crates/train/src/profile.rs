@@ -1,0 +1,242 @@
+//! A run's profile: where its steps go, op by op, as a table and as a trace for Perfetto.
+
+use std::{
+    collections::BTreeMap,
+    fmt, fs,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use consort_ops::{OpTime, Profiler};
+use serde_json::{Value, json};
+
+use crate::{
+    report::replace,
+    times::{Lap, Phase},
+};
+
+/// These pay for memory and tables that later steps find ready.
+const WARM_UP_STEPS: u64 = 2;
+const TRACED_STEPS: u64 = 5;
+/// No further step is traced once there are this many spans.
+const ENOUGH_SPANS: usize = 100_000;
+
+/// Where one rank's steps went. It displays as a table.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The steps that were timed.
+    pub steps: u64,
+    /// The earlier ones that were left out.
+    pub warm_up_steps: u64,
+    /// The number of the last.
+    pub last_step: u64,
+    /// The forward and the backward passes of each op.
+    pub ops: BTreeMap<&'static str, [OpCost; 2]>,
+    /// The seconds of each phase that belong to no op.
+    pub outside_ops: BTreeMap<&'static str, f64>,
+    /// The operations a second that this rank's threads reach at best, if it has kernels.
+    pub peak_flops: Option<f64>,
+    /// The trace's file, if it could be written.
+    pub trace: Option<PathBuf>,
+}
+
+/// The sums over the runs of an op.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct OpCost {
+    /// How many there were.
+    pub calls: u64,
+    /// Their time, without the ops within them.
+    pub secs: f64,
+    /// The multiplications and additions of their matrix products.
+    pub flops: f64,
+}
+
+/// Gathers a [`Profile`] and its trace, in memory that does not grow with the run.
+pub(crate) struct Profiling {
+    profile: Profile,
+    /// Chrome's trace events, each as JSON.
+    spans: Vec<String>,
+    is_trace_complete: bool,
+    origin: Instant,
+    rank: usize,
+    path: PathBuf,
+}
+
+impl Profiling {
+    pub(crate) fn start(run: &Path, rank: usize) -> Self {
+        Self {
+            profile: Profile { peak_flops: Profiler::peak_flops(), ..Profile::default() },
+            spans: Vec::new(),
+            is_trace_complete: false,
+            origin: Instant::now(),
+            rank,
+            path: run.join(format!("profile/rank-{rank}.json")),
+        }
+    }
+
+    /// Takes in a step, as its consecutive `laps` and the ops that ran in them.
+    pub(crate) fn add(&mut self, step: u64, laps: &[Lap], ops: &[OpTime]) {
+        let (Some(first), Some(last)) = (laps.first(), laps.last()) else { return };
+        let profile = &mut self.profile;
+        // A step that warms up stays until there is a later one, so a short run has a profile too.
+        if profile.steps == 1 && profile.warm_up_steps < WARM_UP_STEPS {
+            let (warm_up_steps, peak_flops) = (profile.warm_up_steps + 1, profile.peak_flops);
+            *profile = Profile { warm_up_steps, peak_flops, ..Profile::default() };
+            self.spans.clear();
+        }
+        (profile.steps, profile.last_step) = (profile.steps + 1, step);
+        for lap in laps {
+            *profile.outside_ops.entry(lap.phase.name()).or_default() += lap.secs();
+        }
+        for op in ops {
+            let phase = laps.iter().find(|lap| op.start < lap.end).unwrap_or(last).phase;
+            let pass = match phase {
+                Phase::Forward => 0,
+                Phase::Backward => 1,
+                _ => continue,
+            };
+            let (cost, secs) =
+                (&mut profile.ops.entry(op.name).or_default()[pass], op.own_duration.as_secs_f64());
+            *cost = OpCost {
+                calls: cost.calls + 1,
+                secs: cost.secs + secs,
+                flops: cost.flops + op.flops,
+            };
+            *profile.outside_ops.entry(phase.name()).or_default() -= secs;
+        }
+        if self.is_trace_complete {
+            return;
+        }
+
+        self.span("step", "step", first.start, last.end - first.start, json!({ "step": step }));
+        for lap in laps {
+            self.span(lap.phase.name(), "phase", lap.start, lap.end - lap.start, json!({}));
+        }
+        for op in ops {
+            let own_us = microseconds(op.own_duration);
+            let args = json!({ "dims": op.dims, "flops": op.flops, "own_us": own_us });
+            let category = if op.is_backward { "backward" } else { "forward" };
+            self.span(op.name, category, op.start, op.duration, args);
+        }
+        let Profile { steps, warm_up_steps, .. } = self.profile;
+        if warm_up_steps == WARM_UP_STEPS
+            && (steps == TRACED_STEPS || self.spans.len() >= ENOUGH_SPANS)
+        {
+            self.write_trace();
+        }
+    }
+
+    /// `None` if no step has run.
+    pub(crate) fn finish(mut self) -> Option<Profile> {
+        if self.profile.steps == 0 {
+            return None;
+        }
+        if !self.is_trace_complete {
+            self.write_trace();
+        }
+        // Again, since other work on the machine may have spoilt the first measurement.
+        let peaks = self.profile.peak_flops.zip(Profiler::peak_flops());
+        Some(Profile { peak_flops: peaks.map(|(first, last)| first.max(last)), ..self.profile })
+    }
+
+    fn span(&mut self, name: &str, category: &str, start: Instant, length: Duration, args: Value) {
+        let span = json!({
+            "name": name, "cat": category, "ph": "X", "pid": self.rank + 1, "tid": self.rank + 1,
+            "ts": microseconds(start - self.origin), "dur": microseconds(length), "args": args,
+        });
+        self.spans.push(span.to_string());
+    }
+
+    /// A trace that cannot be written is no reason to end a run.
+    fn write_trace(&mut self) {
+        self.is_trace_complete = true;
+        let args = json!({ "name": format!("rank {}", self.rank) });
+        let name = json!({ "name": "process_name", "ph": "M", "pid": self.rank + 1, "args": args });
+        let spans = std::mem::take(&mut self.spans).join(",\n");
+        let text = format!("{{\"traceEvents\":[\n{name},\n{spans}\n]}}\n");
+        let folder = self.path.parent().map_or(Ok(()), fs::create_dir_all);
+        match folder.and_then(|()| replace(&self.path, "unfinished", text.as_bytes())) {
+            Ok(()) => self.profile.trace = Some(self.path.clone()),
+            Err(error) => tracing::warn!("cannot write {}: {error}", self.path.display()),
+        }
+    }
+}
+
+fn microseconds(duration: Duration) -> f64 {
+    duration.as_nanos() as f64 / 1e3
+}
+
+impl Profile {
+    /// The length of all the timed steps.
+    pub fn secs(&self) -> f64 {
+        let in_ops = self.ops.values().flatten().map(|cost| cost.secs);
+        in_ops.chain(self.outside_ops.values().copied()).sum()
+    }
+
+    /// The multiplications and additions of all their matrix products.
+    pub fn flops(&self) -> f64 {
+        self.ops.values().flatten().map(|cost| cost.flops).sum()
+    }
+
+    /// A row's time in each step, and its share.
+    fn share(&self, secs: f64) -> String {
+        format!("{:9.1} {:5.1}%", 1e3 * secs / self.steps as f64, 100.0 * secs / self.secs())
+    }
+
+    /// A pass's calls in each step, time, speed, and share of the peak.
+    fn columns(&self, &OpCost { calls, secs, flops }: &OpCost) -> String {
+        let speed = (flops > 0.0).then_some(flops / secs);
+        let of_peak =
+            speed.zip(self.peak_flops).map(|(it, peak)| format!("{:.0}%", 100.0 * it / peak));
+        let speed = speed.map(|speed| format!("{:.1}", speed / 1e9));
+        let [speed, of_peak] = [speed, of_peak].map(Option::unwrap_or_default);
+        format!("{:6} {} {speed:>7} {of_peak:>5}", calls.div_ceil(self.steps), self.share(secs))
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = |text: String| writeln!(formatter, "{}", text.trim_end());
+        let (first, last) = (self.last_step + 1 - self.steps, self.last_step);
+        line(match self.warm_up_steps {
+            WARM_UP_STEPS => format!("profile: steps {first} to {last}, on average"),
+            _ => format!("profile: step {last}, which is one of the warm-up; run more steps"),
+        })?;
+        line(format!("{:41} | {:^37} | {:^37}", "", "forward", "backward"))?;
+        let pass = " calls        ms  share GFLOP/s  peak";
+        line(format!("{:24} {:>9} {:>6} | {pass} | {pass}", "op", "ms", "share"))?;
+        let mut ops =
+            Vec::from_iter(self.ops.iter().map(|(name, it)| (it[0].secs + it[1].secs, name, it)));
+        ops.sort_by(|a, b| b.0.total_cmp(&a.0));
+        for (secs, name, passes) in ops {
+            let [forward, backward] = passes.each_ref().map(|cost| self.columns(cost));
+            line(format!("{name:24} {} | {forward} | {backward}", self.share(secs)))?;
+        }
+        let mut phases = Vec::from_iter(&self.outside_ops);
+        phases.sort_by(|a, b| b.1.total_cmp(a.1));
+        for (&phase, &secs) in phases {
+            let name = match phase {
+                "forward" | "backward" => format!("{phase}, between ops"),
+                "data" => "waiting for data".to_owned(),
+                _ => phase.to_owned(),
+            };
+            line(format!("{name:24} {}", self.share(secs)))?;
+        }
+        let speed = self.flops() / self.secs();
+        write!(
+            formatter,
+            "{:24} {}   {:.1} GFLOP/s",
+            "step",
+            self.share(self.secs()),
+            speed / 1e9
+        )?;
+        if let Some(peak) = self.peak_flops {
+            let share = 100.0 * speed / peak;
+            write!(formatter, ", {share:.0}% of the measured peak of {:.1}", peak / 1e9)?;
+        }
+        let Some(trace) = &self.trace else { return Ok(()) };
+        write!(formatter, "\ntrace: {}, which ui.perfetto.dev opens", trace.display())
+    }
+}
