@@ -99,7 +99,8 @@ fn main() -> anyhow::Result<()> {
     let trained = Trained::open(run.as_ref())?;
     let layers = Vec::from_iter(trained.config().cloned());
     let config = Config::with_architecture::<MaskerSettings>(&layers)?.into_config();
-    let record = separation::validate(&Model::load(&config, &trained)?, trained.step(), |_, _| {})?;
-    println!("sdr {:.3}", record.metrics["sdr"]);
+    let scores =
+        separation::validate(&Model::load(&config, &trained)?, &Default::default(), |_| {})?;
+    println!("sdr {:.3}", scores.record.metrics["sdr"]);
     Ok(())
 }

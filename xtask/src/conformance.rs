@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use consort_data::AudioFile;
 use consort_dist::Solo;
+use consort_models::Targets;
 use consort_ops::{Kernels, Tape, Traced};
 use consort_recipes::{
     Trained,
@@ -118,11 +119,12 @@ impl Case {
     fn forward(&self, model: &Model) -> Result<(Traced, Traced)> {
         let output =
             model.network().forward(&Tape::recording().trace(self.tensor("input.mixture")?)?)?;
-        let Config { stems, loss, .. } = &self.config;
+        let Config { stems, .. } = &self.config;
         let first = stems.names.iter().position(|name| Some(name) == stems.target.as_ref());
         let targets =
             self.tensor("input.stems")?.narrow(1, first.unwrap_or(0), output.dims()[1])?;
-        let loss = loss.function().mean(&output, &targets)?;
+        let targets = Targets::from(&targets).with_mixture(self.tensor("input.mixture")?);
+        let loss = model.loss(&output, targets)?.total;
         Ok((output, loss))
     }
 

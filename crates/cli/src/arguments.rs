@@ -94,6 +94,13 @@ pub(crate) enum Command {
         /// A folder of songs, may be repeated; by default, those in the checkpoint's config
         #[arg(long, value_name = "DIR")]
         valid: Vec<PathBuf>,
+        /// What to score by: sdr, k_sdr, si_sdr, l1_freq, log_wmse, aura_stft, aura_mrstft, l1_snr,
+        /// bleedless, fullness, bleedless_mr, fullness_mr [default: the config's]
+        #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',')]
+        metrics: Vec<String>,
+        /// Also write the estimates, and the table as results.txt, into this folder
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
         /// Print one JSON record
         #[arg(long)]
         json: bool,
@@ -412,6 +419,12 @@ impl Overrides {
     }
 }
 
-pub(crate) fn folders(flag: &str, key: &str, paths: &[PathBuf]) -> Result<Option<Layer>> {
+/// The settings that the flags of `validate` stand for.
+pub(crate) fn scoring_layers(valid: &[PathBuf], metrics: &[String]) -> Result<Vec<Layer>> {
+    let names = (!metrics.is_empty()).then(|| Layer::flag("--metrics", "metrics.names", metrics));
+    Ok(folders("--valid", "data.valid", valid)?.into_iter().chain(names.transpose()?).collect())
+}
+
+fn folders(flag: &str, key: &str, paths: &[PathBuf]) -> Result<Option<Layer>> {
     (!paths.is_empty()).then(|| Layer::flag(flag, key, paths)).transpose()
 }

@@ -11,13 +11,15 @@ use consort_recipes::{
     Error, Result, Trained,
     config::Layer,
     inspect,
-    separation::{self, AugmentOptions, Config, Model, ReplayOptions},
+    separation::{self, AugmentOptions, Config, Model, ReplayOptions, SongScores, ValidateOptions},
 };
-use consort_train::{Metrics, Summary, Terminal};
+use consort_train::{Summary, Terminal};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::arguments::{Command, EnsembleJob, InferenceJob, SeparationJob, TrainingJob, folders};
+use crate::arguments::{
+    Command, EnsembleJob, InferenceJob, SeparationJob, TrainingJob, scoring_layers,
+};
 
 pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
     let outcome = match command {
@@ -33,7 +35,9 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
             (options.input, options.stem, options.count) = (input, stem, count.into());
             augment(&job, &out, &options, json)
         }
-        Command::Validate { job, valid, json } => validate(&job, &valid, json),
+        Command::Validate { job, valid, metrics, out, json } => {
+            scoring_layers(&valid, &metrics).and_then(|flags| validate(&job, flags, out, json))
+        }
         Command::Separate(job) => return separate(&job),
         Command::Ensemble(job) => ensemble(&job),
         Command::Export { job, out, adapters } => export(&job, &out, adapters),
@@ -106,17 +110,12 @@ fn augment(job: &TrainingJob, out: &Path, options: &AugmentOptions, json: bool) 
     draws.iter().try_for_each(|draw| show(draw, json))
 }
 
-fn validate(job: &InferenceJob, valid: &[PathBuf], json: bool) -> Result<()> {
-    let (model, step) = load(job, Vec::from_iter(folders("--valid", "data.valid", valid)?))?;
-    let show_song = |name: &str, scores: &Metrics| tracing::info!("{name}: {}", list(scores, ", "));
-    let record =
-        model.config().runtime.run(&Solo, || separation::validate(&model, step, show_song))?;
-    match json {
-        true => {
-            print(serde_json::to_string(&record).map_err(|error| Error::Failed(error.to_string()))?)
-        }
-        false => print(format!("songs {}\n{}", record.items, list(&record.metrics, "\n"))),
-    }
+fn validate(job: &InferenceJob, flags: Vec<Layer>, out: Option<PathBuf>, json: bool) -> Result<()> {
+    let ((model, step), mut options) = (load(job, flags)?, ValidateOptions::default());
+    (options.step, options.out) = (step, out);
+    let on_song = |song: &SongScores| tracing::info!("{song}");
+    let score = || separation::validate(&model, &options, on_song);
+    show(&model.config().runtime.run(&Solo, score)?, json)
 }
 
 fn separate(job: &SeparationJob) -> consort_dist::Result<()> {
@@ -199,11 +198,6 @@ fn describe(summary: &Summary, run: &Path) -> String {
     }
     lines.push(format!("last: {}", summary.last_checkpoint.display()));
     lines.join("\n")
-}
-
-fn list(metrics: &Metrics, separator: &str) -> String {
-    let items: Vec<_> = metrics.iter().map(|(name, value)| format!("{name} {value:.3}")).collect();
-    items.join(separator)
 }
 
 fn show(result: &(impl Display + Serialize), json: bool) -> Result<()> {

@@ -20,14 +20,21 @@ mod layers;
 mod lora;
 mod loss;
 mod mdx23c;
+mod mel;
+mod metric;
 mod separator;
 mod stems;
+mod weighting;
 mod weights;
 
 pub use error::{Error, Result};
 pub use lora::{Lora, LoraConfig, adapter_file, merge_adapters, merge_own_adapters};
-pub use loss::WaveformLoss;
+pub use loss::{
+    FrequencyScale, LossStft, MagnitudeDistance, MelLevels, MultiResolutionLoss, MultiStftLoss,
+    Reduction, StftWindow, Targets, Trimming, WaveformLoss,
+};
 pub use mdx23c::{Mdx23c, Mdx23cConfig};
+pub use metric::{Comparison, Metric};
 pub use separator::{Blend, Separator, SeparatorShape};
 pub use stems::StemWeights;
 pub use weights::{WeightFile, read_weights, write_weights};

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use consort_ops::{Parameters, Tape, Traced};
 use serde::{Deserialize, Serialize};
 
-use crate::StemWeights;
+use crate::{StemWeights, WaveformLoss};
 
 /// What a separator takes and gives, whatever its architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,11 @@ pub trait Separator: Send + Sync {
     /// Where each stem's own weights lie, so that a run for other stems can keep those that stay.
     fn stem_weights(&self) -> Vec<StemWeights> {
         Vec::new()
+    }
+
+    /// The loss that it is trained with unless another is asked for, if it has one of its own.
+    fn own_loss(&self) -> Option<WaveformLoss> {
+        None
     }
 
     /// [`Separator::forward`] for inference, on plain tensors.

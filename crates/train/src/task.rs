@@ -98,6 +98,9 @@ pub trait Task {
         Err(format!("the task has validation items, but no `score` for item {item}").into())
     }
 
+    /// Changes a validation's means, for a score that is not simply the mean of the items' own.
+    fn revise_means(&self, _means: &mut Metrics) {}
+
     /// The score that picks the best checkpoint and drives the schedule.
     fn criterion(&self) -> Criterion {
         Criterion::Lowest("loss".to_owned())

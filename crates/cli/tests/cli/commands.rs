@@ -42,7 +42,12 @@ fn validate_repeats_the_runs_own_record_from_any_form_of_the_weights() {
     let project = Project::new();
     project.succeed(TRAIN);
     let record = |line: &str| {
-        serde_json::from_str::<Value>(&project.succeed(&format!("{line} --json")).stdout).unwrap()
+        let text = project.succeed(&format!("{line} --json")).stdout;
+        let mut record: Value = serde_json::from_str(&text).unwrap();
+        if let Some(songs) = record.as_object_mut().unwrap().remove("songs") {
+            assert_eq!(songs[0]["metrics"], record["metrics"]);
+        }
+        record
     };
     let mut log = project.log("run");
     for line in log.iter_mut().filter_map(Value::as_object_mut) {
@@ -60,6 +65,11 @@ fn validate_repeats_the_runs_own_record_from_any_form_of_the_weights() {
     .unwrap();
     let bare = record("validate bare.safetensors --config tiny.yaml --model mdx23c --valid valid");
     assert_eq!(bare["metrics"], last["metrics"]);
+
+    let table = project.succeed("validate run --metrics si_sdr,l1_freq --out scored").stdout;
+    let titles = Vec::from_iter(table.split_whitespace().take(5));
+    assert_eq!(titles, ["song", "stem", "si_sdr", "l1_freq", "sdr"]);
+    assert_eq!(fs::read_to_string(project.path("scored/results.txt")).unwrap(), table);
 
     let tuning = TRAIN
         .replace("--out run", "--out tuned --init run/checkpoints/step-6 --set optimizer.lr=0");

@@ -33,6 +33,8 @@ pub struct Song {
 struct SongFiles {
     name: String,
     folder: PathBuf,
+    /// The index of the folder that it was found below.
+    root: usize,
     mixture: Option<IndexedFile>,
     stems: Vec<IndexedFile>,
     /// The other stems of a song that has no mixture file.
@@ -57,10 +59,10 @@ impl ValidationSongs {
         let mut faults = Faults::default();
         let mut seen = HashSet::new();
         let mut songs = Vec::new();
-        for folder in folders {
+        for root @ (_, folder) in folders.iter().map(PathBuf::as_path).enumerate() {
             for song in faults.note(list_songs(folder, stems)).unwrap_or_default() {
                 if seen.insert(song.real_path.clone()) {
-                    songs.extend(SongFiles::open(folder, song, [stems, unscored], &mut faults));
+                    songs.extend(SongFiles::open(root, song, [stems, unscored], &mut faults));
                 }
             }
         }
@@ -82,6 +84,14 @@ impl ValidationSongs {
     /// If `i` is not below [`len`](Self::len).
     pub fn name(&self, i: usize) -> &str {
         &self.songs[i].name
+    }
+
+    /// The index of the first of the opened folders that song `i` is below.
+    ///
+    /// # Panics
+    /// If `i` is not below [`len`](Self::len).
+    pub fn folder(&self, i: usize) -> usize {
+        self.songs[i].root
     }
 
     /// Song `i`'s own format: that of its mixture, or else of its first stem.
@@ -110,13 +120,18 @@ impl ValidationSongs {
 
     /// Decodes song `i` to `format`, cut to the length of its shortest file.
     pub fn read(&self, i: usize, format: AudioFormat) -> Result<Song> {
+        self.read_middle(i, format, usize::MAX)
+    }
+
+    /// As [`read`](Self::read), but decodes no more than `max_frames` from the middle of the song.
+    pub fn read_middle(&self, i: usize, format: AudioFormat, max_frames: usize) -> Result<Song> {
         let Some(song) = self.songs.get(i) else {
             let expected = format!("below the number of songs ({})", self.len());
             return Err(Error::parameter("the song index", i, expected));
         };
-        let frames = shortest_frames(song.files(), format.sample_rate);
-        let frames = usize::try_from(frames).unwrap_or(usize::MAX);
-        let read = |file: &IndexedFile| file.read(format, 0, frames);
+        let whole = shortest_frames(song.files(), format.sample_rate);
+        let frames = usize::try_from(whole).unwrap_or(usize::MAX).min(max_frames);
+        let read = |file: &IndexedFile| file.read(format, (whole - frames as u64) / 2, frames);
         let stems = song.stems.iter().map(read).collect::<Result<Vec<_>>>()?;
         let mixture = match &song.mixture {
             Some(file) => read(file)?,
@@ -131,7 +146,7 @@ impl ValidationSongs {
 
 impl SongFiles {
     fn open(
-        root: &Path,
+        (root, root_path): (usize, &Path),
         song: Listing,
         [stems, unscored]: [&[String]; 2],
         faults: &mut Faults,
@@ -140,11 +155,11 @@ impl SongFiles {
         let unscored = if matches!(mixture, Some(None)) { unscored } else { &[] };
         let mut files = open_stems(&song, &[stems, unscored].concat(), faults)?;
         let (unscored, stems) = (files.split_off(stems.len()), files);
-        let name = match song.path.strip_prefix(root) {
+        let name = match song.path.strip_prefix(root_path) {
             Ok(below) if below != Path::new("") => below.to_string_lossy().into_owned(),
             _ => file_name(&song.real_path),
         };
-        let song = Self { name, folder: song.path, mixture: mixture?, stems, unscored };
+        let song = Self { name, folder: song.path, root, mixture: mixture?, stems, unscored };
         for file in song.files() {
             faults.note(file.check_channels(song.format().channels));
         }

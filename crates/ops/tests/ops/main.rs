@@ -4,6 +4,7 @@ mod adam;
 mod cases;
 mod check;
 mod layer_cases;
+mod loss_cases;
 mod parameters;
 mod recomputing;
 mod tape;

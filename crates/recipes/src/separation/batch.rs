@@ -20,6 +20,8 @@ use crate::{Error, Result, costs::Meter, lock};
 pub(super) struct Batch {
     pub(super) mixtures: Tensor,
     pub(super) targets: Tensor,
+    /// As an [`Example`]'s, for all examples.
+    pub(super) is_present: Vec<bool>,
     pub(super) origins: Vec<String>,
     /// The place of its first example in the global batch.
     pub(super) first_slot: usize,
@@ -30,6 +32,7 @@ pub(super) struct Batcher {
     mixtures: Arc<Mixtures>,
     global: usize,
     micro: usize,
+    normalizes: bool,
     unfinished: Mutex<Drafts>,
 }
 
@@ -40,14 +43,21 @@ type Drafts = HashMap<(u64, usize), Arc<Mutex<Draft>>>;
 struct Draft {
     mixtures: Vec<f32>,
     targets: Vec<f32>,
+    is_present: Vec<bool>,
+    normalizes: bool,
     origins: Vec<String>,
     /// By place, the examples that were made before their turn.
     early: BTreeMap<usize, Example>,
 }
 
 impl Batcher {
-    pub(super) fn new(mixtures: Arc<Mixtures>, global: usize, micro: usize) -> Self {
-        Self { mixtures, global, micro, unfinished: Mutex::default() }
+    pub(super) fn new(
+        mixtures: Arc<Mixtures>,
+        global: usize,
+        micro: usize,
+        normalizes: bool,
+    ) -> Self {
+        Self { mixtures, global, micro, normalizes, unfinished: Mutex::default() }
     }
 }
 
@@ -60,7 +70,9 @@ impl Dataset for Batcher {
         let (example, mut meter) = (self.mixtures.example(key)?, Meter::start());
         let place = key.slot() % self.micro;
         let name = (key.step(), key.slot() - place);
-        let draft = lock(&self.unfinished).entry(name).or_default().clone();
+        let empty =
+            || Arc::new(Mutex::new(Draft { normalizes: self.normalizes, ..Draft::default() }));
+        let draft = lock(&self.unfinished).entry(name).or_insert_with(empty).clone();
         let batch = lock(&draft).add(place, self.micro.min(self.global - name.1), example)?;
         if batch.is_some() {
             lock(&self.unfinished).remove(&name);
@@ -83,18 +95,37 @@ impl Draft {
         while let Some(example) = self.early.remove(&self.origins.len()) {
             append(&mut self.mixtures, &example.mixture);
             example.targets.iter().for_each(|target| append(&mut self.targets, target));
+            self.is_present.extend(example.is_present);
             self.origins.push(example.origin);
         }
         if self.origins.len() < count {
             return Ok(None);
         }
-        let Self { mixtures, targets, origins, .. } = std::mem::take(self);
+        let Self { mut mixtures, mut targets, is_present, normalizes, origins, .. } =
+            std::mem::take(self);
+        if normalizes {
+            normalize(&mut mixtures, &mut targets);
+        }
         Ok(Some(Batch {
             mixtures: Tensor::from_vec(mixtures, (count, channels, samples), &Device::Cpu)?,
             targets: Tensor::from_vec(targets, (count, stems, channels, samples), &Device::Cpu)?,
+            is_present,
             origins,
             first_slot: 0,
         }))
+    }
+}
+
+/// Shifts and scales both by what gives the mixtures mean 0 and deviation 1, unless they are silent.
+fn normalize(mixtures: &mut [f32], targets: &mut [f32]) {
+    const SILENT_DEVIATION: f64 = 1e-10;
+    let (values, count) = (mixtures.iter().copied().map(f64::from), mixtures.len() as f64);
+    let mean = values.clone().sum::<f64>() / count;
+    let squares: f64 = values.map(|value| (value - mean) * (value - mean)).sum();
+    let deviation = (squares / (count - 1.0)).sqrt();
+    if deviation > SILENT_DEVIATION {
+        let (mean, gain) = (mean as f32, deviation.recip() as f32);
+        mixtures.iter_mut().chain(targets).for_each(|sample| *sample = (*sample - mean) * gain);
     }
 }
 
@@ -119,7 +150,8 @@ mod tests {
         let [None, None, Some(batch)] = [2, 0, 1].map(|place| {
             let (level, origin) = (place as f32, place.to_string());
             let targets = vec![array![[10.0 + level]], array![[20.0 + level]]];
-            draft.add(place, 3, Example { mixture: array![[level]], targets, origin }).unwrap()
+            let (mixture, is_present) = (array![[level]], vec![true, place == 1]);
+            draft.add(place, 3, Example { mixture, targets, is_present, origin }).unwrap()
         }) else {
             panic!("only the last example completes the batch");
         };
@@ -127,5 +159,17 @@ mod tests {
         assert_eq!(values(&batch.mixtures), [0.0, 1.0, 2.0]);
         assert_eq!(values(&batch.targets), [10.0, 20.0, 11.0, 21.0, 12.0, 22.0]);
         assert_eq!(batch.origins, ["0", "1", "2"]);
+        assert_eq!(batch.is_present, [true, false, true, true, true, false]);
+    }
+
+    #[test]
+    fn normalizing_follows_the_mixtures_and_leaves_silence_alone() {
+        let (mut mixtures, mut targets) = ([1.0, 3.0, 5.0], [7.0, 0.0]);
+        normalize(&mut mixtures, &mut targets);
+        assert_eq!((mixtures, targets), ([-1.0, 0.0, 1.0], [2.0, -1.5]));
+
+        let (mut mixtures, mut targets) = ([0.0; 3], [0.5, -0.5]);
+        normalize(&mut mixtures, &mut targets);
+        assert_eq!((mixtures, targets), ([0.0; 3], [0.5, -0.5]));
     }
 }

@@ -30,6 +30,8 @@ const MIXING: &str = "mixing";
 pub(super) struct Example {
     pub(super) mixture: Array2<f32>,
     pub(super) targets: Vec<Array2<f32>>,
+    /// Whether its song has each target. Empty where a missing stem simply counts as silence.
+    pub(super) is_present: Vec<bool>,
     /// Each stem's file and offset, and the augmentations that were drawn for it.
     pub(super) origin: String,
 }
@@ -84,7 +86,7 @@ impl Mixtures {
     /// The example of `key` under any augmentations, which do not affect the chunks that are drawn.
     pub(super) fn make(&self, key: Key, augmenter: &Augmenter) -> Result<Example> {
         let mut story = Story::start();
-        let (mut mixture, mut targets) = match self.songs.options().layout {
+        let (mut mixture, mut targets, is_present) = match self.songs.options().layout {
             Layout::DryStems => self.with_reverb(key, augmenter, &mut story)?,
             _ => self.of_stems(key, augmenter, &mut story)?,
         };
@@ -98,7 +100,7 @@ impl Mixtures {
         let origin = story.text();
         story.meter.lap(MIXING, "");
         self.costs().add(Costs { examples: 1, ..story.meter.costs });
-        Ok(Example { mixture, targets, origin })
+        Ok(Example { mixture, targets, is_present, origin })
     }
 
     fn silence(&self) -> Array2<f32> {
@@ -114,8 +116,13 @@ impl Mixtures {
 
     fn of_stems(&self, key: Key, augmenter: &Augmenter, story: &mut Story) -> Result<Mixed> {
         let (mut aligned, mut mixture) = (Vec::new().into_iter(), None);
-        if self.songs.options().layout.is_aligned() {
+        let (layout, mut is_present) = (self.songs.options().layout, Vec::new());
+        if layout.is_aligned() {
             let chunks = self.aligned_chunks(key, story)?;
+            // As in MSST, a model of a single target learns to be silent in songs without it.
+            if layout == Layout::ClassBalanced && self.targets == self.stems {
+                is_present.extend(chunks.stems.iter().map(Option::is_some));
+            }
             aligned = chunks.stems.into_iter();
             if let Some(Chunk { audio, origin, .. }) = chunks.mixture {
                 story.tell(MIXTURE, origin);
@@ -153,7 +160,7 @@ impl Mixtures {
         let targets = self.stems.iter().zip(stems).filter(|(stem, _)| self.targets.contains(stem));
         let targets = targets.map(|(_, audio)| audio).collect();
         story.meter.lap(MIXING, "");
-        Ok((mixture, targets))
+        Ok((mixture, targets, is_present))
     }
 
     /// A stem from a random song and place, perhaps blended with others of its kind.
@@ -195,12 +202,12 @@ impl Mixtures {
             wet.assign(&dry);
         }
         story.meter.lap(MIXING, "");
-        Ok((wet, vec![dry]))
+        Ok((wet, vec![dry], Vec::new()))
     }
 }
 
-/// A mixture and its targets.
-type Mixed = (Array2<f32>, Vec<Array2<f32>>);
+/// A mixture, its targets, and which of those its song has.
+type Mixed = (Array2<f32>, Vec<Array2<f32>>, Vec<bool>);
 
 impl Dataset for Mixtures {
     type Example = Example;

@@ -1,4 +1,4 @@
-//! Source separation: training on folders of stems, scoring by SDR, and separating files.
+//! Source separation: training on folders of stems, scoring, and separating files.
 
 mod audition;
 mod augmenter;
@@ -12,6 +12,7 @@ mod ensemble;
 mod export;
 mod files;
 mod model;
+mod objective;
 mod passes;
 mod preparation;
 mod replay;
@@ -19,12 +20,13 @@ mod scoring;
 mod task;
 mod training;
 mod tuning;
+mod validation;
 
 pub use audition::{Audition, AugmentOptions, augment};
 pub use config::{
     Architecture, AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, CustomModel,
-    DataConfig, InferenceConfig, InitConfig, LossConfig, LossName, ModelConfig, ReverbConfig,
-    ReverbMethods, StemsConfig, preset,
+    DataConfig, InferenceConfig, InitConfig, LossConfig, LossName, LossStftConfig, MetricsConfig,
+    ModelConfig, ReverbConfig, ReverbMethods, StemsConfig, preset,
 };
 pub use doctor::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,
@@ -33,6 +35,7 @@ pub use ensemble::{EnsembleOptions, EnsembleType, ensemble};
 pub use export::{export, export_adapters};
 pub use files::{SeparateOptions, separate_files};
 pub use model::Model;
+pub use objective::WeightedLoss;
 pub use replay::{Replay, ReplayOptions, replay};
-pub use scoring::validate;
 pub use training::train;
+pub use validation::{SongScores, ValidateOptions, Validation, validate};

@@ -1,43 +1,42 @@
 //! Scoring a model on validation songs.
 
+use std::collections::BTreeMap;
+
 use consort_data::{Key, Song, ValidationSongs};
-use consort_dist::{Collective, Solo};
-use consort_train::{Clip, Metrics, ValidationRecord};
-use ndarray::{Array2, Zip, s};
+use consort_dist::Collective;
+use consort_models::Comparison;
+use consort_train::{Clip, Metrics};
+use ndarray::{Array2, CowArray, Ix2};
 
 use super::{Config, Model};
 use crate::{Error, Result};
 
-pub(super) const SDR: &str = "sdr";
 const CLIP_SECS: usize = 6;
-
-/// Scores `model` on the songs of `data.valid`. `on_song` hears each song's name and scores.
-pub fn validate(
-    model: &Model,
-    step: u64,
-    mut on_song: impl FnMut(&str, &Metrics),
-) -> Result<ValidationRecord> {
-    let Some(scorer) = Scorer::open(model.config())? else {
-        return Err(Error::Config("there are no songs to score; give --valid DIR".to_owned()));
-    };
-    let costs: Vec<u64> = (0..scorer.songs.len()).map(|song| scorer.songs.frames(song)).collect();
-    Ok(consort_train::validate(step, &costs, &Solo, |song| {
-        let scores = scorer.score(model, song)?;
-        on_song(scorer.songs.name(song), &scores);
-        Ok(scores)
-    })?)
-}
+/// -80 dB, which is above the dither and rounding of 16-bit files.
+const SILENT_PEAK: f32 = 1e-4;
 
 /// Validation songs, and how to get each target's true stem from them.
 pub(super) struct Scorer {
     pub(super) songs: ValidationSongs,
     references: Vec<Reference>,
+    folder_labels: Vec<String>,
 }
 
 /// The index of a file among those that are read of each song.
 enum Reference {
     Stem(usize),
     MixtureLess(usize),
+}
+
+impl Reference {
+    /// `None` if it is silent, since a ratio to silence says nothing.
+    fn of<'a>(&self, song: &'a Song) -> Option<CowArray<'a, f32, Ix2>> {
+        let audio: CowArray<f32, Ix2> = match *self {
+            Self::Stem(index) => song.stems[index].view().into(),
+            Self::MixtureLess(index) => (&song.mixture - &song.stems[index]).into(),
+        };
+        audio.iter().any(|sample| sample.abs() >= SILENT_PEAK).then_some(audio)
+    }
 }
 
 impl Scorer {
@@ -60,7 +59,8 @@ impl Scorer {
             let index = files.iter().position(|file| *file == file_of(stem)).unwrap_or_default();
             if is_derived(stem) { Reference::MixtureLess(index) } else { Reference::Stem(index) }
         };
-        Ok(Some(Self { songs, references: config.targets().iter().map(reference).collect() }))
+        let references = config.targets().iter().map(reference).collect();
+        Ok(Some(Self { songs, references, folder_labels: config.folder_labels() }))
     }
 
     /// A hash of the songs' names and lengths, which stays the same when their folder is moved.
@@ -71,12 +71,33 @@ impl Scorer {
         (0..self.songs.len()).fold(Key::new(0, 0, 0), add).value()
     }
 
+    /// What the folder of a song is called, if there are several.
+    pub(super) fn folder(&self, song: usize) -> Option<&String> {
+        self.folder_labels.get(self.songs.folder(song))
+    }
+
     /// Decodes a rank's share of the songs, so that a fault inside a file cannot end a run at
-    /// its first validation, before anything is saved.
+    /// its first validation, before anything is saved. Nor can a lack of anything to score.
     pub(super) fn read_through(&self, model: &Model, world: &dyn Collective) -> Result<()> {
-        (world.rank()..self.songs.len())
-            .step_by(world.world_size())
-            .try_for_each(|song| self.read(model, song).map(drop))
+        let (config, mut has_criterion) = (model.config(), false);
+        for song in (world.rank()..self.songs.len()).step_by(world.world_size()) {
+            let (audio, name) = (self.read(model, song)?, self.songs.name(song));
+            for (reference, stem) in self.references.iter().zip(config.targets()) {
+                match reference.of(&audio) {
+                    Some(_) => has_criterion |= config.criterion_covers(self.folder(song), stem),
+                    None => tracing::warn!("{stem} is silent in {name}, and is not scored there"),
+                }
+            }
+        }
+        let verdicts = world.all_gather(&[has_criterion.into()]);
+        if !verdicts.map_err(consort_train::Error::from)?.concat().contains(&1) {
+            return Err(Error::Input(
+                "validation.metric would have no score, since its stems are silent in all of its \
+                 songs; choose another, or other --valid folders"
+                    .to_owned(),
+            ));
+        }
+        Ok(())
     }
 
     fn read(&self, model: &Model, song: usize) -> Result<Song> {
@@ -86,10 +107,9 @@ impl Scorer {
     /// The middle of the first song, and the stems that the model makes of it.
     pub(super) fn clips(&self, model: &Model) -> Result<Vec<Clip>> {
         let (format, song) = (model.config().audio.format(), self.songs.name(0));
-        let whole = self.songs.read(0, format)?.mixture;
-        let len = whole.ncols().min(CLIP_SECS * format.sample_rate as usize);
-        let mixture = whole.slice(s![.., (whole.ncols() - len) / 2..]).slice_move(s![.., ..len]);
-        let stems = model.separate(mixture)?;
+        let Song { mixture, .. } =
+            self.songs.read_middle(0, format, CLIP_SECS * format.sample_rate as usize)?;
+        let stems = model.separate(mixture.view())?;
         let names = model.config().targets().iter().map(String::as_str);
         let all = std::iter::once(("mixture", mixture.view())).chain(names.zip(stems.outer_iter()));
         Ok(Vec::from_iter(all.map(|(name, audio)| {
@@ -98,45 +118,41 @@ impl Scorer {
         })))
     }
 
-    /// The SDR of each stem of one song, and their mean, at the song's own sample rate.
-    pub(super) fn score(&self, model: &Model, song: usize) -> Result<Metrics> {
-        let sample_rate = self.songs.format(song).sample_rate;
-        let Song { mixture, stems, .. } = self.read(model, song)?;
-        let estimates = model.separate_at(mixture.view(), sample_rate)?;
-        let scores =
-            self.references.iter().zip(&estimates).map(|(reference, estimate)| match *reference {
-                Reference::Stem(index) => sdr(&stems[index], estimate),
-                Reference::MixtureLess(index) => sdr(&(&mixture - &stems[index]), estimate),
-            });
-        let names = model.config().targets().iter().map(|stem| format!("{SDR}/{stem}"));
-        let mut metrics: Metrics = names.zip(scores).collect();
-        metrics.insert(SDR.to_owned(), metrics.values().sum::<f64>() / metrics.len() as f64);
-        Ok(metrics)
+    /// The scores of one song at its own sample rate, and the stems that got them.
+    pub(super) fn score(&self, model: &Model, song: usize) -> Result<(Metrics, Vec<Array2<f32>>)> {
+        let (config, sample_rate) = (model.config(), self.songs.format(song).sample_rate);
+        let (audio, metrics) = (self.read(model, song)?, config.scored_metrics());
+        let estimates = model.separate_at(audio.mixture.view(), sample_rate)?;
+        let mut scores = Metrics::new();
+        for (index, stem) in config.targets().iter().enumerate() {
+            let Some(reference) = self.references[index].of(&audio) else { continue };
+            let comparison = Comparison {
+                reference: reference.view(),
+                estimate: estimates[index].view(),
+                mixture: audio.mixture.view(),
+                sample_rate,
+                sdr_limit_db: config.metrics.k_sdr,
+            };
+            for (metric, score) in metrics.iter().zip(comparison.scores(&metrics)?) {
+                let of_folder = self.folder(song).map(|label| format!("{label}:{metric}/{stem}"));
+                scores.extend(of_folder.map(|name| (name, score)));
+                scores.insert(format!("{metric}/{stem}"), score);
+            }
+        }
+        average_stems(&mut scores);
+        Ok((scores, estimates))
     }
 }
 
-/// The signal-to-distortion ratio over all channels of a whole song, in decibels, as in MSST.
-fn sdr(reference: &Array2<f32>, estimate: &Array2<f32>) -> f64 {
-    const FLOOR: f64 = 1e-8;
-    let (signal, distortion) =
-        Zip::from(reference).and(estimate).fold((FLOOR, FLOOR), |sums, &r, &e| {
-            let (r, e) = (f64::from(r), f64::from(e));
-            (sums.0 + r * r, sums.1 + (r - e) * (r - e))
-        });
-    10.0 * (signal / distortion).log10()
-}
-
-#[cfg(test)]
-mod tests {
-    use ndarray::array;
-
-    use super::sdr;
-
-    #[test]
-    fn sdr_is_the_energy_ratio_in_decibels_and_keeps_a_nan() {
-        let reference = array![[3.0, 0.0], [0.0, -4.0]];
-        assert!((sdr(&reference, &(&reference * 0.9)) - 20.0).abs() < 1e-4);
-        assert!(sdr(&reference, &(&reference * 0.0)).abs() < 1e-9);
-        assert!(sdr(&reference, &(&reference * f32::NAN)).is_nan());
+/// Sets each `metric` to the mean of the scores `metric/stem`. For a set of songs, this makes every
+/// stem count alike, however many songs it is silent in.
+pub(super) fn average_stems(scores: &mut Metrics) {
+    let mut families = BTreeMap::<String, Vec<f64>>::new();
+    for (name, &score) in scores.iter() {
+        if let Some((family, _)) = name.split_once('/') {
+            families.entry(family.to_owned()).or_default().push(score);
+        }
     }
+    let mean = |all: Vec<f64>| all.iter().sum::<f64>() / all.len() as f64;
+    scores.extend(families.into_iter().map(|(family, all)| (family, mean(all))));
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 use candle_core::Tensor;
 use consort_data::{Key, Layout, LoadedStep, Loader, LoaderOptions, Monitor};
 use consort_dist::{Background, Collective};
+use consort_models::{Metric, Targets};
 use consort_ops::{Kernels, Parameters};
 use consort_train::{
     Batches, Clip, Criterion, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult,
@@ -14,7 +15,7 @@ use super::{
     Model,
     batch::{Batch, Batcher},
     dataset::Mixtures,
-    scoring::{SDR, Scorer},
+    scoring::{Scorer, average_stems},
 };
 use crate::Result;
 
@@ -31,6 +32,7 @@ pub(super) struct Separation {
 impl Separation {
     /// Opens the data of the model's config.
     pub(super) fn open(model: Model, world: &dyn Collective) -> Result<Self> {
+        model.check_aims()?;
         let mixtures = Arc::new(Mixtures::open(model.config(), world)?);
         Ok(Self { scorer: Scorer::open(model.config())?, model, mixtures, monitor: Monitor::new() })
     }
@@ -53,7 +55,8 @@ impl Separation {
         options.monitor = self.monitor.clone();
         let seed = self.model.config().trainer.train.seed;
         let sampler = self.mixtures.songs.sampler(seed, global, micro)?;
-        let batcher = Arc::new(Batcher::new(self.mixtures.clone(), global, micro));
+        let normalizes = self.model.config().batch.normalize;
+        let batcher = Arc::new(Batcher::new(self.mixtures.clone(), global, micro, normalizes));
         Ok(Loader::start(batcher, sampler, steps, options)?.map(|loaded| {
             let LoadedStep { micro_batches, fingerprint, .. } = loaded?;
             let batches = Vec::from_iter(micro_batches.into_iter().flatten().flatten());
@@ -93,6 +96,11 @@ impl Separation {
         let accumulation = global.div_ceil(micro).div_ceil(devices);
         tracing::info!("devices: {devices} (CPU, {kernels} kernels), threads on each: {threads}");
         tracing::info!("batch: global {global}, micro {micro}, accumulation {accumulation}");
+        let terms = config.loss.terms().map(|(name, weight)| match (name, weight) {
+            (name, 1.0) => self.model.resolved(name).to_string(),
+            (name, weight) => format!("{weight} {}", self.model.resolved(name)),
+        });
+        tracing::info!("loss: {}", Vec::from_iter(terms).join(" + "));
         let examples = config.trainer.train.steps.saturating_mul(global as u64);
         let secs = self.secs_of(config.audio.chunk_size);
         let hours = examples as f64 * secs / 3600.0;
@@ -124,8 +132,11 @@ impl Task for Separation {
         let tape = pass.with_examples(&Vec::from_iter((0..batch.mixtures.dim(0)?).map(key)));
         let tape = tape.recomputing(self.model.config().batch.recompute);
         let estimates = self.model.network().forward(&tape.trace(&batch.mixtures)?)?;
-        let mean = self.model.config().loss.function().mean(&estimates, &batch.targets)?;
-        Ok(Loss::mean_of(mean, batch.mixtures.dim(0)?))
+        let mut targets = Targets::from(&batch.targets).with_mixture(&batch.mixtures);
+        if !batch.is_present.is_empty() {
+            targets = targets.with_presence(&batch.is_present);
+        }
+        Ok(self.model.loss(&estimates, targets)?.into())
     }
 
     fn frozen(&self) -> Vec<String> {
@@ -176,11 +187,16 @@ impl Task for Separation {
     }
 
     fn score(&self, song: usize) -> TaskResult<Metrics> {
-        Ok(self.scorer.as_ref().ok_or("there are no validation songs")?.score(&self.model, song)?)
+        let scorer = self.scorer.as_ref().ok_or("there are no validation songs")?;
+        Ok(scorer.score(&self.model, song)?.0)
+    }
+
+    fn revise_means(&self, means: &mut Metrics) {
+        average_stems(means);
     }
 
     fn criterion(&self) -> Criterion {
-        Criterion::Highest(SDR.to_owned())
+        Criterion::Highest(Metric::Sdr.to_string())
     }
 
     fn clips(&self) -> TaskResult<Vec<Clip>> {

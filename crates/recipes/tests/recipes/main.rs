@@ -3,4 +3,6 @@
 mod config;
 mod custom;
 mod inference;
+mod losses;
+mod scores;
 mod separation;

@@ -18,7 +18,7 @@ const TINY: &str = "audio.sample_rate=8000 audio.chunk_size=992 model.n_fft=128 
     model.num_channels=8 model.growth=8 optimizer.lr=0.01 train.steps=6 validation.every=2 \
     augmentations.loudness=true augmentations.mixup=true augmentations.all.random_inverse=0.5";
 
-fn stems(song: usize, sample_rate: u32) -> [Array2<f32>; 2] {
+pub(crate) fn stems(song: usize, sample_rate: u32) -> [Array2<f32>; 2] {
     [200.0 + 37.0 * song as f32, 2500.0 + 111.0 * song as f32].map(|hertz| {
         Array2::from_shape_fn((2, sample_rate as usize / 2), |(channel, time)| {
             (0.2 + 0.1 * channel as f32) * (TAU * hertz * time as f32 / sample_rate as f32).sin()
@@ -26,7 +26,7 @@ fn stems(song: usize, sample_rate: u32) -> [Array2<f32>; 2] {
     })
 }
 
-fn songs(sample_rate: u32) -> TempDir {
+pub(crate) fn songs(sample_rate: u32) -> TempDir {
     let folder = tempdir().unwrap();
     for song in 0..3 {
         let path = folder.path().join(format!("song {song}"));
@@ -38,7 +38,7 @@ fn songs(sample_rate: u32) -> TempDir {
     folder
 }
 
-fn config(songs: &Path, assignments: &str) -> Config {
+pub(crate) fn config(songs: &Path, assignments: &str) -> Config {
     let words = |text: &str| Layer::assignments(&Vec::from_iter(text.split_whitespace())).unwrap();
     let folder = |key| Layer::flag("test", key, [songs]).unwrap();
     let layers = [
@@ -52,7 +52,7 @@ fn config(songs: &Path, assignments: &str) -> Config {
     Config::for_training(&layers).unwrap().into_config()
 }
 
-fn train(config: &Config, run: &Path) -> Vec<StepRecord> {
+pub(crate) fn train(config: &Config, run: &Path) -> Vec<StepRecord> {
     let mut steps = Vec::new();
     let job = || {
         let mut collect = |event: &Event| {
@@ -74,7 +74,7 @@ fn saved(run: &Path) -> [Vec<u8>; 2] {
 
 fn scores(config: &Config, run: &Path) -> Metrics {
     let model = Model::load(config, &Trained::open(run).unwrap()).unwrap();
-    separation::validate(&model, 0, |_, _| ()).unwrap().metrics
+    separation::validate(&model, &Default::default(), |_| ()).unwrap().record.metrics
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn one_batch_of_8_equals_4_accumulated_batches_of_2() {
     let [(whole, whole_weights), (split, split_weights)] = [8, 2].map(|micro| {
         let run = tempdir().unwrap();
         let steps = train(
-            &config(songs.path(), &format!("loss.name=mse batch.global=8 batch.micro={micro}")),
+            &config(songs.path(), &format!("loss.names=mse batch.global=8 batch.micro={micro}")),
             run.path(),
         );
         (steps, CheckpointStore::of_run(run.path()).last().unwrap().unwrap().weights().unwrap())
@@ -141,7 +141,7 @@ fn every_loss_learns_and_scores_alike_at_another_sample_rate() {
     for loss in ["masked", "mse", "l1"] {
         let run = tempdir().unwrap();
         let config =
-            config(songs.path(), &format!("loss.name={loss} train.steps=80 validation.every=80"));
+            config(songs.path(), &format!("loss.names={loss} train.steps=80 validation.every=80"));
         train(&config, run.path());
         let own = scores(&config, run.path());
         let other = scores(&self::config(resampled.path(), ""), run.path());

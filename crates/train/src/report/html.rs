@@ -143,7 +143,9 @@ pub(super) fn duration(secs: f64) -> String {
 pub(super) fn unit_of(metric: &str) -> &'static str {
     let is_ratio = |word: &str| ["sdr", "sir", "sar", "snr"].contains(&word);
     let family = metric.trim_start_matches(EMA).split('/').next().unwrap_or_default();
-    if family.rsplit(['_', '-']).next().is_some_and(is_ratio) { "dB" } else { "" }
+    // MSST's `k_sdr` is a score out of 100.
+    let is_score = family.ends_with("k_sdr");
+    if !is_score && family.rsplit(['_', '-', ':']).next().is_some_and(is_ratio) { "dB" } else { "" }
 }
 
 /// A metric's value with its unit.

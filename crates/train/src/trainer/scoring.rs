@@ -89,8 +89,8 @@ impl<T: Task> Run<'_, T> {
         self.saver.wait_for_tensors(|| self.collective.announce(step, "saving"));
         let costs: Vec<u64> = (0..items).map(|item| task.validation_cost(item)).collect();
         let (mut failure, average) = (None, self.average.take());
-        let mut score_all = || {
-            validate(step, &costs, self.collective, |item| {
+        let mut score_all = || -> Result<_> {
+            let mut record = validate(step, &costs, self.collective, |item| {
                 if failure.is_some() || self.signal().is_some() {
                     return Ok(Default::default());
                 }
@@ -99,7 +99,9 @@ impl<T: Task> Run<'_, T> {
                     .announce(step, &format!("validating {}", task.validation_name(item)));
                 self.emit(Event::Validating { item, items });
                 Ok(task.score(item).map_err(|error| failure = Some(error)).unwrap_or_default())
-            })
+            })?;
+            task.revise_means(&mut record.metrics);
+            Ok(record)
         };
         let mut record = score_all()?;
         if let Some(average) = &average {

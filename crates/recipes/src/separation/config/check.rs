@@ -37,7 +37,6 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("audio.sample_rate", audio.sample_rate, 1000..=768_000)?;
     within("audio.channels", audio.channels, 1..=64)?;
     within("audio.chunk_size", audio.chunk_size, 1..=MAX_CHUNK_SAMPLES)?;
-    within("loss.quantile", config.loss.quantile, 0.0..=1.0)?;
     within("batch.micro", batch.micro.unwrap_or(1), 1..=MAX_BATCH)?;
     within("batch.global", batch.global, 1..=MAX_BATCH)?;
     within("inference.batch_size", inference.batch_size, 1..=MAX_BATCH)?;
@@ -56,6 +55,8 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     check_model(&config.model, "audio.chunk_size", audio.chunk_size)?;
     check_model(&config.model, "inference.chunk_size", inference_chunk)?;
     augmentations::check(config)?;
+    super::loss::check(config)?;
+    super::metrics::check(config)?;
     match config.trainer.check() {
         Err(consort_train::Error::Setting { key, problem }) => fault(key, problem),
         other => other.or_else(|error| fault("train", error.to_string())),

@@ -5,6 +5,8 @@ mod check;
 mod custom;
 mod data;
 mod inference;
+mod loss;
+mod metrics;
 mod msst;
 mod msst_lora;
 mod msst_optimizer;
@@ -16,16 +18,16 @@ use consort_models::LoraConfig;
 use consort_train::{MuonScaling, ParameterGroup, Settings};
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::augmentations::ALL_STEMS;
+pub(super) use self::{augmentations::ALL_STEMS, metrics::distinct};
 pub use self::{
     augmentations::Augmentations,
     custom::{Architecture, CustomModel},
     data::{CacheConfig, DataConfig},
     inference::InferenceConfig,
+    loss::{LossConfig, LossName, LossStftConfig},
+    metrics::MetricsConfig,
     reverb::{ReverbConfig, ReverbMethods},
-    sections::{
-        AudioConfig, BatchConfig, InitConfig, LossConfig, LossName, ModelConfig, StemsConfig,
-    },
+    sections::{AudioConfig, BatchConfig, InitConfig, ModelConfig, StemsConfig},
 };
 use crate::{
     Error, Result, Runtime,
@@ -57,6 +59,8 @@ pub struct Config {
     pub cache: CacheConfig,
     /// What training minimises.
     pub loss: LossConfig,
+    /// What a validation computes.
+    pub metrics: MetricsConfig,
     /// The examples of a step.
     pub batch: BatchConfig,
     /// The sections `train`, `optimizer`, `schedule`, `ema`, `validation` and `checkpoint`.
@@ -149,6 +153,7 @@ impl Schema for Purpose {
         let (reverb, names) = (&mut config.reverb, vec![String::new()]);
         (reverb.source_instruments, reverb.preferred_reverb_stems) = (Some(names.clone()), names);
         reverb.ir_paths = vec!["".into()];
+        config.loss.set_every_key();
         config.batch.micro = Some(0);
         let Config { init, lora, .. } = &mut config;
         [init.skip, init.stems, lora.targets, lora.also_train] = [(); 4].map(|()| vec!["".into()]);

@@ -13,7 +13,7 @@ use crate::{
     config::{Entry, Kind, Layer, coerce},
 };
 
-const RENAMED: [(&str, &str); 16] = [
+const RENAMED: [(&str, &str); 20] = [
     ("audio.num_channels", "audio.channels"),
     ("audio.n_fft", "model.n_fft"),
     ("audio.hop_length", "model.hop_length"),
@@ -30,6 +30,10 @@ const RENAMED: [(&str, &str); 16] = [
     ("model.use_torch_checkpoint", "batch.recompute"),
     ("training.q", "loss.quantile"),
     ("training.coarse_loss_clip", "loss.coarse"),
+    ("training.bypass_filter", "loss.bypass_filter"),
+    ("training.normalize", "batch.normalize"),
+    ("training.k_sdr", "metrics.k_sdr"),
+    ("loss.name", "loss.names"),
 ];
 
 // Keys that count in batches and epochs, from which steps and the global batch are worked out.
@@ -54,7 +58,7 @@ const NEVER_READ: [&str; 10] = [
 ];
 
 /// Keys that change nothing here: they steer MSST's own machinery, or what its flags turn on.
-const WITHOUT_EFFECT: [&str; 19] = [
+const WITHOUT_EFFECT: [&str; 18] = [
     "training.use_amp",
     "training.read_metadata_procs",
     "training.precompute_batch_for_chunks",
@@ -64,8 +68,6 @@ const WITHOUT_EFFECT: [&str; 19] = [
     "reverb.ir_extensions",
     "reverb.ir_cache_size",
     "reverb.load_attempts",
-    "training.k_sdr",
-    "training.bypass_filter",
     "training.samplerate",
     "training.segment",
     "training.channels",
@@ -73,11 +75,12 @@ const WITHOUT_EFFECT: [&str; 19] = [
     "optimizer.fused",
     "optimizer.capturable",
     "inference.extension",
-    "loss_multistft.*",
+    "loss_multistft.device",
+    "loss_multistft.output",
 ];
 
 /// Switches whose absence would give wrong results, so they are refused when on.
-const REFUSED: [&str; 3] = ["training.normalize", "optimizer.amsgrad", "optimizer.maximize"];
+const REFUSED: [&str; 2] = ["optimizer.amsgrad", "optimizer.maximize"];
 
 pub(super) fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
     RENAMED.into_iter().chain(msst_optimizer::RENAMED).chain(msst_lora::RENAMED)
@@ -98,8 +101,9 @@ pub(super) fn is_count(origin: &str) -> bool {
 
 pub(super) fn translate(mut layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<Entry>> {
     for layer in layers.iter_mut().filter(|_| purpose == Purpose::Inference) {
-        let is_of_examples =
-            |key: &str| key.starts_with("augmentations.") || key.starts_with("reverb.");
+        let is_of_examples = |key: &str| {
+            ["augmentations.", "reverb.", "loss_multistft."].iter().any(|it| key.starts_with(it))
+        };
         layer
             .entries
             .retain(|it| !msst_optimizer::is_of_update(&it.key) && !is_of_examples(&it.key));
@@ -158,6 +162,12 @@ fn rename(entry: Entry) -> Option<Entry> {
     if key == "data.mixing" {
         let value = if value == "random" { "songs".into() } else { value };
         return Some(Entry { key: "data.layout".into(), value, origin });
+    }
+    if let Some(own) = super::loss::own_key(&key) {
+        return Some(Entry { key: own, value, origin: format!("{origin}: {key}") });
+    }
+    if let Some(name) = value.as_str().filter(|_| key == "validation.metric") {
+        return Some(Entry { value: name.replace("neg_log_wmse", "log_wmse").into(), key, origin });
     }
     let Some((_, own)) = renamed().find(|(upstream, _)| *upstream == key) else {
         // HTDemucs configs name their architecture this way.

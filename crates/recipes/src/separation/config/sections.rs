@@ -1,7 +1,7 @@
 //! The sections of a separation config, with their defaults.
 
 use consort_data::AudioFormat;
-use consort_models::{Mdx23cConfig, WaveformLoss};
+use consort_models::Mdx23cConfig;
 use consort_ops::LoadOptions;
 use serde::{Deserialize, Serialize};
 
@@ -97,54 +97,6 @@ impl InitConfig {
     }
 }
 
-/// The `loss` section.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct LossConfig {
-    /// Which loss.
-    pub name: LossName,
-    /// The masked loss drops errors from this quantile up.
-    pub quantile: f64,
-    /// Whether it ranks whole examples, instead of single samples.
-    pub coarse: bool,
-}
-
-impl Default for LossConfig {
-    fn default() -> Self {
-        Self { name: LossName::Masked, quantile: 0.95, coarse: true }
-    }
-}
-
-impl LossConfig {
-    /// The loss that these settings describe.
-    pub fn function(&self) -> WaveformLoss {
-        match self.name {
-            LossName::Masked => {
-                WaveformLoss::Masked { quantile: self.quantile, is_coarse: self.coarse }
-            }
-            LossName::Mse => WaveformLoss::Mse,
-            LossName::L1 => WaveformLoss::L1,
-        }
-    }
-}
-
-/// The losses, which also answer to MSST's names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum LossName {
-    /// The mean squared error without each micro-batch's largest errors.
-    #[serde(alias = "masked_loss")]
-    Masked,
-    /// The mean squared error.
-    #[serde(alias = "mse_loss")]
-    Mse,
-    /// The mean absolute error.
-    #[serde(alias = "l1_loss")]
-    L1,
-}
-
 /// The `batch` section.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -156,6 +108,8 @@ pub struct BatchConfig {
     pub micro: Option<usize>,
     /// Whether each block of the model runs again in the backward pass, to keep less in memory.
     pub recompute: bool,
+    /// Whether a micro-batch is shifted and scaled so that its mixtures have mean 0 and deviation 1.
+    pub normalize: bool,
     /// Whether `global` was worked out from upstream's batch for each device, in which case a
     /// resumed run keeps the one that it began with.
     #[serde(skip)]
@@ -164,7 +118,7 @@ pub struct BatchConfig {
 
 impl Default for BatchConfig {
     fn default() -> Self {
-        Self { global: 4, micro: None, recompute: false, is_per_device: false }
+        Self { global: 4, micro: None, recompute: false, normalize: false, is_per_device: false }
     }
 }
 

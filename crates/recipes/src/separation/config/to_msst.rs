@@ -7,7 +7,7 @@ use consort_data::Layout;
 use consort_train::{OptimizerName, ScheduleName};
 use serde_json::{Value, json};
 
-use super::{ALL_STEMS, Config, msst};
+use super::{ALL_STEMS, Config, LossName, msst};
 use crate::{
     Error, Result,
     config::{flatten, yaml},
@@ -52,6 +52,11 @@ impl Config {
         keys.extend(self.count_keys());
         keys.extend(self.update_keys(&own));
         keys.extend(self.augmentation_keys(&own));
+        if self.loss.names.contains(&LossName::Multistft) {
+            keys.extend(section(&own, "loss.multistft", "loss_multistft"));
+            keys.entry("loss_multistft.sample_rate".into())
+                .or_insert(self.audio.sample_rate.into());
+        }
         if self.data.layout == Layout::DryStems {
             keys.extend(section(&own, "reverb", "reverb"));
         }

@@ -159,7 +159,8 @@ impl Task for Probe<'_> {
         for done in (0..examples).step_by(micro) {
             let copies = |tensor| Tensor::stack(&vec![tensor; micro.min(examples - done)], 0);
             let (mixtures, targets) = (copies(&mixture)?, copies(&targets)?);
-            batches.push(Batch { mixtures, targets, origins: Vec::new(), first_slot: done });
+            let (is_present, origins) = (Vec::new(), Vec::new());
+            batches.push(Batch { mixtures, targets, is_present, origins, first_slot: done });
         }
         Ok(Box::new(share.steps.map(move |step| Ok(StepBatches::new(batches.clone(), step)))))
     }

@@ -1,0 +1,66 @@
+//! The penalties on mel bands that are too quiet or too loud.
+
+use std::f64::consts::LN_10;
+
+use candle_core::{DType, Result, Tensor};
+use consort_ops::{Distance, Stft, Traced, linear, magnitudes, row_means};
+
+use super::as_rows;
+use crate::mel::filter_bank;
+
+pub(crate) const MIN_MAGNITUDE: f64 = 1e-10;
+/// Levels further below the loudest band of all are raised to that.
+pub(crate) const RANGE_DB: f64 = 80.0;
+const BANDS: usize = 512;
+
+/// The STFT under the 512 mel bands whose levels are compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MelLevels {
+    /// The rate of the audio, in hertz.
+    pub sample_rate: u32,
+    /// The length of a frame.
+    pub n_fft: usize,
+    /// The distance between frames.
+    pub hop_samples: usize,
+}
+
+impl MelLevels {
+    /// The mean of the positive values of `sign` times the estimate's excess in decibels.
+    pub(super) fn penalty(self, estimate: &Traced, target: &Tensor, sign: f64) -> Result<Traced> {
+        let bank = filter_bank(self.sample_rate, self.n_fft, BANDS).concat();
+        let bank = Tensor::from_vec(bank, (BANDS, self.n_fft / 2 + 1), target.device())?;
+        let bank = estimate.tape().trace(&bank.to_dtype(target.dtype())?)?;
+        let levels = |signal: &Traced| linear(&self.magnitudes(signal)?, &bank)?.map(decibels);
+        let wanted = levels(&estimate.tape().trace(target)?)?.detach();
+        // Candle's `relu` would turn a NaN into zero.
+        let faults = levels(estimate)?.map(|levels| {
+            let gaps = ((levels - &wanted)? * sign)?;
+            &gaps * gaps.detach().gt(0.0)?.to_dtype(gaps.dtype())?
+        })?;
+        let count = faults.detach().gt(0.0)?.to_dtype(DType::U32)?.sum_all()?.to_scalar::<u32>()?;
+        let share = f64::from(count.max(1)) / wanted.elem_count() as f64;
+        row_means(&as_rows(&faults, 3)?, Distance::Absolute)?.map(|means| means.mean_all()? / share)
+    }
+
+    /// The frames at the ends are padded with silence, where [`Stft`] would mirror.
+    fn magnitudes(self, signal: &Traced) -> Result<Traced> {
+        let stft = Stft::new(self.n_fft, self.hop_samples, self.n_fft / 2 + 1)?;
+        let (samples, extra_frames) =
+            (signal.dims()[3], (self.n_fft / 2).div_ceil(self.hop_samples));
+        let silence = extra_frames * self.hop_samples;
+        let spectrogram = stft.forward(&signal.pad(3, silence, silence)?)?;
+        magnitudes(&spectrogram, 0.0)?.narrow(3, extra_frames, 1 + samples / self.hop_samples)
+    }
+}
+
+fn decibels(magnitudes: &Tensor) -> Result<Tensor> {
+    let is_faint = magnitudes.detach().lt(MIN_MAGNITUDE)?;
+    let raised = is_faint.where_cond(&(magnitudes.ones_like()? * MIN_MAGNITUDE)?, magnitudes)?;
+    let levels = (raised.log()? * (20.0 / LN_10))?;
+    // The floor follows the peak, whose gradient is shared by all bands that reach it.
+    let (values, peak) = (levels.detach(), levels.detach().max_all()?);
+    let is_peak = values.broadcast_eq(&peak)?.to_dtype(levels.dtype())?;
+    let rise = (((&levels - &values)? * &is_peak)?.sum_all()? / is_peak.sum_all()?)?;
+    let floor = ((peak - RANGE_DB)? + rise)?.broadcast_as(levels.shape())?;
+    values.lt(&floor.detach())?.where_cond(&floor, &levels)
+}

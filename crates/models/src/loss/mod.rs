@@ -1,0 +1,168 @@
+//! Losses between estimated and true stems.
+
+mod masked;
+pub(crate) mod mel_levels;
+mod multi_stft;
+pub(crate) mod ratios;
+mod spectral;
+
+use candle_core::{Error::Msg, Result, Tensor};
+use consort_ops::{Distance, Traced, error_means};
+
+pub use self::{
+    masked::Trimming,
+    mel_levels::MelLevels,
+    multi_stft::{FrequencyScale, MagnitudeDistance, MultiStftLoss, Reduction, StftWindow},
+    spectral::{LossStft, MultiResolutionLoss},
+};
+
+/// A distance between waveforms `[batch, stems, channels, samples]`, as MSST defines it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum WaveformLoss {
+    /// The mean squared error.
+    Mse,
+    /// The mean absolute error.
+    L1,
+    /// The mean squared error, with each stem's largest errors counted as zero. They are ranked
+    /// within the batch that is given, so its size matters.
+    Masked(Trimming),
+    /// The RoFormers' own loss.
+    MultiResolution(MultiResolutionLoss),
+    /// auraloss's distance between magnitude spectrograms.
+    MultiStft(MultiStftLoss),
+    /// The root mean square of the error's STFT, for each example and stem.
+    SpectralRmse(LossStft),
+    /// The mean square of the error's STFT, with each example's largest errors counted as zero.
+    SpectralMasked(LossStft, Trimming),
+    /// Four times the logarithm of the error's energy over the mixture's, for each stem and
+    /// channel. It needs [`Targets::with_mixture`].
+    LogWmse {
+        /// If given, both are first weighted as the ear does, for audio at this rate.
+        hearing_rate: Option<u32>,
+    },
+    /// The mean absolute error over the mean absolute target, in decibels, for each example.
+    L1Snr,
+    /// [`Self::L1Snr`] plus a penalty on the difference in level.
+    L1SnrDb,
+    /// [`Self::L1Snr`] of the real plus that of the imaginary parts, averaged over three STFTs.
+    StftL1SnrDb,
+    /// The mean of [`Self::L1SnrDb`] and [`Self::StftL1SnrDb`].
+    MultiL1SnrDb,
+    /// The mean shortfall in decibels of the mel bands that fall short.
+    FullnessPenalty(MelLevels),
+    /// The mean excess in decibels of the mel bands that have one.
+    BleedlessPenalty(MelLevels),
+}
+
+/// What an estimate is compared with. The true stems alone convert into one.
+#[derive(Clone, Copy, Debug)]
+pub struct Targets<'a> {
+    stems: &'a Tensor,
+    mixture: Option<&'a Tensor>,
+    is_present: Option<&'a [bool]>,
+}
+
+impl<'a> From<&'a Tensor> for Targets<'a> {
+    fn from(stems: &'a Tensor) -> Self {
+        Self { stems, mixture: None, is_present: None }
+    }
+}
+
+impl<'a> Targets<'a> {
+    /// Adds the model's input, `[batch, channels, samples]`.
+    pub fn with_mixture(self, mixture: &'a Tensor) -> Self {
+        Self { mixture: Some(mixture), ..self }
+    }
+
+    /// Says of each stem of each example whether its song has it. As in MSST, the RoFormers' loss
+    /// and the two spectral ones leave out those that are absent, and the others see silence.
+    pub fn with_presence(self, is_present: &'a [bool]) -> Self {
+        Self { is_present: Some(is_present), ..self }
+    }
+
+    fn has(&self, pair: usize) -> bool {
+        self.is_present.is_none_or(|is_present| is_present[pair])
+    }
+
+    /// The mean of `values` `[batch, stems, ..]` over the stems that are present.
+    fn mean_of_present(&self, values: &Traced) -> Result<Traced> {
+        let (count, pairs) = (element_count(values), values.dims()[0] * values.dims()[1]);
+        let counts = |index: usize| self.has(index / (count / pairs));
+        let total = (0..count).filter(|&index| counts(index)).count().max(1) as f64;
+        weighted_sum(values, |index| f64::from(counts(index)) / total)
+    }
+}
+
+impl WaveformLoss {
+    /// The loss, as a mean over the batch.
+    pub fn mean<'a>(&self, estimate: &Traced, targets: impl Into<Targets<'a>>) -> Result<Traced> {
+        let targets = targets.into();
+        let (stems, (batch, count, _, _)) = (targets.stems, targets.stems.dims4()?);
+        if estimate.dims() != stems.dims() || stems.elem_count() == 0 {
+            let (found, wanted) = (estimate.dims(), stems.dims());
+            return Err(Msg(format!("the estimate is {found:?}, but the stems are {wanted:?}")));
+        }
+        if let Some(flags) = targets.is_present.filter(|flags| flags.len() != batch * count) {
+            let flags = flags.len();
+            return Err(Msg(format!("{flags} flags cannot mark {batch} times {count} stems")));
+        }
+        match self {
+            Self::Mse => error_means(estimate, stems, Distance::Squared)?.map(Tensor::mean_all),
+            Self::L1 => error_means(estimate, stems, Distance::Absolute)?.map(Tensor::mean_all),
+            Self::Masked(trimming) => trimming.by_stem(estimate, stems),
+            Self::MultiResolution(loss) => loss.mean(estimate, targets),
+            Self::MultiStft(loss) => loss.mean(estimate, stems),
+            Self::SpectralRmse(stft) => stft.root_mean_square(estimate, targets),
+            Self::SpectralMasked(stft, trimming) => {
+                trimming.by_example(&stft.of_error(estimate, stems)?, targets)
+            }
+            Self::LogWmse { hearing_rate } => ratios::log_wmse(estimate, targets, *hearing_rate),
+            Self::L1Snr => ratios::l1_snr(estimate, stems),
+            Self::L1SnrDb => ratios::l1_snr_db(estimate, stems),
+            Self::StftL1SnrDb => ratios::stft_l1_snr(estimate, stems),
+            Self::MultiL1SnrDb => (ratios::l1_snr_db(estimate, stems)?)
+                .add(&ratios::stft_l1_snr(estimate, stems)?)?
+                .times(0.5),
+            Self::FullnessPenalty(levels) => levels.penalty(estimate, stems, -1.0),
+            Self::BleedlessPenalty(levels) => levels.penalty(estimate, stems, 1.0),
+        }
+    }
+
+    /// The fewest samples that it takes: its STFTs mirror half a frame at each end.
+    pub fn min_samples(&self) -> usize {
+        let longest = |sizes: &[usize]| sizes.iter().copied().max().unwrap_or(0);
+        let n_fft = match self {
+            Self::MultiResolution(loss) => longest(&loss.window_sizes).max(loss.min_n_fft),
+            Self::MultiStft(loss) => longest(&loss.fft_sizes),
+            Self::SpectralRmse(stft) | Self::SpectralMasked(stft, _) => stft.n_fft,
+            Self::StftL1SnrDb | Self::MultiL1SnrDb => longest(&ratios::FFT_SIZES),
+            _ => 0,
+        };
+        n_fft / 2 + 1
+    }
+}
+
+fn element_count(values: &Traced) -> usize {
+    values.dims().iter().product()
+}
+
+fn numbers(values: &Tensor) -> Result<Vec<f32>> {
+    values.flatten_all()?.to_dtype(candle_core::DType::F32)?.to_vec1()
+}
+
+/// For a few values. `weight` gets each one's index.
+fn weighted_sum(values: &Traced, weight: impl Fn(usize) -> f64) -> Result<Traced> {
+    let weights = Tensor::from_iter((0..element_count(values)).map(weight), values.device())?;
+    values.map(|values| (values.flatten_all()? * weights.to_dtype(values.dtype())?)?.sum_all())
+}
+
+fn error(estimate: &Traced, target: &Tensor) -> Result<Traced> {
+    estimate.add(&estimate.tape().trace(&consort_ops::scaled(target, -1.0)?)?)
+}
+
+/// Joins all but the first `kept` dimensions.
+fn as_rows(values: &Traced, kept: usize) -> Result<Traced> {
+    let (leading, rest) = values.dims().split_at(kept);
+    values.reshape(&[leading, &[rest.iter().product()]].concat())
+}

@@ -1,0 +1,255 @@
+//! auraloss's multi-resolution STFT loss.
+
+use candle_core::{D, Error::Msg, Result, Tensor};
+use consort_ops::{Distance, Stft, Traced, Window, fir_filter, linear, magnitudes, row_means};
+use serde::{Deserialize, Serialize};
+
+use super::{as_rows, element_count, numbers};
+use crate::{
+    Error,
+    weighting::{a_weighting_taps, filled_bands},
+};
+
+/// The arguments of auraloss's `MultiResolutionSTFTLoss`, under its names and with its defaults.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MultiStftLoss {
+    /// The length of each STFT's frames.
+    pub fft_sizes: Vec<usize>,
+    /// The distance between them.
+    pub hop_sizes: Vec<usize>,
+    /// The length of their window.
+    pub win_lengths: Vec<usize>,
+    /// Its shape.
+    pub window: StftWindow,
+    /// The weight of the spectral convergence: the norm of the error over that of the target.
+    pub w_sc: f64,
+    /// The weight of the distance between the logarithms of the magnitudes.
+    pub w_log_mag: f64,
+    /// The weight of the distance between the magnitudes.
+    pub w_lin_mag: f64,
+    /// The weight of the mean squared error of the phases.
+    pub w_phs: f64,
+    /// The rate in hertz, which `scale` and `perceptual_weighting` need.
+    pub sample_rate: Option<u32>,
+    /// Gathers the magnitudes into bands.
+    pub scale: Option<FrequencyScale>,
+    /// The number of those bands.
+    pub n_bins: Option<usize>,
+    /// Whether both signals are A-weighted first.
+    pub perceptual_weighting: bool,
+    /// Whether each target is scaled to fit its estimate.
+    pub scale_invariance: bool,
+    /// The least squared magnitude.
+    pub eps: f64,
+    /// How magnitudes are compared.
+    pub mag_distance: MagnitudeDistance,
+    /// How those distances become one number.
+    pub reduction: Reduction,
+}
+
+/// A window, by the name of PyTorch's function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum StftWindow {
+    /// `hann_window`.
+    #[serde(rename = "hann_window")]
+    Hann,
+    /// `ones`.
+    #[serde(rename = "ones")]
+    Rectangular,
+}
+
+/// A way to gather frequencies into bands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FrequencyScale {
+    /// librosa's mel filters.
+    Mel,
+}
+
+/// How magnitudes are compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum MagnitudeDistance {
+    /// By the absolute difference.
+    L1,
+    /// By the squared difference.
+    L2,
+}
+
+/// How many distances become one number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their mean.
+    Mean,
+    /// Their sum.
+    Sum,
+}
+
+impl Default for MultiStftLoss {
+    fn default() -> Self {
+        Self {
+            fft_sizes: vec![1024, 2048, 512],
+            hop_sizes: vec![120, 240, 50],
+            win_lengths: vec![600, 1200, 240],
+            window: StftWindow::Hann,
+            w_sc: 1.0,
+            w_log_mag: 1.0,
+            w_lin_mag: 0.0,
+            w_phs: 0.0,
+            sample_rate: None,
+            scale: None,
+            n_bins: None,
+            perceptual_weighting: false,
+            scale_invariance: false,
+            eps: 1e-8,
+            mag_distance: MagnitudeDistance::L1,
+            reduction: Reduction::Mean,
+        }
+    }
+}
+
+impl MultiStftLoss {
+    /// Refuses settings that do not go together.
+    pub fn check(&self) -> crate::Result<()> {
+        let refuse = |name, problem: String| Err(Error::Setting { name, problem });
+        let (sizes, shortest) = (&self.fft_sizes, self.fft_sizes.iter().min().unwrap_or(&0));
+        if sizes.is_empty() || sizes.iter().any(|&n| n % 2 == 1 || !(4..=1 << 16).contains(&n)) {
+            return refuse("fft_sizes", format!("is {sizes:?}, but needs even sizes, 4 to 65536"));
+        }
+        for (name, values, gap) in
+            [("hop_sizes", &self.hop_sizes, 1), ("win_lengths", &self.win_lengths, 0)]
+        {
+            let fits = |(value, size): (&usize, &usize)| (1..=size - gap).contains(value);
+            if values.len() != sizes.len() || !values.iter().zip(sizes).all(fits) {
+                let rule = format!("needs a length within each of the fft_sizes, {sizes:?}");
+                return refuse(name, format!("is {values:?}, but {rule}"));
+            }
+        }
+        let weights = [self.w_sc, self.w_log_mag, self.w_lin_mag, self.w_phs];
+        for (name, weight) in ["w_sc", "w_log_mag", "w_lin_mag", "w_phs"].into_iter().zip(weights) {
+            if !(0.0..f64::INFINITY).contains(&weight) {
+                return refuse(name, format!("is {weight}, but must be 0 or more"));
+            }
+        }
+        if weights == [0.0; 4] {
+            return refuse("w_sc", "is 0 like the other weights; raise one of them".to_owned());
+        }
+        if !(1e-30..=1.0).contains(&self.eps) {
+            return refuse("eps", format!("is {}, but must be from 1e-30 to 1", self.eps));
+        }
+        if self.scale.is_some() && !self.n_bins.is_some_and(|n| (1..=*shortest).contains(&n)) {
+            return refuse("n_bins", format!("must be from 1 to {shortest}, as a scale is set"));
+        }
+        let needs_rate = self.scale.is_some() || self.perceptual_weighting;
+        if needs_rate && self.sample_rate.is_none_or(|rate| rate < 1000) {
+            return refuse("sample_rate", "must be 1000 or more".to_owned());
+        }
+        Ok(())
+    }
+
+    pub(super) fn mean(&self, estimate: &Traced, target: &Tensor) -> Result<Traced> {
+        self.check().map_err(|error| Msg(error.to_string()))?;
+        let mut pair = [estimate.clone(), estimate.tape().trace(target)?];
+        if let Some(rate) = self.sample_rate.filter(|_| self.perceptual_weighting) {
+            let (taps, samples) = (a_weighting_taps(rate), target.dim(D::Minus1)?);
+            pair = both(&pair, |signal| fir_filter(signal, &taps, taps.len() / 2, samples))?;
+        }
+        let mut terms = Vec::new();
+        for (index, &n_fft) in self.fft_sizes.iter().enumerate() {
+            let window = match self.window {
+                StftWindow::Hann => Window::Hann(self.win_lengths[index]),
+                StftWindow::Rectangular => Window::Rectangular(self.win_lengths[index]),
+            };
+            let stft = Stft::new(n_fft, self.hop_sizes[index], n_fft / 2 + 1)?.window(window)?;
+            terms.extend(self.terms(&both(&pair, |signal| stft.forward(signal))?, n_fft)?);
+        }
+        let all = Traced::concat(&Vec::from_iter(&terms), 0)?;
+        all.map(|terms| terms.sum_all()? / self.fft_sizes.len() as f64)
+    }
+
+    /// The weighted terms of one resolution, each `[1]`.
+    fn terms(&self, spectrograms: &[Traced; 2], n_fft: usize) -> Result<Vec<Traced>> {
+        let (sizes, mut terms) = (self.magnitudes(spectrograms, n_fft)?, Vec::new());
+        let mut add = |weight: f64, term: &dyn Fn() -> Result<Traced>| {
+            if weight != 0.0 {
+                terms.push(term()?.map(|term| term.reshape(1)? * weight)?);
+            }
+            Result::Ok(())
+        };
+        let distance = |pair: &[Traced; 2]| {
+            let mean = match self.mag_distance {
+                MagnitudeDistance::L1 => mean_distance(pair, Distance::Absolute)?,
+                MagnitudeDistance::L2 => mean_distance(pair, Distance::Squared)?,
+            };
+            match self.reduction {
+                Reduction::Mean => Ok(mean),
+                Reduction::Sum => mean.map(|mean| mean * element_count(&pair[0]) as f64),
+            }
+        };
+        add(self.w_sc, &|| convergence(&sizes))?;
+        add(self.w_log_mag, &|| distance(&both(&sizes, |sizes| sizes.map(Tensor::log))?))?;
+        add(self.w_lin_mag, &|| distance(&sizes))?;
+        add(self.w_phs, &|| mean_distance(&both(spectrograms, phases)?, Distance::Squared))?;
+        Ok(terms)
+    }
+
+    /// `[batch, stems, channels, frames * bands]`.
+    fn magnitudes(&self, spectrograms: &[Traced; 2], n_fft: usize) -> Result<[Traced; 2]> {
+        let (mut pair, like) =
+            (both(spectrograms, |it| magnitudes(it, self.eps.sqrt()))?, &spectrograms[0]);
+        if let (Some(_), Some(rate), Some(bands)) = (self.scale, self.sample_rate, self.n_bins) {
+            let bank = Tensor::new(filled_bands(rate, n_fft, bands), like.device())?;
+            let bank = like.tape().trace(&bank.to_dtype(like.dtype())?)?;
+            pair = both(&pair, |magnitudes| linear(magnitudes, &bank))?;
+        }
+        let [estimate, mut target] = both(&pair, |magnitudes| as_rows(magnitudes, 3))?;
+        if self.scale_invariance {
+            let wanted = target.detach();
+            target = estimate.map(|estimate| {
+                let fit =
+                    ((estimate * &wanted)?.sum_keepdim(3)? / wanted.sqr()?.sum_keepdim(3)?)?;
+                wanted.broadcast_mul(&fit)
+            })?;
+        }
+        Ok([estimate, target])
+    }
+}
+
+fn both(pair: &[Traced; 2], step: impl Fn(&Traced) -> Result<Traced>) -> Result<[Traced; 2]> {
+    Ok([step(&pair[0])?, step(&pair[1])?])
+}
+
+fn mean_distance([estimate, target]: &[Traced; 2], distance: Distance) -> Result<Traced> {
+    let errors = estimate.tape().candle([estimate, target], |[a, b]| a - b)?;
+    row_means(&errors, distance)?.map(Tensor::mean_all)
+}
+
+fn convergence(pair: &[Traced; 2]) -> Result<Traced> {
+    let error = mean_distance(pair, Distance::Squared)?;
+    // The slope of a root is infinite at zero, where PyTorch gives a norm none.
+    if numbers(&error.detach())? == [0.0] {
+        return Ok(error);
+    }
+    let power = row_means(&pair[1], Distance::Squared)?.map(Tensor::mean_all)?;
+    error.tape().candle([&error, &power], |[error, power]| (error / power)?.sqrt())
+}
+
+/// Candle has no arctangent, so this adds to the angles a zero that has their slope.
+fn phases(spectrogram: &Traced) -> Result<Traced> {
+    as_rows(spectrogram, 4)?.map(|parts| {
+        let (real, imaginary) = (parts.narrow(3, 0, 1)?, parts.narrow(3, 1, 1)?);
+        let (x, y) = (real.detach(), imaginary.detach());
+        // Adding zero turns a negative zero, whose angle would be -pi, into a positive one.
+        let points = numbers(&y)?.into_iter().zip(numbers(&x)?);
+        let angles = Tensor::from_iter(points.map(|(y, x)| (y + 0.0).atan2(x + 0.0)), x.device())?;
+        let per_power = (x.sqr()? + y.sqr()?)?.maximum(1e-30)?.recip()?;
+        let turn = (((imaginary * &x)? - (real * &y)?)? * per_power)?;
+        angles.reshape(x.shape())?.to_dtype(x.dtype())? + turn
+    })
+}

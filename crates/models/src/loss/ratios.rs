@@ -1,0 +1,93 @@
+//! Losses that are logarithms of the error's share: `torch-l1-snr`'s and `torch-log-wmse`'s.
+
+use std::f64::consts::LN_10;
+
+use candle_core::{Error::Msg, Result, Tensor};
+use consort_ops::{Distance, Stft, Traced, error_means, fir_filter, row_means};
+
+use super::{Targets, as_rows, error, numbers, weighted_sum};
+use crate::weighting::hearing_taps;
+
+/// Each hop is a quarter.
+pub(crate) const FFT_SIZES: [usize; 3] = [512, 1024, 2048];
+/// What is added to both mean absolute values.
+pub(crate) const L1_FLOOR: f64 = 1e-3;
+
+/// What gives a Hann window an energy of 1.
+pub(crate) fn window_gain(n_fft: usize) -> f64 {
+    (0.375 * n_fft as f64).sqrt().recip()
+}
+
+fn decibels(ratios: &Tensor) -> Result<Tensor> {
+    ratios.log()? * (10.0 / LN_10)
+}
+
+fn mean_decibels(errors: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    decibels(&((errors + L1_FLOOR)? / (targets + L1_FLOOR)?)?)?.mean_all()
+}
+
+pub(super) fn l1_snr(estimate: &Traced, target: &Tensor) -> Result<Traced> {
+    let (estimate, target) = (as_rows(estimate, 1)?, target.flatten_from(1)?);
+    let sizes = row_means(&estimate.tape().trace(&target)?, Distance::Absolute)?.detach();
+    error_means(&estimate, &target, Distance::Absolute)?.map(|errors| mean_decibels(errors, &sizes))
+}
+
+/// An estimate that is too quiet is penalised up to ten times as much as one that is too loud.
+pub(super) fn l1_snr_db(estimate: &Traced, target: &Tensor) -> Result<Traced> {
+    const SILENT_DB: f32 = -60.0;
+    let levels = |signal: &Traced| {
+        row_means(&as_rows(signal, 1)?, Distance::Squared)?.map(|it| decibels(&(it + 1e-8)?))
+    };
+    let wanted = levels(&estimate.tape().trace(target)?)?.detach();
+    let excesses = levels(estimate)?.map(|levels| levels - &wanted)?;
+    let (wanted, values) = (numbers(&wanted)?, numbers(&excesses.detach())?);
+    let penalty = weighted_sum(&excesses, |example| {
+        let (excess, headroom) = (values[example], wanted[example] - SILENT_DB);
+        let missing = if headroom > 0.0 { (-excess / headroom).clamp(0.0, 1.0) } else { 0.0 };
+        let sign = f32::from(excess > 0.0) - f32::from(excess < 0.0);
+        f64::from(sign * (0.1 + 0.9 * missing)) / values.len() as f64
+    })?;
+    l1_snr(estimate, target)?.add(&penalty)
+}
+
+pub(super) fn stft_l1_snr(estimate: &Traced, target: &Tensor) -> Result<Traced> {
+    let (batch, stems, channels, _) = target.dims4()?;
+    let (error, target) = (error(estimate, target)?, estimate.tape().trace(target)?);
+    let at_size = |n_fft: usize| {
+        let stft = Stft::new(n_fft, n_fft / 4, n_fft / 2 + 1)?;
+        // `[batch, 2]`: of the real and of the imaginary parts.
+        let sizes = |signal: &Traced| {
+            row_means(&as_rows(&stft.forward(signal)?, 4)?, Distance::Absolute)?.map(|means| {
+                means.reshape((batch, stems * channels, 2))?.mean(1)? * window_gain(n_fft)
+            })
+        };
+        let targets = sizes(&target)?.detach();
+        sizes(&error)?.map(|sizes| mean_decibels(sizes, &targets)? * (2.0 / FFT_SIZES.len() as f64))
+    };
+    let [first, rest @ ..] = FFT_SIZES;
+    rest.into_iter().try_fold(at_size(first)?, |sum, n_fft| sum.add(&at_size(n_fft)?))
+}
+
+pub(super) fn log_wmse(
+    estimate: &Traced,
+    targets: Targets,
+    hearing_rate: Option<u32>,
+) -> Result<Traced> {
+    let (batch, _, channels, samples) = targets.stems.dims4()?;
+    let Some(mixture) = targets.mixture.filter(|it| it.dims() == [batch, channels, samples]) else {
+        return Err(Msg("log_wmse needs the mixture, as [batch, channels, samples]".to_owned()));
+    };
+    let taps = hearing_rate.map(hearing_taps);
+    let powers = |signal: &Traced| match &taps {
+        None => row_means(signal, Distance::Squared),
+        Some(taps) => {
+            let len = samples + taps.len() - 1;
+            row_means(&fir_filter(signal, taps, 0, len)?, Distance::Squared)?
+                .map(|means| means * (len as f64 / samples as f64))
+        }
+    };
+    let inputs = powers(&estimate.tape().trace(mixture)?)?.detach().maximum(1e-16)?;
+    let scales = inputs.recip()?.unsqueeze(1)?;
+    powers(&error(estimate, targets.stems)?)?
+        .map(|errors| (errors.broadcast_mul(&scales)? + 1e-8)?.log()?.mean_all()? * 4.0)
+}

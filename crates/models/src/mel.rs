@@ -1,0 +1,36 @@
+//! Mel filters as librosa makes them by default: Slaney's scale, and triangles of equal area.
+
+/// The scale is linear up to here, and logarithmic above.
+const KNEE_HERTZ: f64 = 1000.0;
+const KNEE_MELS: f64 = 15.0;
+
+/// The weights of `bands` filters from zero to half the rate, each over `n_fft / 2 + 1` bins.
+pub(crate) fn filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<Vec<f32>> {
+    let rate = f64::from(sample_rate);
+    let step_mels = mels(rate / 2.0) / (bands + 1) as f64;
+    let edges = Vec::from_iter((0..bands + 2).map(|edge| hertz(edge as f64 * step_mels)));
+    let filter = |&[low, centre, high]: &[f64; 3]| {
+        let weight = |bin: usize| {
+            let at = bin as f64 * rate / n_fft as f64;
+            let height = f64::min((at - low) / (centre - low), (high - at) / (high - centre));
+            (height.max(0.0) * 2.0 / (high - low)) as f32
+        };
+        (0..=n_fft / 2).map(weight).collect()
+    };
+    edges.array_windows().map(filter).collect()
+}
+
+/// Above the knee, 27 mels multiply the frequency by 6.4.
+fn log_step() -> f64 {
+    6.4f64.ln() / 27.0
+}
+
+fn mels(hertz: f64) -> f64 {
+    let ratio = hertz / KNEE_HERTZ;
+    if ratio < 1.0 { KNEE_MELS * ratio } else { KNEE_MELS + ratio.ln() / log_step() }
+}
+
+fn hertz(mels: f64) -> f64 {
+    let above = mels - KNEE_MELS;
+    KNEE_HERTZ * if above < 0.0 { mels / KNEE_MELS } else { (above * log_step()).exp() }
+}

@@ -1,0 +1,101 @@
+//! Going through the STFTs of two signals frame by frame. A song's spectrogram is never held.
+
+use std::f64::consts::TAU;
+
+use ndarray::{ArrayView1, ArrayView2, s};
+use rayon::prelude::*;
+use realfft::{RealFftPlanner, num_complex::Complex32};
+
+/// An STFT with centred frames.
+pub(super) struct Frames {
+    pub(super) window: Vec<f32>,
+    pub(super) hop_samples: usize,
+    /// Whether the ends are mirrored, as far as the signal is long, or padded with silence.
+    pub(super) is_mirrored: bool,
+}
+
+impl Frames {
+    /// Hann windows a quarter of their length apart.
+    pub(super) fn hann(n_fft: usize) -> Self {
+        let hann = |time: usize| (0.5 - 0.5 * (TAU * time as f64 / n_fft as f64).cos()) as f32;
+        Self { window: (0..n_fft).map(hann).collect(), hop_samples: n_fft / 4, is_mirrored: true }
+    }
+
+    /// What `measure` makes of the two spectra of each frame of each channel, in order.
+    pub(super) fn map<T: Send>(
+        &self,
+        signals: [ArrayView2<f32>; 2],
+        measure: impl Fn([&[Complex32]; 2]) -> T + Sync,
+    ) -> Vec<T> {
+        let fft = RealFftPlanner::new().plan_fft_forward(self.window.len());
+        let (channels, frames) = (signals[0].nrows(), 1 + signals[0].ncols() / self.hop_samples);
+        let buffers = || {
+            (fft.make_input_vec(), [(); 2].map(|()| fft.make_output_vec()), fft.make_scratch_vec())
+        };
+        let all = (0..channels * frames).into_par_iter();
+        all.map_init(buffers, |(frame, spectra, scratch), index| {
+            for (signal, spectrum) in signals.iter().zip(spectra.iter_mut()) {
+                self.cut(signal.row(index / frames), index % frames * self.hop_samples, frame);
+                fft.process_with_scratch(frame, spectrum, scratch)
+                    .expect("the plan made these buffers");
+            }
+            measure([&spectra[0], &spectra[1]])
+        })
+        .collect()
+    }
+
+    /// The means over all frames of what `measure` makes of each.
+    pub(super) fn means<const N: usize>(
+        &self,
+        signals: [ArrayView2<f32>; 2],
+        measure: impl Fn([&[Complex32]; 2]) -> [f64; N] + Sync,
+    ) -> [f64; N] {
+        means(self.map(signals, measure).into_iter())
+    }
+
+    fn cut(&self, signal: ArrayView1<f32>, centre: usize, frame: &mut [f32]) {
+        let (half, len) = (frame.len() / 2, signal.len());
+        if centre >= half && centre + half <= len {
+            let samples = signal.slice(s![centre - half..centre + half]);
+            frame.iter_mut().zip(samples).for_each(|(to, sample)| *to = *sample);
+        } else {
+            for (place, to) in (centre..).zip(frame.iter_mut()) {
+                let is_known = self.is_mirrored || (half..half + len).contains(&place);
+                let index = place.abs_diff(half);
+                let source = (2 * (len - 1)).checked_sub(index).filter(|_| is_known);
+                *to = source.map_or(0.0, |mirrored| signal[index.min(mirrored)]);
+            }
+        }
+        frame.iter_mut().zip(&self.window).for_each(|(sample, taper)| *sample *= taper);
+    }
+}
+
+pub(super) fn means<T: Into<f64>, const N: usize>(
+    terms: impl ExactSizeIterator<Item = [T; N]>,
+) -> [f64; N] {
+    let (count, mut sums) = (terms.len() as f64, [0.0; N]);
+    for term in terms {
+        sums.iter_mut().zip(term).for_each(|(sum, value)| *sum += value.into());
+    }
+    sums.map(|sum| sum / count)
+}
+
+/// Mel filters, each as its first bin and its weights from there.
+pub(super) struct Bands(Vec<(usize, Vec<f32>)>);
+
+impl Bands {
+    pub(super) fn new(bank: &[Vec<f32>]) -> Self {
+        let trim = |band: &Vec<f32>| {
+            let first = band.iter().position(|&weight| weight > 0.0).unwrap_or(0);
+            (first, band[first..].iter().copied().take_while(|&weight| weight > 0.0).collect())
+        };
+        Self(bank.iter().map(trim).collect())
+    }
+
+    pub(super) fn gather(&self, magnitudes: &[f32]) -> Vec<f32> {
+        let sum = |(first, weights): &(usize, Vec<f32>)| {
+            weights.iter().zip(&magnitudes[*first..]).map(|(a, b)| a * b).sum::<f32>()
+        };
+        self.0.iter().map(sum).collect()
+    }
+}

@@ -1,0 +1,41 @@
+//! Convolution with fixed taps, by FFTs of overlapping blocks.
+
+use candle_core::{D, Result, Tensor};
+use rayon::prelude::*;
+use realfft::RealFftPlanner;
+
+use super::buffer::{read, tensor};
+
+const PLANNED: &str = "the plan made these buffers";
+
+/// Samples `delay..delay + len` of each row's full convolution.
+pub(crate) fn convolve(signal: &Tensor, taps: &[f32], delay: usize, len: usize) -> Result<Tensor> {
+    let (samples, history) = (signal.dim(D::Minus1)?, taps.len() - 1);
+    let n_fft = (4 * taps.len()).next_power_of_two();
+    let mut planner = RealFftPlanner::new();
+    let (forward, inverse) = (planner.plan_fft_forward(n_fft), planner.plan_fft_inverse(n_fft));
+    let (mut padded, mut response) = (forward.make_input_vec(), forward.make_output_vec());
+    padded.iter_mut().zip(taps).for_each(|(to, tap)| *to = tap / n_fft as f32);
+    forward.process(&mut padded, &mut response).expect(PLANNED);
+
+    let fill_block = |row: &[f32], start: usize, block: &mut [f32]| {
+        let (mut frame, mut spectrum) = (forward.make_input_vec(), forward.make_output_vec());
+        let known = row.get(start.saturating_sub(history)..).unwrap_or_default();
+        let places = frame[history.saturating_sub(start)..].iter_mut();
+        places.zip(known).for_each(|(to, sample)| *to = *sample);
+        forward.process(&mut frame, &mut spectrum).expect(PLANNED);
+        spectrum.iter_mut().zip(&response).for_each(|(value, gain)| *value *= gain);
+        // No real signal has these two parts, but a NaN would put them there.
+        (spectrum[0].im, spectrum[n_fft / 2].im) = (0.0, 0.0);
+        inverse.process(&mut spectrum, &mut frame).expect(PLANNED);
+        block.copy_from_slice(&frame[history..][..block.len()]);
+    };
+    let (mut output, step) = (vec![0.0; signal.elem_count() / samples * len], n_fft - history);
+    read([signal], |[signal]| {
+        output.par_chunks_mut(len).zip(signal.par_chunks(samples)).for_each(|(filtered, row)| {
+            let blocks = filtered.par_chunks_mut(step).enumerate();
+            blocks.for_each(|(index, block)| fill_block(row, delay + index * step, block));
+        });
+    })?;
+    tensor(output, [&signal.dims()[..signal.rank() - 1], &[len]].concat())
+}

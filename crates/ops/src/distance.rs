@@ -1,0 +1,73 @@
+//! The mean size of each row's error, in one pass and without storing the error.
+
+use candle_core::{D, Result, Tensor};
+
+use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+
+/// How the size of one error is measured.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Distance {
+    /// Its absolute value, which has no slope at zero.
+    Absolute,
+    /// Its square.
+    Squared,
+    /// Its square if that is below the limit of its row, and otherwise zero. A NaN stays a NaN.
+    SquaredBelow(Vec<f32>),
+}
+
+/// The mean distance of `estimate` `[.., n]` from `target` over the last dimension, as `[..]`.
+pub fn error_means(estimate: &Traced, target: &Tensor, distance: Distance) -> Result<Traced> {
+    check_comparable(estimate, target)?;
+    means(estimate, Some(target.detach()), distance)
+}
+
+/// As [`error_means`], from zero.
+pub fn row_means(values: &Traced, distance: Distance) -> Result<Traced> {
+    means(values, None, distance)
+}
+
+pub(crate) fn check_comparable(estimate: &Traced, target: &Tensor) -> Result<()> {
+    if estimate.dims() != target.dims() {
+        let (estimate, target) = (estimate.dims(), target.dims());
+        refuse!("an estimate of shape {estimate:?} cannot be compared with a target of {target:?}");
+    }
+    Ok(())
+}
+
+fn means(estimate: &Traced, target: Option<Tensor>, distance: Distance) -> Result<Traced> {
+    let Some((1.., leading)) = estimate.dims().split_last() else {
+        refuse!("shape {:?} has no rows to take the means of", estimate.dims());
+    };
+    let rows: usize = leading.iter().product();
+    if let Distance::SquaredBelow(limits) = &distance
+        && limits.len() != rows
+    {
+        refuse!("{rows} rows need as many limits, not {}", limits.len());
+    }
+    let _timer = profile::time("distance", estimate.dims());
+    let value = estimate.detach();
+    let Some(isa) = fast_path(&[&value, target.as_ref().unwrap_or(&value)]) else {
+        return estimate.map(|estimate| plain(estimate, target.as_ref(), &distance));
+    };
+    let errors = cpu::distance::Errors { isa, estimate: value, target, distance };
+    estimate.tape().record(&[estimate], errors.means()?.reshape(leading)?, move |gradient, _| {
+        Ok(vec![Some(errors.gradient(gradient)?)])
+    })
+}
+
+fn plain(estimate: &Tensor, target: Option<&Tensor>, distance: &Distance) -> Result<Tensor> {
+    let error = target.map_or(Ok(estimate.clone()), |target| estimate - target)?;
+    let sizes = match distance {
+        // Candle's `abs` has slope 1 at zero, where PyTorch's has none.
+        Distance::Absolute => (&error * error.detach().sign()?)?,
+        Distance::Squared => error.sqr()?,
+        Distance::SquaredBelow(limits) => {
+            let (squares, column) = (error.sqr()?, [&error.dims()[..error.rank() - 1], &[1]]);
+            let limits = Tensor::from_slice(limits, column.concat(), error.device())?;
+            let is_kept = squares.detach().broadcast_lt(&limits.to_dtype(error.dtype())?)?;
+            (squares * is_kept.to_dtype(error.dtype())?)?
+        }
+    };
+    sizes.mean(D::Minus1)
+}

@@ -1,0 +1,38 @@
+//! Filtering signals with fixed taps.
+
+use candle_core::{D, Result, Tensor};
+
+use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+
+/// Convolves each row of `signal` `[.., samples]` with `taps`, and gives `len` samples of the
+/// result after the first `delay`, which must be fewer than the taps. Beyond its ends a row is
+/// silent.
+pub fn fir_filter(signal: &Traced, taps: &[f32], delay: usize, len: usize) -> Result<Traced> {
+    let samples = signal.value.dim(D::Minus1)?;
+    if delay >= taps.len() || len == 0 {
+        refuse!("a filter of {} taps cannot give {len} samples after {delay}", taps.len());
+    }
+    let _timer = profile::time("fir_filter", signal.dims());
+    if fast_path(&[&signal.value]).is_none() {
+        return signal.map(|signal| {
+            let padded = signal.pad_with_zeros(D::Minus1, taps.len() - 1, delay + len)?;
+            plain(&padded, taps, delay + taps.len() - 1, len)
+        });
+    }
+    let reversed = Vec::from_iter(taps.iter().rev().copied());
+    let output = cpu::fir::convolve(&signal.value, taps, delay, len)?;
+    signal.tape().record(&[signal], output, move |gradient, _| {
+        let delay = reversed.len() - 1 - delay;
+        Ok(vec![Some(cpu::fir::convolve(gradient, &reversed, delay, samples)?)])
+    })
+}
+
+/// The sum of shifted copies, the first from `start`. By halves, to keep Candle's graph shallow.
+fn plain(padded: &Tensor, taps: &[f32], start: usize, len: usize) -> Result<Tensor> {
+    match taps.split_at(taps.len() / 2) {
+        ([], late) => padded.narrow(D::Minus1, start, len)? * f64::from(late[0]),
+        (early, late) => {
+            plain(padded, early, start, len)? + plain(padded, late, start - early.len(), len)?
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The magnitudes of a complex spectrogram.
+
+use candle_core::{D, Result, Tensor};
+
+use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+
+/// Takes `[.., 2, frames, bins]` to `[.., frames, bins]`. A magnitude that is at most `floor`
+/// becomes `floor`, and has no gradient.
+pub fn magnitudes(spectrogram: &Traced, floor: f64) -> Result<Traced> {
+    let &[ref leading @ .., 2, frames, bins] = spectrogram.dims() else {
+        refuse!("a spectrogram is [.., 2, frames, bins], not {:?}", spectrogram.dims());
+    };
+    let _timer = profile::time("magnitudes", spectrogram.dims());
+    let Some(isa) = fast_path(&[&spectrogram.value]) else {
+        return spectrogram.map(|spectrogram| plain(spectrogram, floor));
+    };
+    let (input, floor) = (spectrogram.detach(), floor as f32);
+    let output = cpu::magnitudes::forward(isa, &input, frames * bins, floor)?;
+    let output = output.reshape([leading, &[frames, bins]].concat())?;
+    spectrogram.tape().record(&[spectrogram], output, move |gradient, _| {
+        Ok(vec![Some(cpu::magnitudes::backward(isa, &input, gradient, frames * bins, floor)?)])
+    })
+}
+
+fn plain(spectrogram: &Tensor, floor: f64) -> Result<Tensor> {
+    let powers = spectrogram.sqr()?.sum(D::Minus(3))?;
+    let (is_floored, ones) = (powers.detach().le(floor * floor)?, powers.ones_like()?);
+    // The root is never taken of zero, where its slope is infinite.
+    is_floored.where_cond(&(&ones * floor)?, &is_floored.where_cond(&ones, &powers)?.sqrt()?)
+}

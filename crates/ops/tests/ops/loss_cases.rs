@@ -1,0 +1,83 @@
+//! Random cases of the ops that losses are made of.
+
+use candle_core::{DType, Tensor, Var};
+use consort_ops::{
+    Distance, Kernels, Resolutions, Tape, Traced, error_means, fir_filter, magnitudes, row_means,
+    spectral_error_means,
+};
+use fastrand::Rng;
+
+use crate::{
+    cases::checked_ops,
+    check::{Case, assert_close, elements, random},
+};
+
+checked_ops!(distance, spectral_distance, magnitude, filter);
+
+fn target_of(estimate: &Traced) -> Tensor {
+    random(estimate.dims(), 99).to_dtype(estimate.dtype()).unwrap()
+}
+
+fn distance(rng: &mut Rng, size: usize) -> Case {
+    let limits = (0..6).map(|_| 4.0 * rng.f32()).collect();
+    let all = [Distance::Absolute, Distance::Squared, Distance::SquaredBelow(limits)];
+    let (distance, has_target) = (all[rng.usize(..3)].clone(), rng.bool());
+    let len = rng.usize(1..=size * size * size);
+    Case::new((distance.clone(), has_target), &[&[2, 3, len]], move |x| {
+        let means = match has_target {
+            true => error_means(&x[0], &target_of(&x[0]), distance.clone()),
+            false => row_means(&x[0], distance.clone()),
+        };
+        // The slopes of a long mean are too small for an error in them to show.
+        means?.map(|means| means * (len as f64).sqrt())
+    })
+}
+
+fn spectral_distance(rng: &mut Rng, size: usize) -> Case {
+    let min_n_fft = 2 * rng.usize(2..=size);
+    let window_sizes = vec![rng.usize(3..=min_n_fft), 2 * rng.usize(2..=2 * size)];
+    let samples = window_sizes[1].max(min_n_fft) / 2 + rng.usize(1..=size * size);
+    let resolutions = Resolutions {
+        window_sizes,
+        min_n_fft,
+        hop_samples: rng.usize(1..=min_n_fft / 2),
+        is_normalized: rng.bool(),
+    };
+    Case::new(resolutions.clone(), &[&[3, 1, samples]], move |x| {
+        let means = spectral_error_means(&x[0], &target_of(&x[0]), &resolutions)?;
+        means.map(|means| means * (samples as f64).sqrt())
+    })
+}
+
+fn magnitude(rng: &mut Rng, size: usize) -> Case {
+    let (floor, shape) = (f64::from(rng.u8(..2)), [3, 2, rng.usize(1..=size), rng.usize(1..=size)]);
+    Case::new(floor, &[&shape], move |x| magnitudes(&x[0], floor))
+}
+
+fn filter(rng: &mut Rng, size: usize) -> Case {
+    let taps = Vec::from_iter((0..rng.usize(1..=size)).map(|_| rng.f32() - 0.5));
+    let (samples, delay) = (rng.usize(1..=size * size), rng.usize(..taps.len()));
+    let len = rng.usize(1..=samples + 2 * taps.len());
+    Case::new((taps.len(), delay, len), &[&[2, 1, samples]], move |x| {
+        fir_filter(&x[0], &taps, delay, len)
+    })
+}
+
+#[test]
+fn frames_without_an_error_have_no_slope() {
+    let resolutions = Resolutions {
+        window_sizes: vec![32, 8],
+        min_n_fft: 16,
+        hop_samples: 5,
+        is_normalized: false,
+    };
+    let bursts = random(&[4, 33], 1).pad_with_zeros(1, 40, 40).unwrap().flatten_all().unwrap();
+    let gradient = |dtype| {
+        let estimate = Var::from_tensor(&bursts.to_dtype(dtype).unwrap()).unwrap();
+        let traced = Tape::recording().trace(&estimate).unwrap();
+        let mean = spectral_error_means(&traced, &estimate.zeros_like().unwrap(), &resolutions);
+        elements(&(mean.unwrap().backward().unwrap().take(&estimate).unwrap() * 100.0).unwrap())
+    };
+    let expected = Kernels::Plain.scope(|| gradient(DType::F64)).unwrap();
+    assert_close(&gradient(DType::F32), &expected, 1e-5, "bursts");
+}

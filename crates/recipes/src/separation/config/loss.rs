@@ -1,0 +1,231 @@
+//! The `loss` section.
+
+use std::{collections::BTreeMap, fmt};
+
+use consort_models::{LossStft, MelLevels, MultiStftLoss, Trimming, WaveformLoss};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Config,
+    check::{Fault, fault, within},
+};
+
+/// The `loss` section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LossConfig {
+    /// The losses that are added up; if empty, [`LossName::Own`].
+    pub names: Vec<LossName>,
+    /// The factor of each, where it is not MSST's default.
+    pub weights: BTreeMap<LossName, f64>,
+    /// The masked losses drop errors from this quantile up.
+    pub quantile: f64,
+    /// Whether they rank means over time, instead of single values.
+    pub coarse: bool,
+    /// Whether `log_wmse` weighs all frequencies alike.
+    pub bypass_filter: bool,
+    /// The STFT of the spectral losses and of the penalties.
+    pub stft: LossStftConfig,
+    /// The settings of `multistft`. Its `sample_rate`, if unset, is the audio's.
+    pub multistft: MultiStftLoss,
+}
+
+impl Default for LossConfig {
+    fn default() -> Self {
+        Self {
+            names: Vec::new(),
+            weights: BTreeMap::new(),
+            quantile: 0.95,
+            coarse: true,
+            bypass_filter: false,
+            stft: LossStftConfig::default(),
+            multistft: MultiStftLoss::default(),
+        }
+    }
+}
+
+/// The `loss.stft` section. What is unset is an SCNet's own, or else 4096, 1024, 4096 and true.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LossStftConfig {
+    /// The length of a frame.
+    pub n_fft: Option<usize>,
+    /// The distance between frames.
+    pub hop_length: Option<usize>,
+    /// The samples in the middle of a frame that count.
+    pub win_length: Option<usize>,
+    /// Whether the STFT is divided by the root of `n_fft`.
+    pub normalized: Option<bool>,
+}
+
+/// The losses, which also answer to MSST's names. [`WaveformLoss`] describes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the variants of WaveformLoss have them")]
+pub enum LossName {
+    /// The model's own loss, or [`Self::Masked`] if it has none.
+    Own,
+    #[serde(alias = "masked_loss")]
+    Masked,
+    #[serde(alias = "mse_loss")]
+    Mse,
+    #[serde(alias = "l1_loss")]
+    L1,
+    #[serde(alias = "multistft_loss")]
+    Multistft,
+    #[serde(alias = "spec_rmse_loss")]
+    SpecRmse,
+    #[serde(alias = "spec_masked_loss")]
+    SpecMasked,
+    #[serde(alias = "log_wmse_loss")]
+    LogWmse,
+    #[serde(alias = "l1_snr_loss")]
+    L1Snr,
+    #[serde(alias = "l1_snr_db_loss")]
+    L1SnrDb,
+    #[serde(alias = "stft_l1_snr_db_loss")]
+    StftL1SnrDb,
+    #[serde(alias = "multi_l1_snr_db_loss")]
+    MultiL1SnrDb,
+    #[serde(alias = "fullness_penalty_loss")]
+    FullnessPenalty,
+    #[serde(alias = "bleedless_penalty_loss")]
+    BleedlessPenalty,
+}
+
+impl fmt::Display for LossName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+impl LossConfig {
+    /// The losses that are added up, each with its factor.
+    pub(crate) fn terms(&self) -> impl Iterator<Item = (LossName, f64)> {
+        let names = if self.names.is_empty() { &[LossName::Own][..] } else { &self.names };
+        names.iter().map(|name| {
+            let usual = match name {
+                LossName::Multistft => 1e-3,
+                LossName::FullnessPenalty | LossName::BleedlessPenalty => 2e-5,
+                _ => 1.0,
+            };
+            (*name, self.weights.get(name).copied().unwrap_or(usual))
+        })
+    }
+
+    pub(super) fn set_every_key(&mut self) {
+        use LossName::*;
+        let plain = [Own, Masked, Mse, L1, Multistft, SpecRmse, SpecMasked, LogWmse];
+        let ratios = [L1Snr, L1SnrDb, StftL1SnrDb, MultiL1SnrDb];
+        self.names = [&plain[..], &ratios, &[FullnessPenalty, BleedlessPenalty]].concat();
+        self.weights = self.names.iter().map(|&name| (name, 0.0)).collect();
+        let LossStftConfig { n_fft, hop_length, win_length, normalized } = &mut self.stft;
+        [*n_fft, *hop_length, *win_length, self.multistft.n_bins] = [Some(0); 4];
+        (*normalized, self.multistft.sample_rate) = (Some(false), Some(0));
+        self.multistft.scale = Some(consort_models::FrequencyScale::Mel);
+    }
+}
+
+impl Config {
+    /// The loss of a name, where `own` is the model's.
+    pub(crate) fn loss_named(&self, name: LossName, own: Option<WaveformLoss>) -> WaveformLoss {
+        let (loss, stft, sample_rate) = (&self.loss, self.loss_stft(), self.audio.sample_rate);
+        let trimming = Trimming { quantile: loss.quantile, is_coarse: loss.coarse };
+        let levels = MelLevels { sample_rate, n_fft: stft.n_fft, hop_samples: stft.hop_samples };
+        match name {
+            LossName::Own => own.unwrap_or(WaveformLoss::Masked(trimming)),
+            LossName::Masked => WaveformLoss::Masked(trimming),
+            LossName::Mse => WaveformLoss::Mse,
+            LossName::L1 => WaveformLoss::L1,
+            LossName::Multistft => WaveformLoss::MultiStft(self.multistft()),
+            LossName::SpecRmse => WaveformLoss::SpectralRmse(stft),
+            LossName::SpecMasked => WaveformLoss::SpectralMasked(stft, trimming),
+            LossName::LogWmse => {
+                WaveformLoss::LogWmse { hearing_rate: (!loss.bypass_filter).then_some(sample_rate) }
+            }
+            LossName::L1Snr => WaveformLoss::L1Snr,
+            LossName::L1SnrDb => WaveformLoss::L1SnrDb,
+            LossName::StftL1SnrDb => WaveformLoss::StftL1SnrDb,
+            LossName::MultiL1SnrDb => WaveformLoss::MultiL1SnrDb,
+            LossName::FullnessPenalty => WaveformLoss::FullnessPenalty(levels),
+            LossName::BleedlessPenalty => WaveformLoss::BleedlessPenalty(levels),
+        }
+    }
+
+    fn multistft(&self) -> MultiStftLoss {
+        let mut loss = self.loss.multistft.clone();
+        loss.sample_rate.get_or_insert(self.audio.sample_rate);
+        loss
+    }
+
+    fn loss_stft(&self) -> LossStft {
+        let usual =
+            LossStft { n_fft: 4096, hop_samples: 1024, window_samples: 4096, is_normalized: true };
+        let given = &self.loss.stft;
+        let n_fft = given.n_fft.unwrap_or(usual.n_fft);
+        LossStft {
+            n_fft,
+            hop_samples: given.hop_length.unwrap_or(usual.hop_samples),
+            window_samples: given.win_length.unwrap_or(usual.window_samples.min(n_fft)),
+            is_normalized: given.normalized.unwrap_or(usual.is_normalized),
+        }
+    }
+
+    /// Whether each loss, with `own` as the model's, takes the shortest chunk of a run.
+    pub(crate) fn check_loss_lengths(&self, own: Option<&WaveformLoss>) -> Result<(), Fault> {
+        let (key, samples) = match self.augmentations.chunk_size_augm {
+            true => ("augmentations.chunk_size_min", self.augmentations.chunk_size_min.max(1)),
+            false => ("audio.chunk_size", self.audio.chunk_size),
+        };
+        self.loss.terms().try_for_each(|(name, _)| {
+            match self.loss_named(name, own.cloned()).min_samples() {
+                needed if needed > samples => fault(
+                    key,
+                    format!("is {samples}, but the loss `{name}` needs {needed} or more"),
+                ),
+                _ => Ok(()),
+            }
+        })
+    }
+}
+
+pub(super) fn check(config: &Config) -> Result<(), Fault> {
+    let LossConfig { names, weights, quantile, stft, .. } = &config.loss;
+    within("loss.quantile", *quantile, 0.0..=1.0)?;
+    if let Some(index) = (0..names.len()).find(|&index| names[..index].contains(&names[index])) {
+        return fault("loss.names", format!("has `{}` twice", names[index]));
+    }
+    for (name, &weight) in weights {
+        within(&format!("loss.weights.{name}"), weight, 0.0..=1e9)?;
+    }
+    if let Some((name, _)) = config.loss.terms().next()
+        && config.loss.terms().all(|(_, weight)| weight == 0.0)
+    {
+        return fault(&format!("loss.weights.{name}"), "is 0, which leaves nothing to minimise");
+    }
+    if *stft != LossStftConfig::default() {
+        let LossStft { n_fft, hop_samples, window_samples, .. } = config.loss_stft();
+        if n_fft % 2 == 1 || !(4..=1 << 16).contains(&n_fft) {
+            return fault("loss.stft.n_fft", format!("is {n_fft}, but must be even, 4 to 65536"));
+        }
+        within("loss.stft.hop_length", hop_samples, 1..=n_fft - 1)?;
+        within("loss.stft.win_length", window_samples, 1..=n_fft)?;
+    }
+    if names.contains(&LossName::Multistft)
+        && let Err(consort_models::Error::Setting { name, problem }) = config.multistft().check()
+    {
+        return fault(&format!("loss.multistft.{name}"), problem);
+    }
+    config.check_loss_lengths(None)
+}
+
+/// Consort's key for one of MSST's that belongs to a family: `loss_multistft.*`, and a weight under
+/// the name that `--loss` has.
+pub(super) fn own_key(key: &str) -> Option<String> {
+    let weight = key.strip_suffix("_loss").filter(|key| key.starts_with("loss.weights."));
+    let option = key.strip_prefix("loss_multistft.").map(|name| format!("loss.multistft.{name}"));
+    weight.map(str::to_owned).or(option)
+}

@@ -1,0 +1,124 @@
+//! The `metrics` section, and the names of the scores that follow from it.
+
+use std::path::PathBuf;
+
+use consort_models::Metric;
+use serde::{Deserialize, Serialize, de::IntoDeserializer};
+
+use super::{
+    Config,
+    check::{Fault, fault, within},
+};
+
+/// The `metrics` section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MetricsConfig {
+    /// What a validation computes, beside the metric of `validation.metric`.
+    pub names: Vec<Metric>,
+    /// The limit of `k_sdr`, in decibels.
+    pub k_sdr: f64,
+}
+
+impl Default for MetricsConfig {
+    fn default() -> Self {
+        Self { names: vec![Metric::Sdr], k_sdr: 10.0 }
+    }
+}
+
+/// The parts of `[ema/][folder:]metric[/stem]`.
+struct ScoreName<'a> {
+    is_of_average: bool,
+    folder: Option<&'a str>,
+    metric: &'a str,
+    stem: Option<&'a str>,
+}
+
+impl<'a> ScoreName<'a> {
+    fn parse(name: &'a str) -> Self {
+        let raw = name.strip_prefix("ema/").unwrap_or(name);
+        let (family, stem) = raw.split_once('/').map_or((raw, None), |(a, b)| (a, Some(b)));
+        let (folder, metric) =
+            family.rsplit_once(':').map_or((None, family), |(a, b)| (Some(a), b));
+        Self { is_of_average: raw != name, folder, metric, stem }
+    }
+
+    fn metric(&self) -> Result<Metric, serde::de::value::Error> {
+        Metric::deserialize(self.metric.into_deserializer())
+    }
+}
+
+impl Config {
+    fn criterion(&self) -> ScoreName<'_> {
+        ScoreName::parse(self.trainer.validation.metric.as_deref().unwrap_or("sdr"))
+    }
+
+    /// The listed metrics and then the one that picks the best, each once.
+    pub(crate) fn scored_metrics(&self) -> Vec<Metric> {
+        let mut all = Vec::new();
+        for metric in self.metrics.names.iter().copied().chain(self.criterion().metric()) {
+            all.extend(Some(metric).filter(|metric| !all.contains(metric)));
+        }
+        all
+    }
+
+    /// Whether `stem` of a song in the folder of that label counts for the score that picks the best.
+    pub(crate) fn criterion_covers(&self, label: Option<&String>, stem: &str) -> bool {
+        let criterion = self.criterion();
+        criterion.stem.is_none_or(|own| own == stem)
+            && criterion.folder.is_none_or(|own| label.is_some_and(|label| label == own))
+    }
+
+    /// What the scores of each validation folder are called, if there are several.
+    pub(crate) fn folder_labels(&self) -> Vec<String> {
+        let folders = &self.data.valid;
+        let last_part = |folder: &PathBuf| {
+            let path = std::path::absolute(folder).unwrap_or_default();
+            path.file_name().map_or("valid".into(), |name| name.to_string_lossy().into_owned())
+        };
+        distinct(folders.iter().filter(|_| folders.len() > 1).map(last_part))
+    }
+
+    /// Refuses a `validation.metric` that no validation of a run would have.
+    pub(crate) fn check_criterion_source(&self) -> Result<(), Fault> {
+        let (ScoreName { is_of_average, folder, stem, .. }, labels) =
+            (self.criterion(), self.folder_labels());
+        let refuse = |problem: String| fault("validation.metric", problem);
+        match (folder, stem) {
+            _ if is_of_average && self.trainer.ema.decay == 0.0 => {
+                refuse("names the moving average, but there is none; set ema.decay".to_owned())
+            }
+            (Some(folder), _) if labels.is_empty() => {
+                refuse(format!("names the folder `{folder}`, which needs --valid twice or more"))
+            }
+            (Some(folder), _) if !labels.iter().any(|label| label == folder) => {
+                refuse(format!("names the folder `{folder}`; use one of: {}", labels.join(", ")))
+            }
+            (_, Some(stem)) if !self.targets().iter().any(|target| target == stem) => {
+                let known = self.targets().join(", ");
+                refuse(format!("names the stem `{stem}`; use one of: {known}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Numbers the names that an earlier one has taken, in any case.
+pub(crate) fn distinct(names: impl Iterator<Item = String>) -> Vec<String> {
+    let mut taken = std::collections::HashSet::new();
+    let free = |name: String| {
+        let numbered = (2..).map(|number| format!("{name}-{number}"));
+        let mut candidates = std::iter::once(name.clone()).chain(numbered);
+        candidates.find(|name| taken.insert(name.to_lowercase())).unwrap_or_default()
+    };
+    names.map(free).collect()
+}
+
+pub(super) fn check(config: &Config) -> Result<(), Fault> {
+    within("metrics.k_sdr", config.metrics.k_sdr, 0.001..=1000.0)?;
+    config.criterion().metric().map(drop).or_else(|error| {
+        let problem = error.to_string().replace("unknown variant", "names the unknown metric");
+        fault("validation.metric", problem.replace('`', ""))
+    })
+}

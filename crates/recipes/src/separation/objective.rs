@@ -1,0 +1,59 @@
+//! What training minimises: the weighted sum of a config's losses.
+
+use candle_core::Tensor;
+use consort_models::Targets;
+use consort_ops::Traced;
+use consort_train::Loss;
+
+use super::{LossName, Model};
+use crate::{Error, Result};
+
+/// The loss of one micro-batch.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct WeightedLoss {
+    /// The mean over its examples.
+    pub total: Traced,
+    /// The weighted parts that add up to it.
+    pub terms: Vec<(LossName, Tensor)>,
+    examples: usize,
+}
+
+impl Model {
+    /// The loss of the config, for an `estimate` `[batch, stems, channels, samples]` of the network.
+    pub fn loss(&self, estimate: &Traced, targets: Targets) -> Result<WeightedLoss> {
+        let (mut total, mut terms) = (None::<Traced>, Vec::new());
+        for (name, weight) in self.config().loss.terms() {
+            let loss = self.config().loss_named(name, self.network().own_loss());
+            let term = loss.mean(estimate, targets)?.times(weight)?;
+            terms.push((self.resolved(name), term.detach()));
+            total = Some(total.map_or(Ok(term.clone()), |total| total.add(&term))?);
+        }
+        let total = total.ok_or_else(|| Error::Config("loss.names is empty".to_owned()))?;
+        Ok(WeightedLoss { total, terms, examples: estimate.dims()[0] })
+    }
+
+    /// What `name` stands for with this network.
+    pub(super) fn resolved(&self, name: LossName) -> LossName {
+        let is_missing = name == LossName::Own && self.network().own_loss().is_none();
+        if is_missing { LossName::Masked } else { name }
+    }
+
+    /// Refuses what only a run needs and a config alone cannot show: chunks that are too short for
+    /// the network's own loss, and a `validation.metric` of a stem or folder that there is not.
+    pub(super) fn check_aims(&self) -> Result<()> {
+        let (config, own) = (self.config(), self.network().own_loss());
+        (config.check_loss_lengths(own.as_ref()).and_then(|()| config.check_criterion_source()))
+            .map_err(|(key, problem)| Error::Config(format!("{key} {problem}")))
+    }
+}
+
+impl From<WeightedLoss> for Loss {
+    /// A lone term would only repeat the loss, and is not logged.
+    fn from(WeightedLoss { total, terms, examples }: WeightedLoss) -> Self {
+        let logged = terms.iter().filter(|_| terms.len() > 1);
+        logged.fold(Self::mean_of(total, examples), |loss, (name, value)| {
+            loss.with_term(&name.to_string(), value)
+        })
+    }
+}

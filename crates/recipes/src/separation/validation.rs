@@ -1,0 +1,216 @@
+//! Scoring a trained model outside a run, and the table of its scores.
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use consort_data::write_wav;
+use consort_dist::Solo;
+use consort_train::{Metrics, ValidationRecord};
+use ndarray::Array2;
+use serde::Serialize;
+
+use super::{
+    Model,
+    config::distinct,
+    files::create_folder,
+    scoring::{Scorer, average_stems},
+};
+use crate::{Error, Result};
+
+/// What [`validate`] does beside scoring.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ValidateOptions {
+    /// The steps that the model was trained for, to be put in the record.
+    pub step: u64,
+    /// A folder for each song's estimates, as `<song>_<stem>`, and for the table, as `results.txt`.
+    pub out: Option<PathBuf>,
+}
+
+/// The scores of a validation. It displays as a table, with a row for each song and stem.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Validation {
+    /// The means, as a run logs them.
+    #[serde(flatten)]
+    pub record: ValidationRecord,
+    /// Each song's own scores.
+    pub songs: Vec<SongScores>,
+    #[serde(skip)]
+    metrics: Vec<String>,
+    #[serde(skip)]
+    stems: Vec<String>,
+    #[serde(skip)]
+    folders: Vec<String>,
+}
+
+/// The scores of one song.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SongScores {
+    /// Its path below its validation folder.
+    pub name: String,
+    /// What that folder is called, if there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
+    /// Each `metric/stem`, and under `metric` the mean over the stems.
+    pub metrics: Metrics,
+    /// The stems that have no scores, as their reference is silent.
+    pub silent: Vec<String>,
+}
+
+impl SongScores {
+    /// Two folders may have songs of one name.
+    fn title(&self) -> String {
+        self.folder.as_ref().map_or(self.name.clone(), |folder| format!("{folder}/{}", self.name))
+    }
+}
+
+impl fmt::Display for SongScores {
+    /// Its name and its means, in a line.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let means = self.metrics.iter().filter(|(name, _)| !name.contains('/'));
+        let means = means.map(|(name, score)| format!("{name} {score:.3}"));
+        let silent = self.silent.iter().map(|stem| format!("{stem} is silent"));
+        write!(formatter, "{}: {}", self.title(), Vec::from_iter(means.chain(silent)).join(", "))
+    }
+}
+
+/// Scores `model` on the songs of `data.valid`. `on_song` hears of each song when it is done.
+pub fn validate(
+    model: &Model,
+    options: &ValidateOptions,
+    mut on_song: impl FnMut(&SongScores),
+) -> Result<Validation> {
+    let config = model.config();
+    let Some(scorer) = Scorer::open(config)? else {
+        return Err(Error::Config("there are no songs to score; give --valid DIR".to_owned()));
+    };
+    let (count, stems) = (scorer.songs.len(), config.targets().to_vec());
+    let metrics = Vec::from_iter(config.scored_metrics().iter().map(ToString::to_string));
+    options.out.iter().try_for_each(|out| prepare_folder(out, model))?;
+    let file_names = distinct((0..count).flat_map(|song| {
+        let name = scorer.songs.name(song).trim_start_matches(['/', '.']).replace('/', "_");
+        stems.iter().map(move |stem| format!("{name}_{stem}"))
+    }));
+
+    let mut songs = Vec::new();
+    let mut record = consort_train::validate(options.step, &vec![1; count], &Solo, |song| {
+        let (scores, estimates) = scorer.score(model, song)?;
+        for (estimate, name) in estimates.iter().zip(&file_names[song * stems.len()..]) {
+            let rate = scorer.songs.format(song).sample_rate;
+            options.out.iter().try_for_each(|out| write_estimate(out, name, estimate, rate))?;
+        }
+        let is_own = |name: &String| metrics.iter().any(|it| name.split('/').next() == Some(it));
+        let is_silent = |stem: &&String| !scores.contains_key(&format!("{}/{stem}", metrics[0]));
+        songs.push(SongScores {
+            name: scorer.songs.name(song).to_owned(),
+            folder: scorer.folder(song).cloned(),
+            metrics: scores.clone().into_iter().filter(|(name, _)| is_own(name)).collect(),
+            silent: stems.iter().filter(is_silent).cloned().collect(),
+        });
+        on_song(&songs[song]);
+        Ok(scores)
+    })?;
+    if record.metrics.is_empty() {
+        let stems = stems.join(", ");
+        return Err(Error::Input(format!(
+            "nothing can be scored, as the files of {stems} are silent in every song; give other \
+             --valid folders"
+        )));
+    }
+    average_stems(&mut record.metrics);
+    let validation = Validation { record, songs, metrics, stems, folders: config.folder_labels() };
+    if let Some(path) = options.out.as_ref().map(|out| out.join("results.txt")) {
+        fs::write(&path, format!("{validation}\n"))
+            .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))?;
+    }
+    Ok(validation)
+}
+
+fn prepare_folder(out: &Path, model: &Model) -> Result<()> {
+    let data = &model.config().data;
+    let existing = std::path::absolute(out).unwrap_or_default();
+    let real = existing.ancestors().find_map(|path| path.canonicalize().ok()).unwrap_or_default();
+    let holds_out = |folder: &&PathBuf| folder.canonicalize().is_ok_and(|it| real.starts_with(it));
+    if let Some(folder) = data.valid.iter().chain(&data.train).find(holds_out) {
+        let (out, folder) = (out.display(), folder.display());
+        return Err(Error::Input(format!(
+            "{out} is within {folder}, where the estimates would be taken for a song; choose \
+             another --out"
+        )));
+    }
+    create_folder(out)
+}
+
+fn write_estimate(out: &Path, name: &str, audio: &Array2<f32>, sample_rate: u32) -> Result<()> {
+    Ok(write_wav(out.join(format!("{name}.wav")), audio.view(), sample_rate)?)
+}
+
+impl Validation {
+    /// `score` gets the name of each metric, with the stem's if there is one.
+    fn row(&self, title: &str, stem: Option<&str>, score: impl Fn(&str) -> Option<f64>) -> Row {
+        let cell = |metric: &String| {
+            let name = stem.map_or(metric.clone(), |stem| format!("{metric}/{stem}"));
+            score(&name).map_or("silent".to_owned(), |score| format!("{score:.3}"))
+        };
+        let titles = [title, stem.unwrap_or("all")].map(str::to_owned);
+        titles.into_iter().chain(self.metrics.iter().map(cell)).collect()
+    }
+
+    /// The deviation of a score over the songs that have it.
+    fn deviation(&self, name: &str) -> Option<f64> {
+        let mean = self.record.metrics.get(name)?;
+        let scores = self.songs.iter().filter_map(|song| song.metrics.get(name));
+        let squares = Vec::from_iter(scores.map(|score| (score - mean).powi(2)));
+        Some((squares.iter().sum::<f64>() / squares.len() as f64).sqrt())
+    }
+
+    /// Groups of rows: the songs, the means of each folder, and those of all.
+    fn rows(&self) -> Vec<Vec<Row>> {
+        let stems = || self.stems.iter().map(|stem| Some(stem.as_str()));
+        let means = |title: &str, prefix: &str| {
+            let score = |name: &str| self.record.metrics.get(&format!("{prefix}{name}")).copied();
+            let with_all = stems().chain((self.stems.len() > 1).then_some(None));
+            Vec::from_iter(with_all.map(|stem| self.row(title, stem, score)))
+        };
+        let titles = ["song", "stem"].map(str::to_owned).into_iter().chain(self.metrics.clone());
+        let songs = self.songs.iter().flat_map(|song| {
+            stems()
+                .map(|stem| self.row(&song.title(), stem, |name| song.metrics.get(name).copied()))
+        });
+        let mut groups = vec![std::iter::once(titles.collect()).chain(songs).collect()];
+        let has_songs =
+            |label: &&String| self.songs.iter().any(|song| song.folder.as_ref() == Some(label));
+        for label in self.folders.iter().filter(has_songs) {
+            groups.push(means(&format!("mean of {label}"), &format!("{label}:")));
+        }
+        if self.songs.len() > 1 {
+            let deviation = |stem| self.row("deviation", stem, |name| self.deviation(name));
+            groups.push(stems().map(deviation).collect());
+        }
+        groups.push(means("mean", ""));
+        groups
+    }
+}
+
+type Row = Vec<String>;
+
+impl fmt::Display for Validation {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let groups = self.rows();
+        let widths = Vec::from_iter((0..2 + self.metrics.len()).map(|column| {
+            groups.iter().flatten().map(|row| row[column].chars().count()).max().unwrap_or(0)
+        }));
+        let line = |row: &Row| {
+            let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
+                if column < 2 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+            });
+            Vec::from_iter(cells).join("  ")
+        };
+        let group = |rows: &Vec<Row>| Vec::from_iter(rows.iter().map(line)).join("\n");
+        formatter.write_str(&Vec::from_iter(groups.iter().map(group)).join("\n\n"))
+    }
+}
