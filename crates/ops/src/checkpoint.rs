@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use crate::{Gradients, Traced, profile, tape::Run};
+use crate::{Gradients, Kernels, Precision, Traced, profile, tape::Run};
 
 /// Runs `block` on `inputs`. On a tape that is [recomputing](crate::Tape::recomputing), nothing of
 /// the block is kept, and the backward pass runs it again; the gradients are the same.
@@ -16,6 +16,8 @@ pub fn checkpoint<const N: usize>(
     let Some(tape) = tape.filter(|tape| tape.is_recomputing()) else { return block(inputs) };
     let _timer = profile::time("checkpoint", inputs[0].dims());
     let (values, mode) = (inputs.map(Traced::detach), tape.mode().clone());
+
+    let (kernels, precision) = (Kernels::current(), Precision::current());
 
     let probe = mode.begin(Run::Probe);
     let output = block(values.clone().map(|value| probe.constant(value)).each_ref())?;
@@ -32,7 +34,8 @@ pub fn checkpoint<const N: usize>(
             ids.push(view.id());
             inputs.push(if is_wanted { tape.source(view) } else { tape.constant(view) });
         }
-        let output = block(std::array::from_fn(|index| &inputs[index]))?;
+        let repeat = || precision.scope(|| block(std::array::from_fn(|index| &inputs[index])));
+        let output = kernels.scope(repeat)??;
         let mut gradients = match output.needs_gradient() {
             true => output.backward_from(gradient)?,
             false => Gradients::default(),

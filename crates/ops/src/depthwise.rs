@@ -6,12 +6,14 @@ use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
 
 /// Convolves each channel of `input` `[batch, channels, steps]` with its own row of `weight`
 /// `[channels, 1, taps]` and adds `bias`. The taps are odd, and zeros pad the input to keep its length.
-pub fn depthwise_conv1d(input: &Traced, weight: &Traced, bias: &Traced) -> Result<Traced> {
+pub fn depthwise_conv1d(input: &Traced, weight: &Traced, bias: Option<&Traced>) -> Result<Traced> {
     let ((_, channels, steps), taps) = (input.value.dims3()?, weight.value.dim(2)?);
-    if weight.dims() != [channels, 1, taps | 1] || bias.dims() != [channels] {
+    if weight.dims() != [channels, 1, taps | 1] || bias.is_some_and(|it| it.dims() != [channels]) {
         refuse!("depthwise_conv1d: {input:?} does not fit {weight:?} and {bias:?}");
     }
     let _timer = profile::time("depthwise_conv", input.dims());
+    let zeros = || input.tape().trace(&Tensor::zeros(channels, input.dtype(), input.device())?);
+    let bias = &bias.cloned().map_or_else(zeros, Ok)?;
     let (tape, all) = (input.tape(), [input, weight, bias]);
     let Some(isa) = fast_path(&all.map(|it| &it.value)) else {
         return tape.candle(all, |[input, weight, bias]| {

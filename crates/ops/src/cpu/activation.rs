@@ -49,7 +49,12 @@ pub(crate) fn backward(
 ) -> Result<Tensor> {
     let output = read([input, gradient], |[input, gradient]| {
         fill_blocks(input.len(), TASK_LEN, |start, block| {
-            chain(isa, activation, Affine::IDENTITY, &input[start..], &gradient[start..], block);
+            let (input, gradient) = (&input[start..], &gradient[start..]);
+            vectorized!(isa, |simd| with_function!(activation, |function| {
+                each_vector!(simd, block.len(), |at| {
+                    at.store(block, at.load(gradient) * function.at(at.load(input)).1);
+                });
+            }));
         })
     })?;
     tensor(output, input.shape())
@@ -137,24 +142,6 @@ pub(super) fn apply(
         let affine = affine;
         each_vector!(simd, output.len(), |at| {
             at.store(output, function.at(affine.of(at.load(input))).0);
-        })
-    }))
-}
-
-/// Fills `output` with `gradient` times the activation's slope at the affine map of `input`.
-pub(super) fn chain(
-    isa: Isa,
-    activation: Activation,
-    affine: Affine,
-    input: &[f32],
-    gradient: &[f32],
-    output: &mut [f32],
-) {
-    let (input, gradient) = (&input[..output.len()], &gradient[..output.len()]);
-    vectorized!(isa, |simd| with_function!(activation, |function| {
-        let affine = affine;
-        each_vector!(simd, output.len(), |at| {
-            at.store(output, at.load(gradient) * function.at(affine.of(at.load(input))).1);
         })
     }))
 }

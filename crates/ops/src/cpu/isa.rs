@@ -4,11 +4,18 @@ use pulp::Simd;
 #[cfg(target_arch = "x86_64")]
 use pulp::x86::{V3, V4};
 
-use crate::Kernels;
+use crate::{Kernels, Precision};
+
+/// The instructions that an op runs with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Isa {
+    pub(super) vectors: Vectors,
+    pub(super) precision: Precision,
+}
 
 /// Proof that the processor has an instruction set.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Isa {
+pub(super) enum Vectors {
     #[cfg(target_arch = "x86_64")]
     Avx512(V4),
     #[cfg(target_arch = "x86_64")]
@@ -21,21 +28,22 @@ pub(super) const MAX_LANES: usize = 16;
 
 impl Isa {
     pub(crate) fn of(kernels: Kernels) -> Option<Self> {
-        match kernels {
+        let vectors = match kernels {
             #[cfg(target_arch = "x86_64")]
-            Kernels::Avx512 => V4::try_new().map(Self::Avx512),
+            Kernels::Avx512 => V4::try_new().map(Vectors::Avx512),
             #[cfg(target_arch = "x86_64")]
-            Kernels::Avx2 => V3::try_new().map(Self::Avx2),
-            Kernels::Portable => Some(Self::Portable),
+            Kernels::Avx2 => V3::try_new().map(Vectors::Avx2),
+            Kernels::Portable => Some(Vectors::Portable),
             _ => None,
-        }
+        };
+        Some(Self { vectors: vectors?, precision: Precision::current() })
     }
 
     /// The columns of a register tile, or [`MAX_LANES`] if that is more.
     pub(super) fn tile_columns(self) -> usize {
-        match self {
+        match self.vectors {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => 4 * MAX_LANES,
+            Vectors::Avx512(_) => 4 * MAX_LANES,
             _ => MAX_LANES,
         }
     }
@@ -61,9 +69,9 @@ pub(super) fn once<T, F: FnOnce() -> T>(closure: F) -> F {
 /// to its `pulp::Simd`. What `$body` calls must be `#[inline(always)]` to be compiled with it.
 macro_rules! vectorized {
     ($isa:expr, |$simd:pat_param| $body:expr) => {
-        match $isa {
+        match $isa.vectors {
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::Isa::Avx512(simd) => simd.vectorize($crate::cpu::isa::once(
+            $crate::cpu::isa::Vectors::Avx512(simd) => simd.vectorize($crate::cpu::isa::once(
                 #[inline(always)]
                 || {
                     let $simd = simd;
@@ -71,7 +79,7 @@ macro_rules! vectorized {
                 },
             )),
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::Isa::Avx2(simd) => simd.vectorize($crate::cpu::isa::once(
+            $crate::cpu::isa::Vectors::Avx2(simd) => simd.vectorize($crate::cpu::isa::once(
                 #[inline(always)]
                 || {
                     let $simd = simd;
@@ -79,7 +87,7 @@ macro_rules! vectorized {
                 },
             )),
             // A closure here too, so that `return` means the same in every arm.
-            $crate::cpu::Isa::Portable => $crate::cpu::isa::once(
+            $crate::cpu::isa::Vectors::Portable => $crate::cpu::isa::once(
                 #[inline(always)]
                 || {
                     let $simd = pulp::Scalar128b;

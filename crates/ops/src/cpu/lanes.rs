@@ -237,9 +237,12 @@ pub(super) use each_vector;
 /// The sum of `$term` over the places of slices of `$len` elements.
 macro_rules! sum_vectors {
     ($simd:expr, $len:expr, |$at:ident| $term:expr) => {{
-        let mut total = $crate::cpu::lanes::Lanes::of($simd, 0.0);
-        $crate::cpu::lanes::each_vector!($simd, $len, |$at| total = total + $at.within($term, 0.0));
-        total.sum()
+        // The sums take turns, so that an addition need not wait for the one before it.
+        let mut sums = [$crate::cpu::lanes::Lanes::of($simd, 0.0); 3];
+        $crate::cpu::lanes::each_vector!($simd, $len, |$at| {
+            sums = [sums[1], sums[2], sums[0] + $at.within($term, 0.0)];
+        });
+        (sums[0] + sums[1] + sums[2]).sum()
     }};
 }
 pub(super) use sum_vectors;

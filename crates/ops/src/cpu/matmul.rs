@@ -1,13 +1,16 @@
 //! Matrix products on one thread, cut into blocks that fit the caches.
 
 use super::{
-    Isa, blocks,
+    Isa,
+    bf16::paired,
+    blocks,
     buffer::Scratch,
     even_blocks,
     isa::{MAX_LANES, vectorized},
     matrix::{Matrix, MatrixMut, copy},
-    tile::{Store, TILE_ROWS, multiply_tiles},
+    tile::{Store, TILE_ROWS, multiply_pairs, multiply_tiles},
 };
+use crate::Precision;
 
 /// The size of the part of a result that one task computes.
 pub(super) const TASK_ROWS: usize = 192;
@@ -29,6 +32,15 @@ pub(super) struct Packed {
 
 impl Packed {
     pub(super) fn new(isa: Isa, right: Matrix) -> Self {
+        match isa.precision {
+            Precision::F32 => Self::as_is(isa, right),
+            Precision::Bf16 => {
+                paired(isa, right.transposed(), |it| Self::as_is(isa, it.transposed()))
+            }
+        }
+    }
+
+    fn as_is(isa: Isa, right: Matrix) -> Self {
         let [depth, width] = right.size();
         let pitch = width.next_multiple_of(MAX_LANES);
         let mut strips = Scratch::new(depth * pitch);
@@ -44,7 +56,22 @@ impl Packed {
     }
 
     /// Stores the product of `left` and this in `result`.
-    pub(super) fn multiply(&self, left: Matrix, mut result: MatrixMut, store: Store) {
+    pub(super) fn multiply(&self, left: Matrix, result: MatrixMut, store: Store) {
+        match self.isa.precision {
+            Precision::F32 => self.by_tiles(multiply_tiles, left, result, store),
+            Precision::Bf16 => {
+                paired(self.isa, left, |it| self.by_tiles(multiply_pairs, it, result, store))
+            }
+        }
+    }
+
+    fn by_tiles(
+        &self,
+        multiply_tiles: impl Fn(Isa, Matrix, Matrix, MatrixMut, Store),
+        left: Matrix,
+        mut result: MatrixMut,
+        store: Store,
+    ) {
         let (isa, [depth, width], rows) = (self.isa, self.size, left.size()[0]);
         assert!(left.size()[1] == depth && result.size() == [rows, width]);
         for terms in blocks(depth, DEPTH) {

@@ -2,7 +2,10 @@
 
 use std::{marker::PhantomData, ops::Range, slice};
 
-use super::{Isa, isa::vectorized};
+use super::{
+    Isa,
+    isa::{Vectors, vectorized},
+};
 
 /// A matrix in borrowed memory. Its rows or its columns are contiguous.
 #[derive(Clone, Copy)]
@@ -135,7 +138,7 @@ pub(super) fn copy(isa: Isa, from: Matrix, mut to: MatrixMut) {
     }
     let (source, source_pitch) = (from.as_ptr(), from.strides[1]);
     let (target, target_pitch) = (to.start, to.pitch);
-    let has_avx = !matches!(isa, Isa::Portable);
+    let has_avx = !matches!(isa.vectors, Vectors::Portable);
     // Walks along the side whose lines are far apart, so that each is visited in one go.
     let is_by_columns = source_pitch >= target_pitch;
     let (outer, inner) = if is_by_columns { (columns, rows) } else { (rows, columns) };

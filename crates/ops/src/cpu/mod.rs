@@ -6,6 +6,7 @@
 pub(crate) mod activation;
 pub(crate) mod adam;
 pub(crate) mod attention;
+pub(crate) mod bf16;
 pub(crate) mod broadcast;
 mod buffer;
 pub(crate) mod conv;
@@ -15,6 +16,7 @@ pub(crate) mod distance;
 pub(crate) mod dropout;
 pub(crate) mod elementwise;
 pub(crate) mod fir;
+pub(crate) mod gated_norm;
 mod isa;
 mod lanes;
 pub(crate) mod layer_norm;

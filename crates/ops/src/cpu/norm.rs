@@ -8,16 +8,88 @@ use rayon::prelude::*;
 
 use super::{
     Isa,
-    activation::{Affine, apply, chain},
+    activation::{Affine, Function, apply, with_function},
     blocks,
     buffer::{Output, read, tensor},
-    elementwise::lane_sum,
     isa::vectorized,
+    lanes::{Lanes, each_vector, sum_vectors},
 };
 use crate::Activation;
 
 /// The elements that are summed in single precision before the sum moves to double.
-const SUM_LEN: usize = 2048;
+pub(super) const SUM_LEN: usize = 2048;
+
+/// The results of `work` for `count` parts of `len` elements, in order. Those of a pool that is too
+/// large for the cache anyway are shared among the threads.
+pub(super) fn each_part<T: Send>(
+    count: usize,
+    len: usize,
+    work: impl Fn(usize) -> T + Sync + Send,
+) -> Vec<T> {
+    const CACHED: usize = 1 << 17;
+    match count * len > CACHED {
+        true => {
+            (0..count).into_par_iter().with_min_len((CACHED / 8).div_ceil(len)).map(work).collect()
+        }
+        false => (0..count).map(work).collect(),
+    }
+}
+
+/// The mean and the variance of the elements of some runs.
+pub(super) fn moments<'a>(isa: Isa, runs: impl IntoIterator<Item = &'a [f32]>) -> [f32; 2] {
+    let pieces = Vec::from_iter(runs.into_iter().flat_map(|run| run.chunks(SUM_LEN)));
+    let measure = |index: usize| {
+        let (piece, len) = (pieces[index], pieces[index].len());
+        vectorized!(isa, |simd| {
+            let mean = sum_vectors!(simd, len, |at| at.load(piece)) / len as f32;
+            let squares = sum_vectors!(simd, len, |at| {
+                let centred = at.load(piece) - mean;
+                centred * centred
+            });
+            [len as f64, mean.into(), squares.into()]
+        })
+    };
+    let parts = each_part(pieces.len(), pieces[0].len(), measure);
+    let count: f64 = parts.iter().map(|[len, ..]| len).sum();
+    let mean = parts.iter().map(|[len, own, _]| len * own).sum::<f64>() / count;
+    let squares = parts.iter().map(|[len, own, squares]| squares + len * (own - mean).powi(2));
+    [mean as f32, (squares.sum::<f64>() / count) as f32]
+}
+
+/// What a pool's mean and variance pass back to each element: its gradient loses
+/// `offset + (x - mean) * slope`.
+#[derive(Clone, Copy)]
+pub(super) struct Pull {
+    mean: f32,
+    offset: f32,
+    slope: f32,
+}
+
+impl Pull {
+    /// `sums` are, for each plane, its weight and the gradients of that weight and its bias.
+    pub(super) fn of(
+        [mean, unit]: [f32; 2],
+        len: usize,
+        sums: impl Iterator<Item = (f32, [f64; 2])>,
+    ) -> Self {
+        let add = |total: [f64; 2], (weight, own): (f32, [f64; 2])| {
+            [0, 1].map(|part| total[part] + f64::from(weight) * own[part])
+        };
+        let [slope, offset] = sums.fold([0.0; 2], add).map(|sum| (sum / len as f64) as f32 * unit);
+        Self { mean, offset, slope: slope * unit }
+    }
+
+    /// Turns the gradient of a plane's affine map into that of its input.
+    pub(super) fn finish(self, isa: Isa, scale: f32, input: &[f32], gradient: &mut [f32]) {
+        vectorized!(isa, |simd| {
+            let (Self { mean, offset, slope }, scale) = (self, scale);
+            each_vector!(simd, gradient.len(), |at| {
+                let direct = at.load(gradient).mul_add(scale, -offset);
+                at.store(gradient, (at.load(input) - mean).mul_add(-slope, direct));
+            });
+        });
+    }
+}
 
 /// Which planes (one channel of one example) share a mean and a variance.
 #[derive(Clone, Copy)]
@@ -51,30 +123,33 @@ impl Norm {
         }
     }
 
-    fn pool_len(&self) -> f64 {
-        (self.input.elem_count() / self.pools()) as f64
+    /// The planes of a pool, and the elements of each.
+    fn pool_size(&self) -> [usize; 2] {
+        let planes = self.input.dims()[0] * self.channels();
+        [planes / self.pools(), self.input.elem_count() / planes]
     }
 
-    /// The channel and the elements of each plane of a pool.
-    fn planes(&self, pool: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let (batch, channels) = (self.input.dims()[0], self.channels());
-        let len = self.input.elem_count() / (batch * channels);
-        let (first, step, count) = match self.pooling {
-            Pooling::Groups(groups) => (pool * channels / groups, 1, channels / groups),
-            Pooling::Batch => (pool, channels, batch),
+    /// The results of `work` for the channel and the elements of each plane of a pool.
+    fn each_plane<T: Send>(
+        &self,
+        pool: usize,
+        work: impl Fn(usize, Range<usize>) -> T + Sync,
+    ) -> Vec<T> {
+        let ([count, len], channels) = (self.pool_size(), self.channels());
+        let (first, step) = match self.pooling {
+            Pooling::Groups(_) => (pool * count, 1),
+            Pooling::Batch => (pool, channels),
         };
-        let planes = (first..).step_by(step).take(count);
-        planes.map(move |plane| (plane % channels, plane * len..(plane + 1) * len))
+        let first_channel = first % channels;
+        each_part(count, len, |index| {
+            let plane = first + index * step;
+            let channel = if step == channels { first_channel } else { first_channel + index };
+            work(channel, plane * len..(plane + 1) * len)
+        })
     }
 
     fn inverse_deviation(&self, variance: f32) -> f32 {
         (f64::from(variance) + self.epsilon).sqrt().recip() as f32
-    }
-
-    fn average(&self, input: &[f32], pool: usize, term: impl Fn(f32) -> f32 + Copy) -> f32 {
-        let pieces = self.planes(pool).flat_map(|(_, plane)| input[plane].chunks(SUM_LEN));
-        let sum = |piece: &[f32]| vectorized!(self.isa, |_| lane_sum(piece, piece, |x, _| term(x)));
-        (pieces.map(|piece| f64::from(sum(piece))).sum::<f64>() / self.pool_len()) as f32
     }
 }
 
@@ -88,21 +163,22 @@ pub(crate) fn forward(norm: &Norm, fixed: Option<[Tensor; 2]>) -> Result<(Tensor
     let tensors = [&norm.input, &norm.weight, &norm.bias];
     let (means, variances) = read(tensors, |[input, weight, bias]| {
         let normalise_pool = |pool: usize| {
-            let (mean, variance) = match &fixed {
-                Some([means, variances]) => (means[pool], variances[pool]),
-                None => {
-                    let mean = norm.average(input, pool, |x| x);
-                    (mean, norm.average(input, pool, move |x| (x - mean) * (x - mean)))
+            let len = input.len() / norm.pools();
+            let [mean, variance] = match (&fixed, norm.pooling) {
+                (Some([means, variances]), _) => [means[pool], variances[pool]],
+                (None, Pooling::Groups(_)) => moments(norm.isa, [&input[pool * len..][..len]]),
+                (None, Pooling::Batch) => {
+                    moments(norm.isa, norm.each_plane(pool, |_, it| &input[it]))
                 }
             };
             let unit = norm.inverse_deviation(variance);
-            for (channel, plane) in norm.planes(pool) {
+            norm.each_plane(pool, |channel, plane| {
                 let affine =
                     Affine { centre: mean, scale: weight[channel] * unit, shift: bias[channel] };
                 // SAFETY: each plane is in one pool.
                 let result = unsafe { output.slice(plane.clone()) };
                 apply(norm.isa, norm.activation, affine, &input[plane], result);
-            }
+            });
             (mean, variance)
         };
         (0..norm.pools()).into_par_iter().map(normalise_pool).unzip()
@@ -110,13 +186,6 @@ pub(crate) fn forward(norm: &Norm, fixed: Option<[Tensor; 2]>) -> Result<(Tensor
     // SAFETY: the pools cover every plane.
     let output = tensor(unsafe { output.into_vec() }, norm.input.shape())?;
     Ok((output, [tensor(means, norm.pools())?, tensor(variances, norm.pools())?]))
-}
-
-/// A plane's share of the gradients of its channel's weight and bias.
-struct PlaneGradient {
-    channel: usize,
-    weight: f64,
-    bias: f64,
 }
 
 /// The gradients of the input, the weight and the bias.
@@ -137,51 +206,34 @@ pub(crate) fn backward(
             };
             // SAFETY: each plane is in one pool.
             let own = |plane: &Range<usize>| unsafe { output.slice(plane.clone()) };
-            let mut planes: Vec<_> =
-                norm.planes(pool).map(|(channel, plane)| (channel, own(&plane), plane)).collect();
-
-            let mut shares = Vec::new();
-            for (channel, result, plane) in &mut planes {
+            let shares = norm.each_plane(pool, |channel, plane| {
                 let (input, gradient) = (&input[plane.clone()], &gradient[plane.clone()]);
-                let [plain, centred] = chain_plane(norm, affine(*channel), input, gradient, result);
-                let weight = centred * f64::from(unit);
-                shares.push(PlaneGradient { channel: *channel, weight, bias: plain });
-            }
-
-            // Each element also acts through the pool's mean and its variance.
-            let pooled = |part: fn(&PlaneGradient) -> f64| {
-                let terms =
-                    shares.iter().map(|share| f64::from(weight[share.channel]) * part(share));
-                (terms.sum::<f64>() / norm.pool_len()) as f32
-            };
-            let offset = pooled(|share| share.bias) * unit;
-            let slope = pooled(|share| share.weight) * unit * unit;
-            for (channel, result, plane) in planes {
-                let terms = [affine(channel).scale, offset, mean, slope];
-                vectorized!(norm.isa, |_| {
-                    let [scale, offset, mean, slope] = terms;
-                    for (dx, &x) in result.iter_mut().zip(&input[plane]) {
-                        *dx = *dx * scale - offset - (x - mean) * slope;
-                    }
-                });
-            }
+                let [centred, plain] =
+                    chain_plane(norm, affine(channel), input, gradient, own(&plane));
+                (channel, [centred * f64::from(unit), plain])
+            });
+            let sums = shares.iter().map(|&(channel, sums)| (weight[channel], sums));
+            let pull = Pull::of([mean, unit], input.len() / norm.pools(), sums);
+            norm.each_plane(pool, |channel, plane| {
+                pull.finish(norm.isa, affine(channel).scale, &input[plane.clone()], own(&plane));
+            });
             shares
         };
         (0..norm.pools()).into_par_iter().map(differentiate_pool).collect::<Vec<_>>()
     })?;
 
     let [mut of_weight, mut of_bias] = [(); 2].map(|()| vec![0.0; norm.channels()]);
-    for share in shares.iter().flatten() {
-        of_weight[share.channel] += share.weight as f32;
-        of_bias[share.channel] += share.bias as f32;
+    for &(channel, [weight, bias]) in shares.iter().flatten() {
+        of_weight[channel] += weight as f32;
+        of_bias[channel] += bias as f32;
     }
     // SAFETY: the pools cover every plane.
     let of_input = tensor(unsafe { output.into_vec() }, norm.input.shape())?;
     Ok([of_input, tensor(of_weight, norm.channels())?, tensor(of_bias, norm.channels())?])
 }
 
-/// Fills `chained` with the gradient before the activation. Returns its sum, and the sum of its
-/// products with the centred input.
+/// Fills `chained` with the gradient before the activation. Returns the sum of its products with
+/// the centred input, and its own sum.
 fn chain_plane(
     norm: &Norm,
     affine: Affine,
@@ -189,14 +241,20 @@ fn chain_plane(
     gradient: &[f32],
     chained: &mut [f32],
 ) -> [f64; 2] {
-    let (mut sums, centre) = ([0.0; 2], affine.centre);
-    for piece in blocks(input.len(), SUM_LEN) {
-        let (input, chained) = (&input[piece.clone()], &mut chained[piece.clone()]);
-        chain(norm.isa, norm.activation, affine, input, &gradient[piece], chained);
-        vectorized!(norm.isa, |_| {
-            sums[0] += f64::from(lane_sum(chained, chained, |dz, _| dz));
-            sums[1] += f64::from(lane_sum(chained, input, move |dz, x| dz * (x - centre)));
-        });
-    }
-    sums
+    vectorized!(norm.isa, |simd| with_function!(norm.activation, |function| {
+        let (mut sums, affine) = ([0.0; 2], affine);
+        for piece in blocks(input.len(), SUM_LEN) {
+            let (input, gradient) = (&input[piece.clone()], &gradient[piece.clone()]);
+            let (chained, [mut centred, mut plain]) =
+                (&mut chained[piece], [Lanes::of(simd, 0.0); 2]);
+            each_vector!(simd, input.len(), |at| {
+                let x = at.load(input);
+                let passed = at.load(gradient) * function.at(affine.of(x)).1;
+                at.store(chained, passed);
+                (centred, plain) = ((x - affine.centre).mul_add(passed, centred), plain + passed);
+            });
+            sums = [sums[0] + f64::from(centred.sum()), sums[1] + f64::from(plain.sum())];
+        }
+        sums
+    }))
 }

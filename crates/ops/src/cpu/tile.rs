@@ -5,11 +5,12 @@ use std::time::Instant;
 use pulp::Simd;
 
 use super::{
-    Isa,
+    Isa, bf16,
     buffer::Scratch,
     isa::{MAX_LANES, multiply_add, vectorized},
     matrix::{Matrix, MatrixMut},
 };
+use crate::Precision;
 
 /// The rows of a tile. Six rows of four vectors fill 32 registers, and of two vectors 16.
 pub(super) const TILE_ROWS: usize = 6;
@@ -28,6 +29,21 @@ impl Store {
     }
 }
 
+/// The step that a tile repeats.
+pub(super) trait Multiplier<S: Simd>: Copy {
+    fn multiply_add(self, simd: S, left: S::f32s, right: S::f32s, sum: S::f32s) -> S::f32s;
+}
+
+#[derive(Clone, Copy)]
+struct Single;
+
+impl<S: Simd> Multiplier<S> for Single {
+    #[inline(always)]
+    fn multiply_add(self, simd: S, left: S::f32s, right: S::f32s, sum: S::f32s) -> S::f32s {
+        multiply_add(simd, left, right, sum)
+    }
+}
+
 /// Stores `left · right` in `result`, for operands that are already in cache.
 ///
 /// The rows of `right` are contiguous, and as long as the result's padded to [`MAX_LANES`].
@@ -35,9 +51,40 @@ pub(super) fn multiply_tiles(
     isa: Isa,
     left: Matrix,
     right: Matrix,
-    mut result: MatrixMut,
+    result: MatrixMut,
     store: Store,
 ) {
+    let (rows, operands) = operands(left, right, result, store);
+    // SAFETY: `operands` has checked the sizes.
+    vectorized!(isa, |simd| unsafe { all_tiles((simd, Single), operands, rows) });
+}
+
+/// The same for operands that hold [pairs](bf16::paired) of `bfloat16`.
+pub(super) fn multiply_pairs(
+    isa: Isa,
+    left: Matrix,
+    right: Matrix,
+    result: MatrixMut,
+    store: Store,
+) {
+    let (rows, operands) = operands(left, right, result, store);
+    #[cfg(target_arch = "x86_64")]
+    if let super::isa::Vectors::Avx512(simd) = isa.vectors
+        && let Some(native) = bf16::Native::detect()
+    {
+        return native.vectorize(
+            #[inline(always)]
+            // SAFETY: `operands` has checked the sizes.
+            || unsafe { all_tiles((simd, native), operands, rows) },
+        );
+    }
+    // SAFETY: `operands` has checked the sizes.
+    vectorized!(isa, |simd| unsafe { all_tiles((simd, bf16::Emulated), operands, rows) });
+}
+
+/// The rows, and views that are in bounds by construction and whose sizes agree.
+#[inline(always)]
+fn operands(left: Matrix, right: Matrix, mut result: MatrixMut, store: Store) -> (usize, Operands) {
     let ([rows, depth], columns) = (left.size(), result.size()[1]);
     assert!(right.size() == [depth, columns.next_multiple_of(MAX_LANES)]);
     assert!(right.has_contiguous_rows() && result.size()[0] == rows);
@@ -52,8 +99,7 @@ pub(super) fn multiply_tiles(
         columns,
         store,
     };
-    // SAFETY: the views are in bounds by construction, and their sizes agree by the assertions.
-    vectorized!(isa, |simd| unsafe { all_tiles(simd, operands, rows, columns) });
+    (rows, operands)
 }
 
 #[derive(Clone, Copy)]
@@ -85,9 +131,10 @@ impl Operands {
 }
 
 /// # Safety
-/// The operands cover `rows` by `columns`, and `right` the rest of the last vector.
+/// The operands cover `rows` by their columns, and `right` the rest of the last vector.
 #[inline(always)]
-unsafe fn all_tiles<S: Simd>(simd: S, operands: Operands, rows: usize, columns: usize) {
+unsafe fn all_tiles<S: Simd>(simd: (S, impl Multiplier<S>), operands: Operands, rows: usize) {
+    let columns = operands.columns;
     let widest = if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
     let mut column = 0;
     while column < columns {
@@ -109,7 +156,11 @@ unsafe fn all_tiles<S: Simd>(simd: S, operands: Operands, rows: usize, columns: 
 /// # Safety
 /// The operands cover `rows` by `VECTORS` vectors.
 #[inline(always)]
-unsafe fn strip_of_tiles<S: Simd, const VECTORS: usize>(simd: S, strip: Operands, rows: usize) {
+unsafe fn strip_of_tiles<S: Simd, const VECTORS: usize>(
+    simd: (S, impl Multiplier<S>),
+    strip: Operands,
+    rows: usize,
+) {
     let mut row = 0;
     while row < rows {
         let operands = strip.at(row, 0);
@@ -133,7 +184,7 @@ unsafe fn strip_of_tiles<S: Simd, const VECTORS: usize>(simd: S, strip: Operands
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // Constant indices are what keeps the sums in registers.
 unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
+    (simd, multiplier): (S, impl Multiplier<S>),
     operands: Operands,
 ) -> usize {
     let Operands { mut left, left_strides, mut right, right_pitch, result, result_pitch, .. } =
@@ -146,7 +197,8 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
             for row in 0..ROWS {
                 let factor = simd.splat_f32s(*left.add(row * left_strides[0]));
                 for vector in 0..VECTORS {
-                    sums[row][vector] = multiply_add(simd, factor, line[vector], sums[row][vector]);
+                    sums[row][vector] =
+                        multiplier.multiply_add(simd, factor, line[vector], sums[row][vector]);
                 }
             }
             left = left.wrapping_add(left_strides[1]);
@@ -189,6 +241,10 @@ pub(crate) fn peak_flops(isa: Isa) -> f64 {
     const REPEATS: usize = 4000;
     let (rows, columns) = (2 * TILE_ROWS, isa.tile_columns());
     let depth = 4096 / columns;
+    let (multiply, terms): (fn(_, Matrix, Matrix, MatrixMut, _), _) = match isa.precision {
+        Precision::F32 => (multiply_tiles, 1),
+        Precision::Bf16 => (multiply_pairs, 2),
+    };
     let one_thread = || {
         let (mut factors, mut sums) = (Scratch::new(depth * columns), Scratch::new(rows * columns));
         factors.fill(1.0);
@@ -197,9 +253,9 @@ pub(crate) fn peak_flops(isa: Isa) -> f64 {
         let began = Instant::now();
         for _ in 0..REPEATS {
             let result = MatrixMut::new(&mut sums, [rows, columns], columns);
-            multiply_tiles(isa, left, right, result, Store::Overwrite);
+            multiply(isa, left, right, result, Store::Overwrite);
         }
-        (2 * REPEATS * rows * depth * columns) as f64 / began.elapsed().as_secs_f64()
+        (2 * terms * REPEATS * rows * depth * columns) as f64 / began.elapsed().as_secs_f64()
     };
     (0..8).map(|_| rayon::broadcast(|_| one_thread()).into_iter().sum()).fold(0.0, f64::max)
 }

@@ -3,8 +3,8 @@
 use candle_core::{Device, Tensor};
 use consort_ops::{
     AttentionOptions, Dropout, LinearOptions, LstmWeights, NormOptions, ScaleShift, Traced,
-    cross_attention, depthwise_conv1d, dropout, glu, grouped_linear, layer_norm, lstm, rms_norm,
-    scale_shift, self_attention,
+    cross_attention, depthwise_conv1d, dropout, gated_norm, glu, group_norm, grouped_linear,
+    layer_norm, lstm, rms_norm, scale_shift, self_attention,
 };
 use fastrand::Rng;
 
@@ -21,6 +21,7 @@ checked_ops!(
     norm_of_runs,
     depthwise,
     gating,
+    gating_norm,
     scaling,
     dropping,
     cutting_and_selecting,
@@ -32,6 +33,10 @@ fn kernels_match_on_shapes_of_several_blocks() {
     let cases = [
         attention_case([2, 201, 2], None, [2, 16], [true; 3]),
         attention_case([2, 53, 1], Some(777), [1, 64], [false, false, true]),
+        gated_norm_case([2, 9, 9000]),
+        Case::new("long pools", &[&[2, 6, 25_000], &[6], &[6]], |x| {
+            group_norm(&x[0], 1, &x[1], &x[2], NormOptions::default())
+        }),
         lstm_case(&[3, 4, 37, 270], 70, 2),
         Case::new("pooled", &[&[2, 300, 70], &[70], &[70]], |x| {
             layer_norm(&x[0], 1, &x[1], &x[2], NormOptions::default())
@@ -132,7 +137,7 @@ fn depthwise(rng: &mut Rng, size: usize) -> Case {
     let ([batch, channels], taps) = (pair(rng, 1, size), 2 * rng.usize(..4) + 1);
     let input = vec![batch, channels, rng.usize(1..=3 * size)];
     case("depthwise", &[input, vec![channels, 1, taps], vec![channels]], |x| {
-        depthwise_conv1d(&x[0], &x[1], &x[2])
+        depthwise_conv1d(&x[0], &x[1], Some(&x[2]))
     })
 }
 
@@ -144,6 +149,17 @@ fn gating(rng: &mut Rng, size: usize) -> Case {
     let (mut shape, dim) = (any_shape(rng, size), rng.usize(..3));
     shape[dim] *= 2;
     case(dim, &[shape], move |x| glu(&x[0], dim))
+}
+
+fn gating_norm(rng: &mut Rng, size: usize) -> Case {
+    gated_norm_case([rng.usize(1..=3), rng.usize(1..=size), rng.usize(2..=size * size)])
+}
+
+fn gated_norm_case([batch, channels, steps]: [usize; 3]) -> Case {
+    let [both, half] = [2 * channels, channels].map(|it| vec![batch, it, steps]);
+    case("gated", &[both, vec![2 * channels], vec![2 * channels], vec![channels], half], |x| {
+        gated_norm(&x[0], [&x[1], &x[2]], &x[3], &x[4])
+    })
 }
 
 fn scaling(rng: &mut Rng, size: usize) -> Case {

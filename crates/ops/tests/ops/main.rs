@@ -6,6 +6,7 @@ mod check;
 mod layer_cases;
 mod loss_cases;
 mod parameters;
+mod precision;
 mod recomputing;
 mod tape;
 mod update;

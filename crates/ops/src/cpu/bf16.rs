@@ -1,0 +1,132 @@
+//! Products of `bfloat16` factors. Two neighbours along a sum share the bits of one `f32`, so that
+//! packing and tiling are those of `f32` with half the depth, and only the multiplication differs.
+
+use pulp::Simd;
+
+use super::{
+    Isa,
+    isa::{multiply_add, vectorized},
+    matmul::Rows,
+    matrix::Matrix,
+    tile::Multiplier,
+};
+
+/// Rounds to the nearest, and a tie to the even one. A NaN stays one.
+#[inline(always)]
+fn rounded(value: f32) -> u32 {
+    let bits = value.to_bits();
+    let nearest = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
+    (if value.is_nan() { 0x7fc0_0000 } else { nearest }) >> 16
+}
+
+#[inline(always)]
+fn pair(first: f32, second: f32) -> f32 {
+    f32::from_bits(rounded(first) | rounded(second) << 16)
+}
+
+/// Calls `work` with `matrix` as pairs of neighbouring columns. An odd last one is paired with zeros.
+pub(super) fn paired<T>(isa: Isa, matrix: Matrix, work: impl FnOnce(Matrix) -> T) -> T {
+    let [rows, columns] = matrix.size();
+    let half = columns.div_ceil(2);
+    if matrix.has_contiguous_rows() {
+        let mut pairs = Rows::new(rows, half, half);
+        vectorized!(isa, |_| for row in 0..rows {
+            let (to, (whole, rest)) = (pairs.row(row), matrix.row(row).as_chunks::<2>());
+            to.iter_mut().zip(whole).for_each(|(to, &[first, second])| *to = pair(first, second));
+            rest.iter().for_each(|&last| to[half - 1] = pair(last, 0.0));
+        });
+        return work(pairs.matrix());
+    }
+    let (lines, mut pairs) = (matrix.transposed(), Rows::new(half, rows, rows));
+    vectorized!(isa, |_| for line in 0..half {
+        let firsts = pairs.row(line).iter_mut().zip(lines.row(2 * line));
+        if 2 * line + 1 < columns {
+            firsts.zip(lines.row(2 * line + 1)).for_each(|((to, &a), &b)| *to = pair(a, b));
+        } else {
+            firsts.for_each(|(to, &last)| *to = pair(last, 0.0));
+        }
+    });
+    work(pairs.matrix().transposed())
+}
+
+/// What `VDPBF16PS` computes, on any instruction set: the upper halves' product is added first.
+/// Unlike that instruction, it keeps subnormal numbers.
+#[derive(Clone, Copy)]
+pub(super) struct Emulated;
+
+impl<S: Simd> Multiplier<S> for Emulated {
+    #[inline(always)]
+    fn multiply_add(self, simd: S, left: S::f32s, right: S::f32s, sum: S::f32s) -> S::f32s {
+        let (left, right) = (halves(simd, left), halves(simd, right));
+        multiply_add(simd, left[0], right[0], multiply_add(simd, left[1], right[1], sum))
+    }
+}
+
+#[inline(always)]
+fn halves<S: Simd>(simd: S, pairs: S::f32s) -> [S::f32s; 2] {
+    let bits = simd.transmute_u32s_f32s(pairs);
+    let lower = simd.wrapping_dyn_shl_u32s(bits, simd.splat_u32s(16));
+    let upper = simd.and_u32s(bits, simd.splat_u32s(0xffff_0000));
+    [simd.transmute_f32s_u32s(lower), simd.transmute_f32s_u32s(upper)]
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) use self::native::Native;
+
+/// Intel's cores that have the instruction run it no faster than two of `f32`.
+pub(crate) fn is_faster() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return Native::detect().is_some()
+        && std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+#[cfg(target_arch = "x86_64")]
+mod native {
+    use std::{
+        arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps},
+        mem::transmute,
+    };
+
+    use pulp::{f32x16, x86::V4};
+
+    use super::Multiplier;
+
+    /// Proof that the processor has `VDPBF16PS`.
+    #[derive(Clone, Copy)]
+    pub(in crate::cpu) struct Native(());
+
+    impl Native {
+        pub(in crate::cpu) fn detect() -> Option<Self> {
+            (V4::is_available() && is_x86_feature_detected!("avx512bf16")).then_some(Self(()))
+        }
+
+        /// Runs `work` compiled for the instruction.
+        pub(in crate::cpu) fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+            #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512cd,avx512dq,avx512vl")]
+            #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
+            fn enabled<T>(work: impl FnOnce() -> T) -> T {
+                work()
+            }
+            // SAFETY: `self` is the proof of all these.
+            unsafe { enabled(work) }
+        }
+    }
+
+    impl Multiplier<V4> for Native {
+        #[inline(always)]
+        fn multiply_add(self, _: V4, left: f32x16, right: f32x16, sum: f32x16) -> f32x16 {
+            // SAFETY: the types are all 64 plain bytes, and `self` is the proof of the instruction.
+            unsafe {
+                let (left, right) =
+                    (transmute::<f32x16, __m512bh>(left), transmute::<f32x16, __m512bh>(right));
+                transmute::<__m512, f32x16>(_mm512_dpbf16_ps(
+                    transmute::<f32x16, __m512>(sum),
+                    left,
+                    right,
+                ))
+            }
+        }
+    }
+}

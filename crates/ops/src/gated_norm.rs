@@ -1,0 +1,39 @@
+//! The end of a gated residual branch, as one op.
+
+use candle_core::Result;
+
+use crate::{
+    NormOptions, ScaleShift, Traced, cpu::gated_norm::GatedNorm, glu, group_norm,
+    kernels::fast_path, profile, refuse, scale_shift,
+};
+
+/// `residual + scale * glu(norm(input))`, keeping only `input` `[batch, 2 * channels, ..]`.
+///
+/// The norm is [`group_norm`] with one group, this weight and this bias; `scale` is `[channels]`.
+pub fn gated_norm(
+    input: &Traced,
+    [weight, bias]: [&Traced; 2],
+    scale: &Traced,
+    residual: &Traced,
+) -> Result<Traced> {
+    let (all, mut dims) = ([input, weight, bias, scale, residual], residual.dims().to_vec());
+    let channels = residual.value.dim(1)?;
+    dims[1] *= 2;
+    if [input, weight, bias, scale].map(Traced::dims)
+        != [&dims[..], &dims[1..2], &dims[1..2], &[channels]]
+    {
+        refuse!("gated_norm: the shapes {:?} do not fit each other", all.map(Traced::dims));
+    }
+    let (_timer, options) = (profile::time("gated_norm", input.dims()), NormOptions::default());
+    let Some(isa) = fast_path(&all.map(|it| &it.value)) else {
+        let gated = glu(&group_norm(input, 1, weight, bias, options)?, 1)?;
+        return scale_shift(&gated, 1, ScaleShift::default().scale(scale).residual(residual));
+    };
+    let operands = [input, weight, bias, scale].map(Traced::detach);
+    let norm = GatedNorm { isa, epsilon: options.epsilon, operands };
+    let (output, moments) = norm.forward(&residual.value)?;
+    input.tape().record(&all, output, move |gradient, _| {
+        let gradients = norm.backward(&moments, gradient)?;
+        Ok(gradients.into_iter().chain([gradient.clone()]).map(Some).collect())
+    })
+}

@@ -1,0 +1,56 @@
+//! The precision of the factors of matrix products.
+
+use std::{cell::Cell, fmt};
+
+use crate::{Kernels, cpu};
+
+/// What the kernels round the factors of their matrix products to. Tensors, sums and all other
+/// ops stay in `f32`, and so do Winograd's convolutions and the plain definitions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// They are not rounded.
+    #[default]
+    F32,
+    /// To the nearest `bfloat16`, of which some processors multiply twice as many at once.
+    Bf16,
+}
+
+thread_local! {
+    static CHOSEN: Cell<Precision> = const { Cell::new(Precision::F32) };
+}
+
+impl Precision {
+    /// That of the ops that are called on this thread.
+    pub fn current() -> Self {
+        CHOSEN.get()
+    }
+
+    /// Runs `work`. The ops that it calls on this thread take this precision, in their backward
+    /// passes too.
+    pub fn scope<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Restore(Precision);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CHOSEN.set(self.0);
+            }
+        }
+        let _restore = Restore(CHOSEN.replace(self));
+        work()
+    }
+
+    /// Whether the current kernels have instructions for it that outrun `f32`'s. Without them the
+    /// results are the same, but come no sooner.
+    pub fn is_native(self) -> bool {
+        self == Self::F32 || Kernels::current() == Kernels::Avx512 && cpu::bf16::is_faster()
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+        })
+    }
+}
