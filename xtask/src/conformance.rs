@@ -22,6 +22,8 @@ const GRADIENT_BOUND: f64 = 1e-3;
 /// The share of the largest gradient that any may be off by, since some are zero in theory.
 const GRADIENT_FLOOR: f64 = 1e-5;
 const LEARNING_RATE: f64 = 1e-3;
+/// The models whose cases do not take the loss of their config.
+const BY_SQUARED_ERROR: [&str; 3] = ["htdemucs", "hdemucs", "scnet"];
 
 pub(crate) fn run(folder: &Path, named: &[String]) -> Result<()> {
     let mut cases = named.to_vec();
@@ -96,7 +98,10 @@ struct Case {
 impl Case {
     fn open(cases: &Path, name: &str) -> Result<Self> {
         let folder = cases.join(name);
-        let layers = [Layer::file(&folder.join("config.yaml"))?, model_layer(name)?];
+        let mut layers = vec![Layer::file(&folder.join("config.yaml"))?, model_layer(name)?];
+        if BY_SQUARED_ERROR.iter().any(|model| name.starts_with(model)) {
+            layers.push(Layer::flag("the case's name", "loss.names", ["mse"])?);
+        }
         Ok(Self {
             config: Config::for_training(&layers)?.into_config(),
             trained: Trained::open(&folder.join("model.ckpt"))?,

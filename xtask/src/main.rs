@@ -9,6 +9,7 @@ mod formats;
 mod peer;
 mod round_trip;
 mod tidy;
+mod upstream_configs;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
@@ -29,7 +30,7 @@ enum Task {
     },
     /// Compare the models with reference cases computed by PyTorch, or decoded files with a manifest
     Conformance {
-        /// The folder that holds a folder for each case, or audio files and a MANIFEST.tsv
+        /// The folder that holds a folder for each case, audio files and a MANIFEST.tsv, or configs and a MODELS.tsv
         folder: PathBuf,
         /// The cases to run; by default, all that Consort has a model for
         cases: Vec<String>,
@@ -74,6 +75,9 @@ fn main() -> ExitCode {
             if cases.is_empty() && folder.join(formats::MANIFEST).exists() =>
         {
             formats::run(&folder).map(done)
+        }
+        Task::Conformance { folder, .. } if folder.join(upstream_configs::TABLE).exists() => {
+            upstream_configs::run(&folder).map(done)
         }
         Task::Conformance { folder, cases } => conformance::run(&folder, &cases).map(done),
         Task::Bench(options) => bench::run(&options).map(done),

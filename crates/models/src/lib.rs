@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod demucs;
 mod error;
 mod layers;
 mod lora;
@@ -22,11 +23,15 @@ mod loss;
 mod mdx23c;
 mod mel;
 mod metric;
+mod roformer;
+mod scnet;
 mod separator;
+mod setting;
 mod stems;
 mod weighting;
 mod weights;
 
+pub use demucs::{Demucs, DemucsConfig, HDemucsConfig, HtDemucsConfig};
 pub use error::{Error, Result};
 pub use lora::{Lora, LoraConfig, adapter_file, merge_adapters, merge_own_adapters};
 pub use loss::{
@@ -35,6 +40,8 @@ pub use loss::{
 };
 pub use mdx23c::{Mdx23c, Mdx23cConfig};
 pub use metric::{Comparison, Metric};
+pub use roformer::{BsRoformerConfig, MelBandRoformerConfig, Roformer, RoformerConfig};
+pub use scnet::{Scnet, ScnetConfig};
 pub use separator::{Blend, Separator, SeparatorShape};
 pub use stems::StemWeights;
 pub use weights::{WeightFile, read_weights, write_weights};

@@ -21,6 +21,12 @@ pub enum StemWeights {
 }
 
 impl StemWeights {
+    /// Those of a transposed convolution whose channels are the stems'.
+    pub(crate) fn of_transposed_conv(layer: &str) -> [Self; 2] {
+        [("weight", 1), ("bias", 0)]
+            .map(|(part, axis)| Self::Blocks { name: format!("{layer}.{part}"), axis })
+    }
+
     /// Rearranges its part of `weights`, which give the stems `from`, for a model that gives `to`.
     ///
     /// A stem that is only in `to` gets the values that it has in `parameters`. The names of the

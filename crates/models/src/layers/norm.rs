@@ -1,76 +1,14 @@
-//! Layers that own their weights, named and initialised as PyTorch's are. None has a bias.
+//! Norms, of channels that come second and of features that come last.
 
 use candle_core::{DType, Result, Tensor, Var};
 use consort_ops::{
-    Activation, ConvOptions, Initializer, NormOptions, RunningStatistics, Traced, activate,
-    batch_norm, conv_transpose2d, conv2d, group_norm, linear,
+    Activation, Initializer, NormOptions, RunningStatistics, Traced, activate, batch_norm,
+    group_norm, layer_norm, rms_norm,
 };
 
-/// A layer that is linear in its input.
-pub(crate) struct Projection {
-    weight: Var,
-    kind: ProjectionKind,
-}
-
-#[derive(Clone, Copy)]
-enum ProjectionKind {
-    Linear,
-    Conv(ConvOptions),
-    ConvTranspose(ConvOptions),
-}
-
-impl Projection {
-    pub(crate) fn linear(init: Initializer, inputs: usize, outputs: usize) -> Result<Self> {
-        Self::new(init, &[outputs, inputs], ProjectionKind::Linear)
-    }
-
-    /// A convolution with an odd, square kernel that keeps the size of its input.
-    pub(crate) fn conv(
-        init: Initializer,
-        inputs: usize,
-        outputs: usize,
-        side: usize,
-    ) -> Result<Self> {
-        let options = ConvOptions::default().padding([side / 2; 2]);
-        Self::new(init, &[outputs, inputs, side, side], ProjectionKind::Conv(options))
-    }
-
-    /// A convolution that divides each axis by its `scale`.
-    pub(crate) fn downscale(
-        init: Initializer,
-        inputs: usize,
-        outputs: usize,
-        scale: [usize; 2],
-    ) -> Result<Self> {
-        let kind = ProjectionKind::Conv(ConvOptions::default().stride(scale));
-        Self::new(init, &[outputs, inputs, scale[0], scale[1]], kind)
-    }
-
-    /// A transposed convolution that multiplies each axis by its `scale`.
-    pub(crate) fn upscale(
-        init: Initializer,
-        inputs: usize,
-        outputs: usize,
-        scale: [usize; 2],
-    ) -> Result<Self> {
-        let kind = ProjectionKind::ConvTranspose(ConvOptions::default().stride(scale));
-        Self::new(init, &[inputs, outputs, scale[0], scale[1]], kind)
-    }
-
-    fn new(mut init: Initializer, dims: &[usize], kind: ProjectionKind) -> Result<Self> {
-        Ok(Self { weight: init.layer_weight("weight", dims)?, kind })
-    }
-
-    pub(crate) fn forward(&self, input: &Traced) -> Result<Traced> {
-        let weight = input.tape().trace(&self.weight)?;
-        match self.kind {
-            ProjectionKind::Linear => linear(input, &weight),
-            ProjectionKind::Conv(options) => conv2d(input, &weight, None, options),
-            ProjectionKind::ConvTranspose(options) => {
-                conv_transpose2d(input, &weight, None, options)
-            }
-        }
-    }
+/// A norm's scale and shift.
+pub(crate) fn affine(init: &mut Initializer, len: usize) -> Result<[Var; 2]> {
+    Ok([init.constant("weight", &[len], 1.0)?, init.constant("bias", &[len], 0.0)?])
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,18 +38,16 @@ impl NormActivation {
         kind: NormKind,
         activation: Activation,
     ) -> Result<Self> {
-        let mut affine = || -> Result<_> {
-            Ok([
-                init.constant("weight", &[channels], 1.0)?,
-                init.constant("bias", &[channels], 0.0)?,
-            ])
-        };
         let norm = match kind {
             NormKind::None => Norm::None,
-            NormKind::Instance => Norm::Groups { affine: affine()?, groups: channels },
-            NormKind::Groups(groups) => Norm::Groups { affine: affine()?, groups },
+            NormKind::Instance => {
+                Norm::Groups { affine: affine(&mut init, channels)?, groups: channels }
+            }
+            NormKind::Groups(groups) => {
+                Norm::Groups { affine: affine(&mut init, channels)?, groups }
+            }
             NormKind::Batch => {
-                let affine = affine()?;
+                let affine = affine(&mut init, channels)?;
                 let zeros = Tensor::zeros(channels, DType::F32, init.device())?;
                 let mean = init.buffer("running_mean", &zeros)?;
                 let variance = init.buffer("running_var", &zeros.ones_like()?)?;
@@ -137,5 +73,52 @@ impl NormActivation {
                 batch_norm(input, running, &tape.trace(weight)?, &tape.trace(bias)?, options)
             }
         }
+    }
+}
+
+/// A norm of values whose features come last.
+pub(crate) struct LayerNorm {
+    affine: [Var; 2],
+    is_of_example: bool,
+}
+
+impl LayerNorm {
+    /// PyTorch's `LayerNorm`.
+    pub(crate) fn of_step(mut init: Initializer, features: usize) -> Result<Self> {
+        Ok(Self { affine: affine(&mut init, features)?, is_of_example: false })
+    }
+
+    /// PyTorch's `GroupNorm` with one group.
+    pub(crate) fn of_example(init: Initializer, features: usize) -> Result<Self> {
+        Ok(Self { is_of_example: true, ..Self::of_step(init, features)? })
+    }
+
+    pub(crate) fn forward(&self, input: &Traced) -> Result<Traced> {
+        let first_dim = if self.is_of_example { 1 } else { input.dims().len() - 1 };
+        let [weight, bias] = self.affine.each_ref().map(|it| input.tape().trace(it));
+        layer_norm(input, first_dim, &weight?, &bias?, NormOptions::default())
+    }
+}
+
+/// Scales the features of each step to a root mean square of 1, and then by learnt factors.
+pub(crate) struct RmsNorm(Var);
+
+impl RmsNorm {
+    /// About what upstream's floor of 1e-12 under the length comes to.
+    const EPSILON: f64 = 1e-26;
+
+    pub(crate) fn new(mut init: Initializer, features: usize) -> Result<Self> {
+        Ok(Self(init.constant("gamma", &[features], 1.0)?))
+    }
+
+    pub(crate) fn forward(&self, input: &Traced) -> Result<Traced> {
+        Self::side_by_side(std::slice::from_ref(self), input)
+    }
+
+    /// Each norm takes the next features of the input.
+    pub(crate) fn side_by_side(norms: &[Self], input: &Traced) -> Result<Traced> {
+        let weights =
+            norms.iter().map(|it| input.tape().trace(&it.0)).collect::<Result<Vec<_>>>()?;
+        rms_norm(input, &Vec::from_iter(&weights), NormOptions::default().epsilon(Self::EPSILON))
     }
 }

@@ -3,7 +3,11 @@
 use consort_ops::Activation;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, layers::NormKind};
+use crate::{
+    Error, Result,
+    layers::NormKind,
+    setting::{check_ranges, refuse},
+};
 
 /// The settings of [`Mdx23c`](super::Mdx23c), under upstream's names. The defaults are those of
 /// the published model, with 112 million parameters.
@@ -56,10 +60,6 @@ impl Default for Mdx23cConfig {
     }
 }
 
-fn refuse<T>(name: &'static str, problem: String) -> Result<T> {
-    Err(Error::Setting { name, problem })
-}
-
 impl Mdx23cConfig {
     pub(super) fn norm_kind(&self) -> Result<NormKind> {
         let groups = self.norm.strip_prefix("GroupNorm").and_then(|count| count.parse().ok());
@@ -94,7 +94,7 @@ impl Mdx23cConfig {
     /// Refuses the first setting that the model cannot take, or a length that it cannot.
     pub fn check(&self, chunk_samples: usize) -> Result<()> {
         let Self { n_fft, dim_f, num_subbands, num_channels, growth, .. } = *self;
-        let ranges = [
+        check_ranges([
             ("n_fft", n_fft, 2..=1 << 20),
             ("hop_length", self.hop_length, 1..=n_fft.saturating_sub(1)),
             ("dim_f", dim_f, 1..=n_fft / 2 + 1),
@@ -105,13 +105,7 @@ impl Mdx23cConfig {
             ("num_blocks_per_scale", self.num_blocks_per_scale, 1..=64),
             ("num_channels", num_channels, 1..=4096),
             ("growth", growth, 0..=4096),
-        ];
-        for (name, value, range) in ranges {
-            if !range.contains(&value) {
-                let (low, high) = range.into_inner();
-                return refuse(name, format!("is {value}, but must be from {low} to {high}"));
-            }
-        }
+        ])?;
         if !n_fft.is_multiple_of(2) {
             return refuse("n_fft", format!("is {n_fft}, but must be even"));
         }

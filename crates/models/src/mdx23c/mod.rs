@@ -6,13 +6,17 @@
 
 mod config;
 
+use std::sync::Arc;
+
 use candle_core::{Device, Result, Tensor};
-use consort_ops::{Activation, Initializer, Parameters, Stft, Traced, activate};
+use consort_ops::{
+    Activation, ConvOptions, Initializer, Parameters, Stft, Traced, activate, checkpoint,
+};
 
 pub use self::config::Mdx23cConfig;
 use crate::{
     Separator, SeparatorShape, StemWeights,
-    layers::{NormActivation, NormKind, Projection},
+    layers::{Conv, Linear, NormActivation, NormKind},
 };
 
 /// A U-Net on the complex spectrogram that estimates each stem's spectrogram directly.
@@ -21,17 +25,17 @@ pub struct Mdx23c {
     shape: SeparatorShape,
     parameters: Parameters,
     stft: Stft,
-    first_conv: Projection,
+    first_conv: Conv,
     encoder: Vec<Level>,
-    bottleneck: Vec<Block>,
+    bottleneck: Vec<Arc<Block>>,
     decoder: Vec<Level>,
-    final_convs: [Projection; 2],
+    final_convs: [Conv; 2],
     activation: Activation,
 }
 
 /// The blocks of one scale on one side of the U, and the step to or from the next coarser one.
 struct Level {
-    blocks: Vec<Block>,
+    blocks: Vec<Arc<Block>>,
     rescale: Unit,
 }
 
@@ -60,10 +64,10 @@ impl Mdx23c {
         let bands = shape.channels * 2 * config.num_subbands;
         let bottleneck =
             builder.blocks(init.scope("bottleneck_block"), deepest, builder.channels(deepest))?;
-        let first_conv = Projection::conv(init.scope("first_conv"), bands, width, 1)?;
+        let first_conv = conv(init.scope("first_conv"), bands, width, 1)?;
         let final_convs = [
-            Projection::conv(init.scope("final_conv.0"), width + bands, width, 1)?,
-            Projection::conv(init.scope("final_conv.2"), width, shape.stems * bands, 1)?,
+            conv(init.scope("final_conv.0"), width + bands, width, 1)?,
+            conv(init.scope("final_conv.2"), width, shape.stems * bands, 1)?,
         ];
 
         let (stft, config) =
@@ -83,7 +87,12 @@ impl Mdx23c {
     }
 
     fn unet(&self, mut x: Traced) -> Result<Traced> {
-        let through = |blocks: &[Block], x| blocks.iter().try_fold(x, |x, block| block.forward(x));
+        let through = |blocks: &[Arc<Block>], x| {
+            blocks
+                .iter()
+                .cloned()
+                .try_fold(x, |x, block| checkpoint([&x], move |[x]| block.forward(x)))
+        };
         let mut skips = Vec::new();
         for level in &self.encoder {
             let skip = through(&level.blocks, x)?;
@@ -138,10 +147,25 @@ impl candle_core::Module for Mdx23c {
 /// A norm, its activation and a projection: the pattern of every layer inside the U-Net.
 struct Unit(NormActivation, Projection);
 
+enum Projection {
+    Conv(Conv),
+    Linear(Linear),
+}
+
 impl Unit {
     fn forward(&self, input: &Traced) -> Result<Traced> {
-        self.1.forward(&self.0.forward(input)?)
+        let activated = self.0.forward(input)?;
+        match &self.1 {
+            Projection::Conv(conv) => conv.forward(&activated),
+            Projection::Linear(linear) => linear.forward(&activated),
+        }
     }
+}
+
+/// With an odd, square kernel, so that it keeps the size of its input.
+fn conv(init: Initializer, inputs: usize, outputs: usize, side: usize) -> Result<Conv> {
+    let options = ConvOptions::default().padding([side / 2; 2]);
+    Conv::without_bias(init, &[outputs, inputs, side, side], options)
 }
 
 /// Two time-frequency convolutions (TFC) around two dense layers across frequency (TDF).
@@ -149,14 +173,14 @@ struct Block {
     tfc1: Unit,
     tdf: [Unit; 2],
     tfc2: Unit,
-    shortcut: Projection,
+    shortcut: Conv,
 }
 
 impl Block {
-    fn forward(&self, input: Traced) -> Result<Traced> {
-        let x = self.tfc1.forward(&input)?;
+    fn forward(&self, input: &Traced) -> Result<Traced> {
+        let x = self.tfc1.forward(input)?;
         let x = x.add(&self.tdf[1].forward(&self.tdf[0].forward(&x)?)?)?;
-        self.tfc2.forward(&x)?.add(&self.shortcut.forward(&input)?)
+        self.tfc2.forward(&x)?.add(&self.shortcut.forward(input)?)
     }
 }
 
@@ -171,38 +195,57 @@ impl Builder<'_> {
         self.config.num_channels + depth * self.config.growth
     }
 
+    /// The weight's dimensions and the options of a step down, and of the step up.
+    fn scaling(&self, fine: usize, coarse: usize) -> ([usize; 4], ConvOptions) {
+        let scale = self.config.scale;
+        ([coarse, fine, scale[0], scale[1]], ConvOptions::default().stride(scale))
+    }
+
     fn encoder_level(&self, mut init: Initializer, depth: usize) -> Result<Level> {
         let (fine, coarse) = (self.channels(depth), self.channels(depth + 1));
-        let down = |init: Initializer| Projection::downscale(init, fine, coarse, self.config.scale);
+        let (dims, options) = self.scaling(fine, coarse);
+        let down =
+            |init: Initializer| Conv::without_bias(init, &dims, options).map(Projection::Conv);
         let rescale = self.unit(init.scope("downscale.conv"), 0, fine, down)?;
         Ok(Level { blocks: self.blocks(init.scope("tfc_tdf"), depth, fine)?, rescale })
     }
 
     fn decoder_level(&self, mut init: Initializer, depth: usize) -> Result<Level> {
         let (fine, coarse) = (self.channels(depth), self.channels(depth + 1));
-        let up = |init: Initializer| Projection::upscale(init, coarse, fine, self.config.scale);
+        let (dims, options) = self.scaling(fine, coarse);
+        let up = |init: Initializer| {
+            Conv::transposed_without_bias(init, &dims, options).map(Projection::Conv)
+        };
         let rescale = self.unit(init.scope("upscale.conv"), 0, coarse, up)?;
         Ok(Level { blocks: self.blocks(init.scope("tfc_tdf"), depth, 2 * fine)?, rescale })
     }
 
-    fn blocks(&self, mut init: Initializer, depth: usize, inputs: usize) -> Result<Vec<Block>> {
+    fn blocks(
+        &self,
+        mut init: Initializer,
+        depth: usize,
+        inputs: usize,
+    ) -> Result<Vec<Arc<Block>>> {
         let Mdx23cConfig { dim_f, num_subbands, scale, bottleneck_factor, .. } = *self.config;
         let (width, bins) =
             (self.channels(depth), dim_f / num_subbands / scale[1].pow(depth as u32));
-        let conv = |inputs| move |init: Initializer| Projection::conv(init, inputs, width, 3);
-        let dense = |from, to| move |init: Initializer| Projection::linear(init, from, to);
+        let wide =
+            |inputs| move |init: Initializer| conv(init, inputs, width, 3).map(Projection::Conv);
+        let dense = |from, to| {
+            move |init: Initializer| Linear::without_bias(init, from, to).map(Projection::Linear)
+        };
         let block = |index| {
             let mut init = init.scope(format!("blocks.{index}"));
             let inputs = if index == 0 { inputs } else { width };
-            Ok(Block {
-                tfc1: self.unit(init.scope("tfc1"), 0, inputs, conv(inputs))?,
+            Ok(Arc::new(Block {
+                tfc1: self.unit(init.scope("tfc1"), 0, inputs, wide(inputs))?,
                 tdf: [
                     self.unit(init.scope("tdf"), 0, width, dense(bins, bins / bottleneck_factor))?,
                     self.unit(init.scope("tdf"), 3, width, dense(bins / bottleneck_factor, bins))?,
                 ],
-                tfc2: self.unit(init.scope("tfc2"), 0, width, conv(width))?,
-                shortcut: Projection::conv(init.scope("shortcut"), inputs, width, 1)?,
-            })
+                tfc2: self.unit(init.scope("tfc2"), 0, width, wide(width))?,
+                shortcut: conv(init.scope("shortcut"), inputs, width, 1)?,
+            }))
         };
         (0..self.config.num_blocks_per_scale).map(block).collect()
     }

@@ -1,5 +1,6 @@
 //! Tests of the networks, their losses and the weight reader.
 
+mod families;
 mod lora;
 mod loss;
 mod mdx23c;

@@ -22,6 +22,10 @@ pub(crate) trait Schema {
     /// A config with every key set and no list empty, which shows the type of each value.
     fn example(&self) -> Self::Config;
 
+    /// Changes the defaults and the example where one of `entries` decides which keys there are.
+    fn adapt(&self, _entries: &[Entry], _defaults: &mut Self::Config, _example: &mut Self::Config) {
+    }
+
     /// The key of [`Schema::example`] that stands for `key`, where a part of it is a free name.
     fn pattern(&self, key: &str) -> String;
 
@@ -69,8 +73,11 @@ impl<C> Resolved<C> {
 }
 
 pub(crate) fn resolve<S: Schema>(schema: &S, layers: &[Layer]) -> Result<Resolved<S::Config>> {
-    let types: BTreeMap<String, Value> = leaves(&schema.example())?;
-    let keys: Vec<String> = types.keys().cloned().chain(schema.upstream_keys()).collect();
+    let (mut defaults, mut example) = (S::Config::default(), schema.example());
+    let keys_of = |types: &BTreeMap<String, Value>| {
+        Vec::from_iter(types.keys().cloned().chain(schema.upstream_keys()))
+    };
+    let keys = keys_of(&leaves(&example)?);
     let with_keys = |layer: &Layer| match layer.kind {
         Kind::Environment => Layer {
             kind: Kind::Given,
@@ -83,9 +90,14 @@ pub(crate) fn resolve<S: Schema>(schema: &S, layers: &[Layer]) -> Result<Resolve
         _ => layer.clone(),
     };
 
+    let entries = schema.translate(layers.iter().map(with_keys).collect())?;
+    schema.adapt(&entries, &mut defaults, &mut example);
+    let types = leaves(&example)?;
+    let keys = keys_of(&types);
+
     let mut winners = BTreeMap::new();
     let mut faults = Vec::new();
-    for entry in schema.translate(layers.iter().map(with_keys).collect())? {
+    for entry in entries {
         let prefix =
             format!("{}.", schema.pattern(&format!("{}.", entry.key)).trim_end_matches('.'));
         let is_section = keys.iter().any(|key| key.starts_with(&prefix));
@@ -102,7 +114,7 @@ pub(crate) fn resolve<S: Schema>(schema: &S, layers: &[Layer]) -> Result<Resolve
     }
 
     // Each value is tried alone, so that a fault is laid at the right key and layer.
-    let defaults = Figment::from(Serialized::defaults(S::Config::default()));
+    let defaults = Figment::from(Serialized::defaults(defaults));
     for entry @ Entry { key, value, origin } in winners.values() {
         if let Err(error) = defaults.clone().merge(entry).extract::<S::Config>() {
             faults

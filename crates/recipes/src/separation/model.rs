@@ -1,11 +1,10 @@
 //! A separator together with the config that says how to run it on songs.
 
-use candle_core::Device;
 use consort_data::{AudioFormat, resample};
-use consort_models::{Mdx23c, Separator, SeparatorShape};
+use consort_models::{Separator, SeparatorShape};
 use ndarray::{Array2, Array3, ArrayView2, s};
 
-use super::{Config, ModelConfig, passes::Passes};
+use super::{Config, passes::Passes};
 use crate::{Error, Result, Trained};
 
 /// A network that separates whole songs.
@@ -27,11 +26,7 @@ impl Model {
             stems: config.targets().len(),
             chunk_samples: config.audio.chunk_size,
         };
-        let seed = config.trainer.train.seed;
-        let network = match &config.model {
-            ModelConfig::Mdx23c(it) => Box::new(Mdx23c::new(it, shape, seed, &Device::Cpu)?),
-            ModelConfig::Custom(it) => it.build(shape, seed)?,
-        };
+        let network = config.model.build(shape, config.trainer.train.seed)?;
         Ok(Self { config: config.clone(), network })
     }
 

@@ -4,5 +4,6 @@ mod config;
 mod custom;
 mod inference;
 mod losses;
+mod model_keys;
 mod scores;
 mod separation;

@@ -65,15 +65,7 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
 
 fn check_model(model: &ModelConfig, chunk_key: &str, chunk_samples: usize) -> Result<(), Fault> {
     use consort_models::Error::{ChunkSize, Setting};
-    let checked = match model {
-        ModelConfig::Mdx23c(model) => model.check(chunk_samples),
-        ModelConfig::Custom(model) if model.architecture.takes(chunk_samples) => Ok(()),
-        ModelConfig::Custom(_) => Err(ChunkSize {
-            samples: chunk_samples,
-            problem: "the model does not take that".into(),
-        }),
-    };
-    checked.or_else(|error| match error {
+    model.check(chunk_samples).or_else(|error| match error {
         Setting { name, problem } => fault(&format!("model.{name}"), problem),
         ChunkSize { samples, problem } => fault(chunk_key, format!("is {samples}, but {problem}")),
         other => fault("model", other.to_string()),

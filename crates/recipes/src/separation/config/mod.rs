@@ -7,8 +7,10 @@ mod data;
 mod inference;
 mod loss;
 mod metrics;
+mod model;
 mod msst;
 mod msst_lora;
+mod msst_model;
 mod msst_optimizer;
 mod reverb;
 mod sections;
@@ -26,8 +28,9 @@ pub use self::{
     inference::InferenceConfig,
     loss::{LossConfig, LossName, LossStftConfig},
     metrics::MetricsConfig,
+    model::ModelConfig,
     reverb::{ReverbConfig, ReverbMethods},
-    sections::{AudioConfig, BatchConfig, InitConfig, ModelConfig, StemsConfig},
+    sections::{AudioConfig, BatchConfig, InitConfig, StemsConfig},
 };
 use crate::{
     Error, Result, Runtime,
@@ -110,10 +113,15 @@ impl Resolved<Config> {
     }
 }
 
-/// A built-in config: `small`, which learns in minutes on a CPU, or `mdx23c`, the published model.
+/// A built-in config: `small`, which learns in minutes on a CPU, or a published model:
+/// `mdx23c`, `htdemucs`, `bs_roformer`, `mel_band_roformer` or `scnet`.
 pub fn preset(name: &str) -> Result<Layer> {
     let presets = [
         ("mdx23c", include_str!("../../../presets/mdx23c.toml")),
+        ("htdemucs", include_str!("../../../presets/htdemucs.toml")),
+        ("bs_roformer", include_str!("../../../presets/bs_roformer.toml")),
+        ("mel_band_roformer", include_str!("../../../presets/mel_band_roformer.toml")),
+        ("scnet", include_str!("../../../presets/scnet.toml")),
         ("small", include_str!("../../../presets/small.toml")),
     ];
     let Some((_, text)) = presets.iter().find(|(known, _)| *known == name) else {
@@ -164,6 +172,14 @@ impl Schema for Purpose {
         config.inference.blend = Some(consort_models::Blend::Fade);
         config.runtime = Runtime { threads: Some(0), kernels: Some(String::new()), profile: false };
         config
+    }
+
+    fn adapt(&self, entries: &[Entry], defaults: &mut Config, example: &mut Config) {
+        let chosen = entries.iter().rfind(|entry| entry.key == "model.type");
+        if let Some(model) = chosen.and_then(|entry| ModelConfig::of_type(entry.value.as_str()?)) {
+            (defaults.model, example.model) = (model.clone(), model);
+            example.model.set_every_key();
+        }
     }
 
     fn pattern(&self, key: &str) -> String {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::{
-    Purpose, msst_lora,
+    Purpose, msst_lora, msst_model,
     msst_optimizer::{self, Choice, RESTART_EPOCHS},
 };
 use crate::{
@@ -108,11 +108,13 @@ pub(super) fn translate(mut layers: Vec<Layer>, purpose: Purpose) -> Result<Vec<
             .entries
             .retain(|it| !msst_optimizer::is_of_update(&it.key) && !is_of_examples(&it.key));
     }
+    let without_effect = msst_model::translate(&mut layers)?;
     let choice = Choice::of(&layers)?;
     let mut given =
         layers.iter().filter(|layer| layer.kind != Kind::Preset).flat_map(|layer| &layer.entries);
     let has_global_batch = given.any(|entry| entry.key == "batch.global");
-    let (mut entries, mut counts, mut unread) = (Vec::new(), Counts::default(), Unread::default());
+    let (mut entries, mut counts) = (Vec::new(), Counts::default());
+    let mut unread = Unread { without_effect, ..Unread::default() };
     entries.extend(choice.plateau_defaults(&layers));
     for layer in layers {
         // What a layer states outright comes after what is worked out from it, and so wins.
@@ -170,8 +172,6 @@ fn rename(entry: Entry) -> Option<Entry> {
         return Some(Entry { value: name.replace("neg_log_wmse", "log_wmse").into(), key, origin });
     }
     let Some((_, own)) = renamed().find(|(upstream, _)| *upstream == key) else {
-        // HTDemucs configs name their architecture this way.
-        let key = if key == "model" && value.is_string() { "model.type".to_owned() } else { key };
         return (!COUNTS.contains(&key.as_str())).then_some(Entry { key, value, origin });
     };
     let value = msst_optimizer::convert(&key, value);
@@ -261,11 +261,7 @@ impl Unread {
     /// Returns the entry unless it is one that Consort does not read.
     fn sift(&mut self, entry: Entry, choice: &Choice) -> Option<Entry> {
         let key = entry.key.as_str();
-        let is_in = |patterns: &[&str]| {
-            patterns.iter().any(|pattern| {
-                pattern.strip_suffix('*').map_or(*pattern == key, |start| key.starts_with(start))
-            })
-        };
+        let is_in = |patterns: &[&str]| is_among(key, patterns);
         if is_in(&NEVER_READ) {
             self.never_read.insert(entry.key);
         } else if is_in(&WITHOUT_EFFECT)
@@ -306,4 +302,12 @@ impl Unread {
 fn is_on(value: &Value) -> bool {
     coerce(value, &true.into()) == true
         || coerce(value, &0.5.into()).as_f64().is_some_and(|p| p > 0.0)
+}
+
+/// A final `*` of a pattern stands for any ending.
+pub(super) fn is_among(key: &str, patterns: &[&str]) -> bool {
+    let fits = |pattern: &&str| {
+        pattern.strip_suffix('*').map_or(*pattern == key, |it| key.starts_with(it))
+    };
+    patterns.iter().any(fits)
 }

@@ -1,7 +1,6 @@
 //! The sections of a separation config, with their defaults.
 
 use consort_data::AudioFormat;
-use consort_models::Mdx23cConfig;
 use consort_ops::LoadOptions;
 use serde::{Deserialize, Serialize};
 
@@ -39,41 +38,6 @@ pub struct StemsConfig {
     pub names: Vec<String>,
     /// The one stem to estimate; unset, all of them.
     pub target: Option<String>,
-}
-
-/// The `model` section: its `type`, and that architecture's settings.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum ModelConfig {
-    /// `mdx23c`.
-    Mdx23c(Mdx23cConfig),
-    /// `custom`, from [`Config::with_architecture`](super::Config::with_architecture).
-    #[serde(skip_deserializing)]
-    Custom(super::CustomModel),
-}
-
-impl ModelConfig {
-    pub(crate) const TYPES: [&str; 1] = ["mdx23c"];
-
-    /// The lengths that it takes, from `longest`, which must be one, down.
-    pub(crate) fn chunk_sizes(&self, longest: usize) -> Box<dyn Iterator<Item = usize> + '_> {
-        let lengths = (1..=longest).rev();
-        match self {
-            Self::Mdx23c(model) => {
-                let frames = model.scale[0].saturating_pow(model.num_scales as u32);
-                let lengths = lengths.step_by(model.hop_length.saturating_mul(frames).max(1));
-                Box::new(lengths.take_while(|&samples| model.check(samples).is_ok()))
-            }
-            Self::Custom(model) => Box::new(lengths.filter(|&it| model.architecture.takes(it))),
-        }
-    }
-}
-
-impl Default for ModelConfig {
-    fn default() -> Self {
-        Self::Mdx23c(Mdx23cConfig::default())
-    }
 }
 
 /// The `init` section: what may be left out of the weights that a new run starts from.

@@ -78,6 +78,7 @@ impl Config {
                 let mut model = json!({ "stereo": audio.channels == 2, "num_stems": stems.len() });
                 if kind == "mel_band_roformer" {
                     model["sample_rate"] = take("sample_rate").unwrap_or(audio.sample_rate.into());
+                    model["match_input_audio_length"] = json!(true);
                 }
                 json!({ "model": model })
             }
@@ -211,7 +212,7 @@ mod tests {
             "instruments": ["a", "b"], "target_instrument": null,
         });
         let of_model = |kind, model| json!({ "model": model, "training": { "model_type": kind } });
-        let mel = json!({ "depth": 3, "stereo": true, "num_stems": 2, "sample_rate": 44100 });
+        let mel = json!({ "depth": 3, "stereo": true, "num_stems": 2, "sample_rate": 44100, "match_input_audio_length": true });
         let scnet = json!({ "depth": 3, "sources": ["a", "b"], "audio_channels": 2 });
         for (kind, expected) in [
             (

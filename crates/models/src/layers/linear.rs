@@ -1,0 +1,78 @@
+//! Linear layers over the last dimension, alone or side by side.
+
+use candle_core::{Result, Var};
+use consort_ops::{
+    Activation, Dropout, Initializer, LinearOptions, Traced, activate, dropout, grouped_linear,
+};
+
+pub(crate) struct Linear {
+    /// Dimensions after the first two are 1, as those of a pointwise convolution.
+    pub(crate) weight: Var,
+    pub(crate) bias: Option<Var>,
+}
+
+impl Linear {
+    pub(crate) fn new(init: Initializer, inputs: usize, outputs: usize) -> Result<Self> {
+        Self::of_dims(init, &[outputs, inputs])
+    }
+
+    pub(crate) fn of_dims(mut init: Initializer, dims: &[usize]) -> Result<Self> {
+        let bias = Some(init.layer_bias("bias", dims[0], dims)?);
+        Ok(Self { weight: init.layer_weight("weight", dims)?, bias })
+    }
+
+    pub(crate) fn without_bias(
+        mut init: Initializer,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<Self> {
+        Ok(Self { weight: init.layer_weight("weight", &[outputs, inputs])?, bias: None })
+    }
+
+    pub(crate) fn forward(&self, input: &Traced) -> Result<Traced> {
+        self.forward_with(input, LinearOptions::default())
+    }
+
+    /// It adds its own bias to `options`.
+    pub(crate) fn forward_with(&self, input: &Traced, options: LinearOptions) -> Result<Traced> {
+        side_by_side(std::slice::from_ref(self), input, options)
+    }
+
+    /// The same, of the dropout of an activation of `input`.
+    pub(crate) fn forward_activated(
+        &self,
+        input: &Traced,
+        (activation, rate): (Activation, Dropout),
+        options: LinearOptions,
+    ) -> Result<Traced> {
+        match rate.is_active(input.tape()) {
+            true => self.forward_with(&dropout(&activate(input, activation)?, rate)?, options),
+            false => self.forward_with(input, options.input_activation(activation)),
+        }
+    }
+}
+
+/// Layers that each take the next features of one input.
+pub(crate) struct Linears(pub(crate) Vec<Linear>);
+
+impl Linears {
+    pub(crate) fn forward(&self, input: &Traced, options: LinearOptions) -> Result<Traced> {
+        side_by_side(&self.0, input, options)
+    }
+}
+
+fn side_by_side(layers: &[Linear], input: &Traced, options: LinearOptions) -> Result<Traced> {
+    let (tape, mut weights, mut biases) = (input.tape(), Vec::new(), Vec::new());
+    for Linear { weight, bias } in layers {
+        let matrix = tape.trace(weight)?;
+        weights.push(if weight.rank() == 2 {
+            matrix
+        } else {
+            matrix.reshape(&weight.dims()[..2])?
+        });
+        biases.extend(bias.as_ref().map(|bias| tape.trace(bias)).transpose()?);
+    }
+    let bias =
+        (!biases.is_empty()).then(|| Traced::concat(&Vec::from_iter(&biases), 0)).transpose()?;
+    grouped_linear(input, &Vec::from_iter(&weights), options.bias(bias.as_ref()))
+}

@@ -1,0 +1,213 @@
+//! MSST's ways of choosing a model and giving its arguments, turned into the `model` section.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::{
+    Error, Result,
+    config::{Entry, Layer, coerce},
+};
+
+/// The sections that hold the arguments of the Demucs models. The key `model` names one of them.
+const DEMUCS_SECTIONS: [&str; 3] = ["htdemucs", "hdemucs", "demucs"];
+
+/// Keys that only one family has, for a config that does not name its own.
+const TELLING: [(&str, &str); 4] = [
+    ("model.freqs_per_bands", "bs_roformer"),
+    ("model.num_bands", "mel_band_roformer"),
+    ("model.band_SR", "scnet"),
+    ("model.num_dplayer", "scnet"),
+];
+
+/// Arguments that choose among PyTorch's kernels, that nothing reads, or that only tune an option
+/// of [`fixed_value`]. A final `*` stands for any ending.
+const INERT: [&str; 17] = [
+    "flash_attn",
+    "sage_attention",
+    "dim_freqs_in",
+    "match_input_audio_length",
+    "wiener_iters",
+    "end_iters",
+    "wiener_residual",
+    "multi_freqs_depth",
+    "t_max_positions",
+    "t_cape_*",
+    "t_weight_decay",
+    "t_lr",
+    "t_mask_*",
+    "t_sparse_attn_window",
+    "t_global_window",
+    "t_sparsity",
+    "t_auto_sparsity",
+];
+
+/// The one value that Consort has of an option that no published config changes.
+fn fixed_value(argument: &str) -> Option<Value> {
+    Some(match argument {
+        "cac" | "hybrid" => json!(true),
+        "hybrid_old" | "use_train_segment" | "use_pope" => json!(false),
+        "t_sparse_self_attn" | "t_sparse_cross_attn" => json!(false),
+        "multi_freqs" => json!([]),
+        "t_emb" => json!("sin"),
+        "t_sin_random_shift" => json!(0),
+        "stft_window_fn" => Value::Null,
+        _ => return None,
+    })
+}
+
+/// Rewrites `layers`, and returns the keys that it took out as having no effect.
+pub(super) fn translate(layers: &mut [Layer]) -> Result<BTreeSet<String>> {
+    let (kind, mut inert) = (choose_type(layers), BTreeSet::new());
+    if kind == "mdx23c" {
+        return Ok(inert);
+    }
+    let sets_stems = |layer: &Layer| {
+        let keys =
+            ["stems.names", "stems.target", "training.instruments", "training.target_instrument"];
+        layer.entries.iter().any(|entry| keys.contains(&entry.key.as_str()))
+    };
+    let last_with_stems = layers.iter().rposition(sets_stems);
+    for (index, layer) in layers.iter_mut().enumerate() {
+        for entry in &mut layer.entries {
+            if let Some(argument) = entry.key.strip_prefix(&format!("{kind}.")) {
+                entry.key = format!("model.{argument}");
+            }
+        }
+        take_stem_count(layer, last_with_stems == Some(index))?;
+        take_channels(layer, "model.stereo")?;
+        take_channels(layer, "model.audio_channels")?;
+        if DEMUCS_SECTIONS.contains(&kind.as_str()) {
+            take_channels(layer, "training.channels")?;
+            take_segment(layer)?;
+        }
+        let mut kept = Vec::new();
+        for entry in std::mem::take(&mut layer.entries) {
+            let (section, name) = entry.key.split_once('.').unwrap_or(("", &entry.key));
+            let is_inert = match section {
+                "audio" => ["n_fft", "hop_length", "dim_f"].contains(&name),
+                "model" => super::msst::is_among(name, &INERT),
+                _ => DEMUCS_SECTIONS.contains(&section),
+            };
+            match fixed_value(name).filter(|_| section == "model") {
+                Some(only) if entry.value.is_null() || coerce(&entry.value, &only) == only => {}
+                Some(only) => {
+                    let Entry { key, value, origin } = entry;
+                    let problem = format!("{key} is {value} (from {origin}), which Consort lacks");
+                    return Err(Error::Config(format!("{problem}; it has only {only}")));
+                }
+                None if is_inert => inert.extend((entry.value != false).then_some(entry.key)),
+                None => kept.push(entry),
+            }
+        }
+        layer.entries = kept;
+    }
+    Ok(inert)
+}
+
+/// Leaves at most one `model.type` in each layer, and returns the one that holds.
+fn choose_type(layers: &mut [Layer]) -> String {
+    let mut section: Option<Entry> = None;
+    let mut chosen: Option<Value> = None;
+    for layer in layers.iter_mut() {
+        let own =
+            layer.entries.extract_if(.., |it| it.key == "model" && it.value.is_string()).last();
+        let is_type =
+            |entry: &Entry| ["model.type", "training.model_type"].contains(&entry.key.as_str());
+        let telling = TELLING.iter().find_map(|(key, kind)| {
+            let entry = layer.entries.iter().find(|entry| entry.key == *key && chosen.is_none())?;
+            Some(Entry { value: json!(kind), ..entry.clone() })
+        });
+        if let Some(entry) = own.clone().or(telling).filter(|_| !layer.entries.iter().any(is_type))
+        {
+            layer.entries.push(Entry { key: "model.type".into(), ..entry });
+        }
+        section = own.or(section);
+        for entry in layer.entries.iter_mut().filter(|entry| is_type(entry)) {
+            // To MSST, `htdemucs` is the whole family.
+            if let Some(section) = section.as_ref().filter(|_| entry.value == "htdemucs") {
+                entry.value = section.value.clone();
+            }
+            chosen = Some(entry.value.clone());
+        }
+    }
+    chosen.as_ref().and_then(Value::as_str).unwrap_or("mdx23c").to_owned()
+}
+
+fn find<'a>(layer: &'a Layer, keys: &[&str]) -> Option<&'a Entry> {
+    layer.entries.iter().find(|entry| keys.contains(&entry.key.as_str()) && !entry.value.is_null())
+}
+
+fn take(layer: &mut Layer, key: &str) -> Option<Entry> {
+    layer.entries.extract_if(.., |entry| entry.key == key).last()
+}
+
+fn list_len(entry: &Entry) -> Option<u64> {
+    Some(coerce(&entry.value, &json!([""])).as_array()?.len() as u64)
+}
+
+/// Here the stems follow from the `stems` section. A count that says otherwise is a slip, unless
+/// a later layer changes the stems.
+fn take_stem_count(layer: &mut Layer, has_last_word: bool) -> Result<()> {
+    let number =
+        take(layer, "model.num_stems").map(|it| (coerce(&it.value, &json!(0)).as_u64(), it));
+    let sources = take(layer, "model.sources").map(|it| (list_len(&it), it));
+    let names = find(layer, &["training.instruments", "stems.names"]).and_then(list_len);
+    let has_target = find(layer, &["training.target_instrument", "stems.target"]).is_some();
+    let expected = if has_target { Some(1) } else { names }.filter(|_| has_last_word);
+    match (number.or(sources), expected) {
+        (Some((count, Entry { key, value, origin })), Some(expected))
+            if count != Some(expected) =>
+        {
+            Err(Error::Config(format!(
+                "{key} is {value} (from {origin}), but training.instruments and \
+                 training.target_instrument give {expected} to estimate; change one of them"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn take_channels(layer: &mut Layer, key: &str) -> Result<()> {
+    let Some(Entry { value: given, origin, .. }) = take(layer, key) else { return Ok(()) };
+    let value = match coerce(&given, &if key == "model.stereo" { json!(true) } else { json!(0) }) {
+        Value::Bool(is_stereo) => json!(1 + u8::from(is_stereo)),
+        other => other,
+    };
+    match find(layer, &["audio.num_channels", "audio.channels"]) {
+        Some(other) if coerce(&other.value, &json!(0)) != value => {
+            let (other, count) = (&other.key, &other.value);
+            let problem = format!("{key} is {given}, but {other} is {count} (from {origin})");
+            return Err(Error::Config(format!("{problem}; change one of them")));
+        }
+        Some(_) => {}
+        None => {
+            let origin = format!("{origin}: {key}");
+            layer.entries.push(Entry { key: "audio.channels".into(), value, origin });
+        }
+    }
+    Ok(())
+}
+
+/// A Demucs model separates in chunks of `segment` seconds.
+fn take_segment(layer: &mut Layer) -> Result<()> {
+    let (rate, segment) = (take(layer, "training.samplerate"), take(layer, "training.segment"));
+    if let Some(rate) = rate.clone().filter(|_| find(layer, &["audio.sample_rate"]).is_none()) {
+        layer.entries.push(Entry { key: "audio.sample_rate".into(), ..rate });
+    }
+    let Some(segment) = segment else { return Ok(()) };
+    let number = |entry: &Entry| coerce(&entry.value, &json!(0.5)).as_f64().filter(|&it| it > 0.0);
+    let rate = rate.as_ref().or(find(layer, &["audio.sample_rate"])).and_then(number);
+    let (Some(secs), Some(rate)) = (number(&segment), rate) else {
+        return Err(Error::Config(format!(
+            "training.segment (from {}) needs a number of seconds, and training.samplerate beside \
+             it; or set inference.chunk_size",
+            segment.origin
+        )));
+    };
+    take(layer, "inference.chunk_size");
+    let (value, origin) =
+        (json!((secs * rate) as u64), format!("{}: training.segment", segment.origin));
+    layer.entries.push(Entry { key: "inference.chunk_size".into(), value, origin });
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! MSST's ways of naming a model and its arguments.
+
+use consort_recipes::{
+    config::Layer,
+    separation::{Config, ModelConfig, preset},
+};
+
+const DEMUCS: &str = "
+audio: {chunk_size: 44100, hop_length: 1024}
+training: {instruments: [a, b], samplerate: 22050, segment: 1.5, channels: 1}
+model: hdemucs
+hdemucs: {depth: 5, dconv_init: 1e-3, cac: True, multi_freqs: [], wiener_iters: 0}
+htdemucs: {depth: 3}
+";
+const ROFORMER: &str = "
+audio: {chunk_size: 44100, n_fft: 4096, num_channels: 2}
+training: {instruments: [a, b], target_instrument: a}
+model:
+  {dim: &size 32, dim_head: *size, stereo: true, num_stems: 1, sage_attention: true, use_torch_checkpoint: true,
+   freqs_per_bands: !!python/tuple [25, 1000]}
+";
+
+fn read(text: &str, assignments: &[&str]) -> Result<Config, String> {
+    let file = tempfile::Builder::new().suffix(".yaml").tempfile().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let layers = [Layer::file(file.path()).unwrap(), Layer::assignments(assignments).unwrap()];
+    Config::for_training(&layers).map(|it| it.into_config()).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_demucs_config_names_its_section_and_its_chunks() {
+    for assignments in [&[][..], &["model.type=htdemucs"], &["model.type=hdemucs"]] {
+        let Config { model: ModelConfig::HDemucs(model), audio, inference, .. } =
+            read(DEMUCS, assignments).unwrap()
+        else {
+            panic!("{assignments:?}");
+        };
+        assert_eq!(
+            (model.network.depth, model.network.dconv_init, model.network.dconv_comp),
+            (5, 1e-3, 4.0)
+        );
+        assert_eq!(
+            (audio.sample_rate, audio.channels, inference.chunk_size),
+            (22_050, 1, Some(33_075))
+        );
+    }
+}
+
+#[test]
+fn a_roformer_is_told_by_its_keys_and_follows_the_stems() {
+    let config = read(ROFORMER, &["stems.target=null", "stems.names=a,b,c"]).unwrap();
+    let ModelConfig::BsRoformer(model) = &config.model else { panic!("{:?}", config.model) };
+    assert_eq!((model.network.dim_head, model.network.stft_n_fft), (32, 2048));
+    assert!(config.batch.recompute && config.targets().len() == 3);
+}
+
+#[test]
+fn faults_name_their_key_and_the_way_out() {
+    let cases = [
+        (ROFORMER, "model.type=bandit", "Consort has: mdx23c, htdemucs, hdemucs, bs_roformer"),
+        (ROFORMER, "model.deph=3", "did you mean model.depth?"),
+        (ROFORMER, "model.heads=many", "model.heads cannot be \"many\""),
+        (ROFORMER, "model.stft_n_fft=4096", "adds up to 1025, but stft_n_fft gives 2049 bins"),
+        (
+            ROFORMER,
+            "model.use_pope=true",
+            "model.use_pope is true (from --set), which Consort lacks",
+        ),
+        (ROFORMER, "audio.chunk_size=2000", "need 2049 or more"),
+        (&ROFORMER.replace("num_stems: 1", "num_stems: 2"), "model.depth=1", "give 1 to estimate"),
+        (
+            &ROFORMER.replace("stereo: true", "stereo: false"),
+            "model.depth=1",
+            "audio.num_channels is 2",
+        ),
+        (DEMUCS, "hdemucs.multi_freqs=[0.5]", "it has only []"),
+        (
+            &DEMUCS.replace("model: hdemucs", "model: demucs"),
+            "model.depth=1",
+            "no model type \"demucs\"",
+        ),
+    ];
+    for (text, assignment, expected) in cases {
+        let message = read(text, &[assignment]).unwrap_err();
+        assert!(message.contains(expected), "{assignment}: {message}");
+    }
+}
+
+#[test]
+fn each_family_has_a_preset() {
+    for name in ["mdx23c", "htdemucs", "bs_roformer", "mel_band_roformer", "scnet"] {
+        let resolved = Config::for_training(&[preset(name).unwrap()]).unwrap();
+        assert_eq!(resolved.settings()["model.type"].value, name);
+    }
+}

@@ -1,0 +1,63 @@
+//! Builds the model of each of upstream's configs, and compares its size with a table's.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use consort_recipes::{
+    config::Layer,
+    separation::{Config, Model},
+};
+
+/// Its columns are the file, the model type, the class, all parameters, and the trainable ones.
+pub(crate) const TABLE: &str = "MODELS.tsv";
+
+/// Ways in which people save and type a file, none of which may change what it means.
+const RESPELLINGS: [(&str, &[(&str, &str)]); 3] = [
+    ("CRLF line ends", &[("\n", "\r\n")]),
+    (
+        "other spellings",
+        &[(": true", ": True"), (": false", ": False"), (".0e-0", "e-"), (" 0.001", " 1e-3")],
+    ),
+    ("lists for tuples", &[(" !!python/tuple", "")]),
+];
+
+pub(crate) fn run(folder: &Path) -> Result<()> {
+    let table = fs::read_to_string(folder.join(TABLE))?;
+    let mut failures = 0;
+    for line in table.lines().skip(1) {
+        let [file, kind, _, _, trainable, ..] = Vec::from_iter(line.split('\t'))[..] else {
+            bail!("{TABLE} has a line with too few columns: {line}");
+        };
+        match check(&folder.join(file), kind, trainable.parse().ok()) {
+            Ok(count) => println!("ok     {count:>9} parameters: {file}"),
+            Err(error) => {
+                println!("FAILED {file}: {error:#}");
+                failures += 1;
+            }
+        }
+    }
+    ensure!(failures == 0, "{failures} configs failed");
+    Ok(())
+}
+
+/// `expected` is `None` for a config that upstream itself cannot build.
+fn check(path: &Path, kind: &str, expected: Option<usize>) -> Result<usize> {
+    let read = |path: &Path| -> Result<Config> {
+        let layers = [Layer::file(path)?, Layer::flag(TABLE, "model.type", kind)?];
+        Ok(Config::for_training(&layers)?.into_config())
+    };
+    let (config, text) = (read(path)?, fs::read_to_string(path)?.replace("\r\n", "\n"));
+    ensure!(
+        Config::for_training(&[Layer::file(path)?])?.into_config() == config,
+        "its keys tell another type"
+    );
+    let copy = tempfile::Builder::new().suffix(".yaml").tempfile()?;
+    for (name, changes) in RESPELLINGS {
+        let changed = changes.iter().fold(text.clone(), |text, (from, to)| text.replace(from, to));
+        fs::write(&copy, format!("\u{feff}{changed}"))?;
+        ensure!(read(copy.path()).context(name)? == config, "it means something else with {name}");
+    }
+    let count = Model::new(&config)?.network().parameters().trainable_elements();
+    ensure!(expected.is_none_or(|it| it == count), "it has {count} parameters, not {expected:?}");
+    Ok(count)
+}
