@@ -9,7 +9,11 @@ use consort_recipes::{
     separation::{self, EnsembleOptions, EnsembleType, SeparateOptions},
 };
 
+use crate::msst;
+
 /// Train, score and run audio source separators.
+///
+/// MSST's command lines work too, as `consort train`, `consort valid` and `consort inference`.
 ///
 /// Exit status: 0 done, 2 wrong input or usage, 1 a failed run, 128+N saved and stopped on signal N.
 #[derive(Parser)]
@@ -169,6 +173,21 @@ pub(crate) enum Command {
     },
 }
 
+impl Command {
+    /// Where a command that reads a config keeps what MSST's flags set.
+    pub(crate) fn msst_settings(&mut self) -> Option<&mut msst::Settings> {
+        match self {
+            Self::Train { job, .. } | Self::Doctor { job, .. } | Self::Config { job, .. } => {
+                Some(&mut job.overrides.msst)
+            }
+            Self::Validate { job, .. }
+            | Self::Export { job, .. }
+            | Self::Separate(SeparationJob { model: job, .. }) => Some(&mut job.overrides.msst),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Args)]
 pub(crate) struct TrainingJob {
     /// TOML or YAML files, Consort's own or MSST's; later ones win
@@ -185,7 +204,7 @@ pub(crate) struct TrainingJob {
     data: Vec<PathBuf>,
     /// The layout of --data, by MSST's number or by name: 1 songs, 2 stem_folders, 3 manifest,
     /// 4 aligned, 5 passes, 6 with_mixture, 7 class_balanced, 8 dry_stems [default: 1]
-    #[arg(long, alias = "dataset_type", value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE")]
     dataset_type: Option<String>,
     /// A folder of songs to score on; may be repeated
     #[arg(long, value_name = "DIR")]
@@ -389,6 +408,8 @@ struct Overrides {
     /// Change one setting; `consort config` lists them
     #[arg(long = "set", value_name = "KEY=VALUE")]
     assignments: Vec<String>,
+    #[arg(skip)]
+    msst: msst::Settings,
 }
 
 impl Overrides {
@@ -400,6 +421,7 @@ impl Overrides {
         flags: impl IntoIterator<Item = Layer>,
     ) -> Result<Vec<Layer>> {
         let mut layers = Vec::from_iter(base);
+        let files_at = layers.len();
         for file in files {
             layers.push(Layer::file(file)?);
         }
@@ -407,6 +429,7 @@ impl Overrides {
         layers.push(Layer::environment(
             std::env::vars_os().map(|(name, value)| (text(name), text(value))),
         ));
+        let flags_at = layers.len();
         layers.extend(flags);
         layers.extend(
             self.model
@@ -415,6 +438,7 @@ impl Overrides {
                 .transpose()?,
         );
         layers.push(Layer::assignments(&self.assignments)?);
+        self.msst.insert(&mut layers, files_at, flags_at);
         Ok(layers)
     }
 }

@@ -3,10 +3,10 @@
 mod arguments;
 mod commands;
 mod messages;
+mod msst;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use consort_dist::Failure;
 
 use crate::arguments::Command;
@@ -30,8 +30,10 @@ fn main() -> ExitCode {
     // Nor should this one return them after a second, as the next step needs them again.
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, -1);
     keep_candle_within_budget();
-    let command = Command::parse();
+    let (command, notes) =
+        msst::parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit());
     messages::install(matches!(command, Command::Train { .. } | Command::Separate(_)));
+    notes.iter().for_each(|note| tracing::info!("{note}"));
     let Err(error) = commands::run(command) else { return ExitCode::SUCCESS };
     match error {
         consort_dist::Error::Job(Failure { signal: Some(_), .. }) => tracing::info!("{error}"),

@@ -8,6 +8,7 @@ mod doctor;
 mod examples;
 mod export;
 mod loading;
+mod msst;
 mod project;
 mod report;
 mod separating;

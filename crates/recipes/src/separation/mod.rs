@@ -26,7 +26,7 @@ pub use audition::{Audition, AugmentOptions, augment};
 pub use config::{
     Architecture, AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, CustomModel,
     DataConfig, InferenceConfig, InitConfig, LossConfig, LossName, LossStftConfig, MetricsConfig,
-    ModelConfig, ReverbConfig, ReverbMethods, StemsConfig, preset,
+    ModelConfig, ReverbConfig, ReverbMethods, StemsConfig, model_type, preset,
 };
 pub use doctor::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,

@@ -131,6 +131,11 @@ pub fn preset(name: &str) -> Result<Layer> {
     Layer::toml(Kind::Preset, &format!("preset {name}"), text)
 }
 
+/// The `model.type` that `layers` choose, before any of their keys is checked.
+pub fn model_type(layers: &[Layer]) -> String {
+    msst_model::choose_type(&mut layers.to_vec())
+}
+
 /// For [`Schema::example`].
 fn set_every_update_key(Settings { optimizer: o, schedule: s, .. }: &mut Settings) {
     [o.weight_decay, o.eps, o.momentum, o.alpha, o.adamw_lr, o.adamw_weight_decay] = [Some(0.0); 6];

@@ -106,7 +106,7 @@ pub(super) fn translate(layers: &mut [Layer]) -> Result<BTreeSet<String>> {
 }
 
 /// Leaves at most one `model.type` in each layer, and returns the one that holds.
-fn choose_type(layers: &mut [Layer]) -> String {
+pub(super) fn choose_type(layers: &mut [Layer]) -> String {
     let mut section: Option<Entry> = None;
     let mut chosen: Option<Value> = None;
     for layer in layers.iter_mut() {
