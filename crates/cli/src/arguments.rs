@@ -177,9 +177,10 @@ impl Command {
     /// Where a command that reads a config keeps what MSST's flags set.
     pub(crate) fn msst_settings(&mut self) -> Option<&mut msst::Settings> {
         match self {
-            Self::Train { job, .. } | Self::Doctor { job, .. } | Self::Config { job, .. } => {
-                Some(&mut job.overrides.msst)
-            }
+            Self::Train { job, .. }
+            | Self::Doctor { job, .. }
+            | Self::Augment { job, .. }
+            | Self::Config { job, .. } => Some(&mut job.overrides.msst),
             Self::Validate { job, .. }
             | Self::Export { job, .. }
             | Self::Separate(SeparationJob { model: job, .. }) => Some(&mut job.overrides.msst),

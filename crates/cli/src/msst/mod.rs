@@ -158,7 +158,7 @@ fn translate(mut words: impl Iterator<Item = OsString>) -> Result<(Vec<OsString>
     let mut job =
         Translator { line: Line::new(words), settings: Settings::default(), notes: Vec::new() };
     match command.as_ref().and_then(|name| name.to_str()) {
-        Some(name @ ("train" | "doctor" | "config")) => job.training(name)?,
+        Some(name @ ("train" | "doctor" | "config" | "augment")) => job.training(name)?,
         Some("validate") => job.scoring()?,
         Some("separate") => job.separating()?,
         Some("export") => job.trained_model()?,
