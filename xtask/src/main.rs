@@ -35,12 +35,14 @@ enum Task {
         /// The cases to run; by default, all that Consort has a model for
         cases: Vec<String>,
     },
-    /// Time training, against PyTorch
+    /// Time training and separation, against PyTorch
     Bench(bench::Options),
     #[command(hide = true)]
     TimeAllReduce,
     /// Train a model, export it, and check that `msst valid` gives it Consort's SDR
     RoundTrip(round_trip::Options),
+    #[command(hide = true)]
+    TimeSeparation { config: PathBuf, settings: Vec<String> },
     /// Kill runs on 1 and 2 ranks at random moments, and compare them with unbroken ones
     Stress {
         /// How often each is killed
@@ -83,6 +85,9 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options).map(done),
         Task::TimeAllReduce => bench::devices::time_all_reduce().map(done),
         Task::RoundTrip(options) => round_trip::run(&options).map(done),
+        Task::TimeSeparation { config, settings } => {
+            bench::step::time_separation(&config, &settings).map(done)
+        }
         Task::Stress { kills, seed } => stress(kills, seed).map(done),
         Task::Tidy => tidy::run().map(done),
     };

@@ -4,21 +4,21 @@ pub(crate) mod devices;
 mod loader;
 mod overhead;
 mod run;
-mod step;
+pub(crate) mod step;
 
 use std::{path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 
-use self::run::proc_field;
 use crate::{consort::Binary, peer::Peer};
+use self::{run::proc_field, step::Figures};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// MSST configs of MDX23C to time [default: the subject's own in SHARED/bench]
+    /// MSST configs to time [default: the subject's own in SHARED/bench]
     configs: Vec<PathBuf>,
     /// What to measure
-    #[arg(long, value_enum, default_value_t = Subject::Step)]
+    #[arg(long, value_enum, default_value_t = Subject::Both)]
     of: Subject,
     #[command(flatten)]
     peer: Peer,
@@ -37,12 +37,22 @@ pub(crate) struct Options {
     /// Limit both sides to AVX2
     #[arg(long)]
     avx2: bool,
+    /// Train in bf16 on both sides; separation stays in f32
+    #[arg(long)]
+    bf16: bool,
+    /// Have PyTorch compile the model that it trains, which can take very long
+    #[arg(long)]
+    compile: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Subject {
+    /// A step and a separation
+    Both,
     /// A training step's time and memory, beside PyTorch's
     Step,
+    /// The same of separating 20 s of audio
+    Separation,
     /// Two ranks beside one, and an all-reduce beside Gloo's
     Devices,
     /// What the loop, its log and its saves add to a step, and memory over many steps
@@ -52,29 +62,67 @@ enum Subject {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let (measure, default): (fn(&_, &_, &_) -> _, &[_]) = match options.of {
-        Subject::Step => (step::compare, &["mdx23c.yaml"]),
-        Subject::Devices => (devices::compare, &["mdx23c.yaml"]),
-        Subject::Loop => (overhead::measure, &["learn.yaml"]),
-        Subject::Loader => (loader::compare, &["loader-plain.yaml", "loader-augmented.yaml"]),
+    let default: &[_] = match options.of {
+        Subject::Both | Subject::Step | Subject::Separation => {
+            &["mdx23c", "htdemucs", "bs_roformer", "mel_band_roformer", "scnet"]
+        }
+        Subject::Devices => &["mdx23c"],
+        Subject::Loop => &["learn"],
+        Subject::Loader => &["loader-plain", "loader-augmented"],
     };
-    let default =
-        Vec::from_iter(default.iter().map(|name| options.shared().join("bench").join(name)));
+    let default = default.iter().map(|name| options.shared().join(format!("bench/{name}.yaml")));
+    let configs =
+        if options.configs.is_empty() { default.collect() } else { options.configs.clone() };
+    for config in &configs {
+        ensure!(config.is_file(), "{} is missing; give --shared DIR", config.display());
+    }
     let binary = Binary::build()?;
     let [name, family, model] = ["model name", "cpu family", "model"]
         .map(|field| proc_field("cpuinfo", field).unwrap_or_else(|| "unknown".into()));
     println!("{name} (family {family}, model {model})");
-    for config in if options.configs.is_empty() { &default[..] } else { &options.configs } {
-        ensure!(config.is_file(), "{} is missing; give --shared DIR", config.display());
+    let modes =
+        [(options.avx2, ", AVX2"), (options.bf16, ", bf16"), (options.compile, ", compiled")];
+    let modes =
+        String::from_iter(modes.into_iter().filter_map(|(is_on, mode)| is_on.then_some(mode)));
+    println!("threads {}, rounds {}{modes}", options.threads, options.rounds);
+
+    let mut compared =
+        [(Subject::Step, "step", vec![]), (Subject::Separation, "separation", vec![])];
+    for config in &configs {
         println!("{}", config.file_name().unwrap_or_default().display());
-        measure(&binary, config.as_path(), options)?;
+        match options.of {
+            Subject::Devices => devices::compare(&binary, config, options)?,
+            Subject::Loop => overhead::measure(&binary, config, options)?,
+            Subject::Loader => loader::compare(&binary, config, options)?,
+            Subject::Both | Subject::Step | Subject::Separation => {}
+        }
+        for (subject, work, all) in &mut compared {
+            let figures = match subject {
+                _ if ![*subject, Subject::Both].contains(&options.of) => continue,
+                Subject::Step => step::steps(&binary, config, options)?,
+                _ => step::separations(config, options)?,
+            };
+            figures.show(work);
+            all.push(figures);
+        }
     }
+    let mut means = compared.iter().filter(|(_, _, all)| all.len() > 1).peekable();
+    if means.peek().is_some() {
+        println!("geometric means of {} configs", configs.len());
+    }
+    means.for_each(|(_, work, all)| Figures::show_means(work, all));
     Ok(())
 }
 
 impl Options {
     fn shared(&self) -> PathBuf {
         self.peer.shared()
+    }
+
+    /// Consort's settings for these threads and kernels.
+    fn runtime(&self) -> impl Iterator<Item = String> {
+        let kernels = self.avx2.then(|| "runtime.kernels=avx2".to_owned());
+        kernels.into_iter().chain([format!("runtime.threads={}", self.threads)])
     }
 
     fn python(&self) -> Result<Command> {

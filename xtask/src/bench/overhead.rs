@@ -7,7 +7,10 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 
-use super::{Options, median, run::Run};
+use super::{
+    Options, median,
+    run::{Run, resident_mib},
+};
 use crate::consort::Binary;
 
 const SAVE_EVERY: u64 = 100;
@@ -29,7 +32,7 @@ pub(super) fn measure(binary: &Binary, config: &Path, options: &Options) -> Resu
         if looks % 10 == 0 {
             samples.extend(background_secs(run.id()).map(|background_secs| Sample {
                 step: run.log().lines().count(),
-                resident_mib: run.resident_mib("VmRSS"),
+                resident_mib: resident_mib(run.id(), "VmRSS"),
                 background_secs,
             }));
         }

@@ -43,8 +43,9 @@ impl Run {
         command.arg(config).arg("--out").arg(scratch.path().join("run"));
         command.arg("--data").arg(options.data.as_ref().unwrap_or(&synthesised));
         command.arg(format!("--set=train.steps={}", WARM_UP_STEPS + TIMED_STEPS));
-        command.arg(format!("--set=runtime.threads={}", options.threads));
-        command.args(options.avx2.then_some("--set=runtime.kernels=avx2"));
+        let precision = if options.bf16 { "bf16" } else { "f32" };
+        command.arg(format!("--set=train.precision={precision}"));
+        command.args(options.runtime().map(|setting| format!("--set={setting}")));
         command.args(settings.split_whitespace().map(|setting| format!("--set={setting}")));
         command.stdout(Stdio::null()).stderr(fs::File::create(scratch.path().join("messages"))?);
         Ok(Self { process: command.spawn()?, scratch })
@@ -87,13 +88,13 @@ impl Run {
     pub(super) fn id(&self) -> u32 {
         self.process.id()
     }
+}
 
-    /// `VmHWM` for the peak, or `VmRSS` for the present.
-    pub(super) fn resident_mib(&self, field: &str) -> f64 {
-        let text = proc_field(&format!("{}/status", self.id()), field);
-        let kib = text.and_then(|text| text.strip_suffix(" kB")?.parse::<f64>().ok());
-        kib.unwrap_or(f64::NAN) / 1024.0
-    }
+/// A process's `VmHWM` for the peak, or `VmRSS` for the present.
+pub(super) fn resident_mib(process: u32, field: &str) -> f64 {
+    let text = proc_field(&format!("{process}/status"), field);
+    let kib = text.and_then(|text| text.strip_suffix(" kB")?.parse::<f64>().ok());
+    kib.unwrap_or(f64::NAN) / 1024.0
 }
 
 /// A field of one of Linux's files of `name: value` lines.

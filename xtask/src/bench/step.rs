@@ -1,13 +1,19 @@
-//! A training step beside MSST's on PyTorch.
+//! A training step and a separation, beside MSST's on PyTorch.
 
-use std::path::Path;
+use std::{env, path::Path, process::Command, time::Instant};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use consort_dist::Solo;
+use consort_recipes::{
+    config::Layer,
+    separation::{Config, Model},
+};
+use ndarray::Array2;
+use serde_json::{Value, json};
 
 use super::{
     Options,
-    run::{Run, TIMED_STEPS},
+    run::{Run, TIMED_STEPS, resident_mib},
 };
 use crate::consort::{Binary, output_of};
 
@@ -17,30 +23,109 @@ const AVX2_ONLY: [(&str, &str); 3] = [
     ("MKL_ENABLE_INSTRUCTIONS", "AVX2"),
 ];
 
-pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Result<()> {
-    let [our_step, our_peak, their_step, their_peak] = options.in_turns(|| {
-        let (mut run, mut peak_mib) = (Run::start(binary, config, options, "")?, f64::NAN);
-        run.watch(|run| peak_mib = peak_mib.max(run.resident_mib("VmHWM")))?;
-        let [their_step, their_peak] = measure_peer(config, options)?;
-        Ok([run.typical("/seconds"), peak_mib, their_step, their_peak])
+/// The peer's song, whatever the config's rate.
+const SONG_SAMPLES: usize = 20 * 44_100;
+
+/// Consort's seconds and MiB, and then PyTorch's.
+pub(super) struct Figures([f64; 4]);
+
+impl Figures {
+    fn speed(&self) -> f64 {
+        self.0[2] / self.0[0]
+    }
+
+    fn memory(&self) -> f64 {
+        self.0[1] / self.0[3]
+    }
+
+    pub(super) fn show(&self, work: &str) {
+        let ([our_secs, our_mib, their_secs, their_mib], speed, memory) =
+            (self.0, self.speed(), self.memory());
+        println!(
+            "  {work:<10}  Consort {our_secs:7.3} s, PyTorch {their_secs:7.3} s, {speed:.2} times as fast\n  \
+             {:<10}  Consort {our_mib:5.0} MiB, PyTorch {their_mib:5.0} MiB, {memory:.2} of its memory",
+            ""
+        );
+    }
+
+    /// Shows the geometric mean of each ratio, and the worst.
+    pub(super) fn show_means(work: &str, all: &[Self]) {
+        let mean = |ratio: fn(&Self) -> f64| {
+            (all.iter().map(|each| ratio(each).ln()).sum::<f64>() / all.len() as f64).exp()
+        };
+        let slowest = all.iter().map(Self::speed).fold(f64::INFINITY, f64::min);
+        let largest = all.iter().map(Self::memory).fold(0.0, f64::max);
+        println!(
+            "  {work:<10}  {:.2} times as fast (at least {slowest:.2}), {:.2} of its memory (at most {largest:.2})",
+            mean(Self::speed),
+            mean(Self::memory)
+        );
+    }
+}
+
+pub(super) fn steps(binary: &Binary, config: &Path, options: &Options) -> Result<Figures> {
+    // The peer's step is one pass, whatever the config accumulates.
+    let batch =
+        Config::for_training(&[Layer::file(config)?])?.settings()["batch.micro"].value.as_u64();
+    let settings =
+        format!("batch.global={}", batch.context("the config has no training.batch_size")?);
+    let flags = [options.bf16.then_some("--bf16"), options.compile.then_some("--compile")];
+    let figures = options.in_turns(|| {
+        let (mut run, mut peak_mib) = (Run::start(binary, config, options, &settings)?, f64::NAN);
+        run.watch(|run| peak_mib = peak_mib.max(resident_mib(run.id(), "VmHWM")))?;
+        let [secs, mib] = figures_of(peer("step", config, options)?.args(flags.iter().flatten()))?;
+        Ok([run.typical("/seconds"), peak_mib, secs, mib])
+    });
+    figures.map(Figures)
+}
+
+pub(super) fn separations(config: &Path, options: &Options) -> Result<Figures> {
+    let figures = options.in_turns(|| {
+        let mut ours = Command::new(env::current_exe()?);
+        ours.arg("time-separation").arg(config).args(options.runtime());
+        // As the `consort` binary sets it.
+        let [our_secs, our_mib] = figures_of(ours.env("CANDLE_NUM_THREADS", "1"))?;
+        let [secs, mib] = figures_of(&mut peer("separate", config, options)?)?;
+        Ok([our_secs, our_mib, secs, mib])
+    });
+    figures.map(Figures)
+}
+
+/// Prints what the peer's script does: the time of a new model's first song, which is noise.
+pub(crate) fn time_separation(config: &Path, settings: &[String]) -> Result<()> {
+    let layers = [Layer::file(config)?, Layer::assignments(settings)?];
+    let config = Config::for_inference(&layers)?.into_config();
+    let mut random = fastrand::Rng::with_seed(0);
+    let shape = (config.audio.channels, SONG_SAMPLES);
+    let song = Array2::from_shape_simple_fn(shape, || 0.35 * (random.f32() - 0.5));
+    let seconds = config.runtime.run(&Solo, || {
+        let (model, began) = (Model::new(&config)?, Instant::now());
+        model.separate(song.view()).map(|_| began.elapsed().as_secs_f64())
     })?;
-    let (time, memory) = (our_step / their_step, our_peak / their_peak);
-    println!("  {} threads each, median of {} rounds", options.threads, options.rounds);
-    println!(
-        "  step:   Consort {our_step:.3} s, PyTorch {their_step:.3} s, ratio {time:.2} ({:.2} times as fast)",
-        1.0 / time
-    );
-    println!("  memory: Consort {our_peak:.0} MiB, PyTorch {their_peak:.0} MiB, ratio {memory:.2}");
+    let peak_mib = resident_mib(std::process::id(), "VmHWM");
+    println!("{}", json!({ "seconds": seconds, "peak_mib": peak_mib }));
     Ok(())
 }
 
-fn measure_peer(config: &Path, options: &Options) -> Result<[f64; 2]> {
+fn peer(job: &str, config: &Path, options: &Options) -> Result<Command> {
+    let resolved = Config::for_inference(&[Layer::file(config)?])?;
+    let kind = match resolved.settings()["model.type"].value.as_str().unwrap_or_default() {
+        // MSST has one type for both, and reads the variant from the config.
+        "hdemucs" => "htdemucs",
+        kind => kind,
+    };
     let mut python = options.python()?;
-    python.arg(options.shared().join("peer/peer.py")).args(["step", "mdx23c"]).arg(config);
+    python.arg(options.shared().join("peer/peer.py")).args([job, kind]).arg(config);
     python.args([format!("--threads={}", options.threads), format!("--steps={TIMED_STEPS}")]);
-    let output = output_of(python.envs(AVX2_ONLY.into_iter().filter(|_| options.avx2)))?;
-    let result: Value = serde_json::from_str(&output).context("the peer printed no JSON")?;
+    python.envs(AVX2_ONLY.into_iter().filter(|_| options.avx2));
+    Ok(python)
+}
+
+fn figures_of(command: &mut Command) -> Result<[f64; 2]> {
+    let output = output_of(command)?;
+    let result: Value =
+        serde_json::from_str(&output).with_context(|| format!("no JSON: {output}"))?;
     let number =
-        |key: &str| result[key].as_f64().with_context(|| format!("the peer gave no `{key}`"));
+        |key: &str| result[key].as_f64().with_context(|| format!("no `{key}` in {result}"));
     Ok([number("seconds")?, number("peak_mib")?])
 }
