@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The system refused to read or write a path.
-    #[error("cannot {action} {}: {cause}; check the path and its permissions", path.display())]
+    #[error("cannot {action} {}: {cause}; {}", path.display(), advice(cause))]
     Io {
         /// What was tried, such as "open".
         action: &'static str,
@@ -184,5 +184,13 @@ pub(crate) fn warn_of_some(warnings: &[String]) {
     }
     if warnings.len() > LISTED {
         tracing::warn!("and {} more like that", warnings.len() - LISTED);
+    }
+}
+
+fn advice(cause: &io::Error) -> &'static str {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    match cause.kind() {
+        StorageFull | QuotaExceeded | FileTooLarge => "make room, or write to another disk",
+        _ => "check the path and its permissions",
     }
 }

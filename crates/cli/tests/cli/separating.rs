@@ -72,6 +72,10 @@ fn bad_files_stop_no_other_and_devices_change_no_bit() {
     project.succeed("separate run in --out allowed --allow-bad-files");
     assert!(project.files("allowed") == alone);
     project.is_refused("separate run in/b.mp3 in/d.wav --out none --allow-bad-files", &["2 of 2"]);
+
+    let spec = hound::WavReader::open(project.path("in/a.wav")).unwrap().spec();
+    hound::WavWriter::create(project.path("empty.wav"), spec).unwrap().finalize().unwrap();
+    project.is_refused("separate run empty.wav --out none --format flac", &["empty.wav has no"]);
 }
 
 #[cfg(unix)]
@@ -91,6 +95,24 @@ fn a_signal_leaves_no_unfinished_stem() {
     kill_process(Pid::from_child(&process), Signal::TERM).unwrap();
     assert_eq!(process.wait().unwrap().code(), Some(143));
     assert!(project.files("stems").is_empty());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_full_disk_is_no_bad_input_and_spoils_no_earlier_stem() {
+    let project = trained();
+    for format in ["wav", "flac"] {
+        let line = format!("separate run valid --out stems --format {format} --allow-bad-files");
+        project.succeed(&line);
+        let earlier = project.files("stems");
+        let mut shell = std::process::Command::new("/bin/sh");
+        let limited = r#"trap "" XFSZ; ulimit -f 10; exec "$0" "$@""#;
+        shell.args(["-c", limited, env!("CARGO_BIN_EXE_consort")]).current_dir(project.path(""));
+        let output = shell.args(line.split_whitespace()).env_clear().output().unwrap();
+        let messages = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && messages.contains("make room"), "{messages}");
+        assert!(project.files("stems") == earlier);
+    }
 }
 
 #[test]

@@ -165,7 +165,7 @@ impl Encoder {
             format.channels as u8,
             Some(samples),
         );
-        Ok(Self::Flac(Box::new(writer.map_err(io::Error::other)?)))
+        Ok(Self::Flac(Box::new(writer.map_err(flac_error)?)))
     }
 
     fn write(&mut self, block: ArrayView2<f32>, file_type: FileType) -> io::Result<()> {
@@ -179,7 +179,7 @@ impl Encoder {
             }
         }
         match self {
-            Self::Flac(writer) => writer.write(&samples).map_err(io::Error::other),
+            Self::Flac(writer) => writer.write(&samples).map_err(flac_error),
             Self::Wav { file, .. } => file.write_all(&match file_type.bits() {
                 16 => low_bytes::<2>(&samples),
                 24 => low_bytes::<3>(&samples),
@@ -191,8 +191,16 @@ impl Encoder {
     fn finish(self) -> io::Result<()> {
         match self {
             Self::Wav { mut file, is_odd } => file.write_all(&[0][..usize::from(is_odd)]),
-            Self::Flac(writer) => writer.finalize().map_err(io::Error::other),
+            Self::Flac(writer) => writer.finalize().map_err(flac_error),
         }
+    }
+}
+
+/// Keeps the kind of the system's own errors.
+fn flac_error(error: flac_codec::Error) -> io::Error {
+    match error {
+        flac_codec::Error::Io(cause) => cause,
+        other => io::Error::other(other),
     }
 }
 

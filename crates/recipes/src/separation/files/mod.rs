@@ -145,6 +145,9 @@ fn run(
 ) -> Result<()> {
     let file = AudioFile::open(&job.input)?;
     let (name, total) = (job.input.display(), file.frames_at(1));
+    if total == 0 {
+        return Err(Error::Input(format!("{name} has no samples; replace or remove it")));
+    }
     let (mut told_at, mut is_shown) = (Instant::now(), false);
     let tell = |done: u64| tracing::info!(target: PROGRESS_TARGET, done, total, "{name}, seconds");
     let outcome = song::separate(model, &file, (outputs, &job.outputs), &mut |done| {
