@@ -94,6 +94,10 @@ impl Trained {
         if Checkpoint::is_at(folder) {
             return Err(unwritable("it is within a checkpoint; choose another --out".to_owned()));
         }
+        if file.canonicalize().is_ok_and(|file| self.path.canonicalize().is_ok_and(|it| it == file))
+        {
+            return Err(unwritable("they were read from it; choose another --out".to_owned()));
+        }
         std::fs::create_dir_all(folder)
             .and_then(|()| consort_models::write_weights(file, &self.weights))
             .map_err(|error| unwritable(error.to_string()))

@@ -14,6 +14,7 @@ fn the_yaml_has_mssts_keys_and_what_it_cannot_hold_is_named() {
     assert_eq!(outcome.stdout, "out/model.ckpt\nout/model.yaml\n");
     assert!(outcome.stderr.contains("no way to say: train.freeze\n"), "{}", outcome.stderr);
     let yaml = fs::read_to_string(project.path("out/model.yaml")).unwrap();
+    assert!(!outcome.stderr.contains("num_warmup_steps"), "{}", outcome.stderr);
     for expected in [
         "audio:\n  chunk_size: 992\n  dim_f: 64\n",
         "\n  gradient_accumulation_steps: 2\n",
@@ -37,6 +38,7 @@ fn only_an_exported_yaml_is_replaced_and_none_is_written_without_a_config() {
     project.succeed("export run --out a.ckpt");
     project.succeed("export run --out a.safetensors");
     assert_eq!(project.succeed("export a.ckpt --out b.ckpt").stdout, "b.ckpt\n");
+    project.is_refused("export a.ckpt --out ./a.ckpt", &["read from it"]);
     let other = "export a.ckpt --config tiny.yaml --set model.growth=4 --out c.ckpt";
     project.is_refused(other, &["do not fit"]);
 }

@@ -90,7 +90,7 @@ fn lora_trains_only_its_adapters_resumes_exactly_and_is_merged_for_use() {
     assert!(weights(&project, "small.safetensors").keys().all(|name| name.contains("lora_")));
     let adapting = "--config base.yaml --set lora.adapters=small.safetensors";
     let twice = format!("validate merged.safetensors --valid valid {adapting}");
-    project.is_refused(&twice, &["not the weights that it adapts"]);
+    project.is_refused(&twice, &["adapts other weights"]);
     project.is_refused("validate small.safetensors", &["only adapters"]);
     for (weights, metric) in [
         (&*format!("base.ckpt {adapting}"), "sdr"),

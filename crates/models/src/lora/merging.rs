@@ -76,7 +76,7 @@ fn merge_file(base: Weights, mut adapters: Weights, config: &LoraConfig) -> Resu
     if let Some(hash) = adapters.remove(BASE)
         && hash.to_scalar::<i64>()? != hash_beside(&base, &adapters)?
     {
-        return Err(format!("these are not the weights that it adapts; {ADVICE}").into());
+        return Err(format!("it adapts other weights than those given; {ADVICE}").into());
     }
     match adapters.remove(SCALE).map(|scale| number(&scale)).transpose()? {
         Some(scale) => merge(base, &adapters, |_| scale, &[]),
@@ -190,7 +190,8 @@ struct PeftSettings {
 fn read_peft(folder: &Path) -> Result<(Weights, LoraConfig)> {
     let path = folder.join(PEFT_SETTINGS);
     let read = || -> Result<LoraConfig, Fault> {
-        let settings: PeftSettings = serde_json::from_slice(&fs::read(&path)?)?;
+        let settings: PeftSettings =
+            serde_json::from_str(fs::read_to_string(&path)?.trim_start_matches('\u{feff}'))?;
         let advice = "merge these adapters with peft's `merge_and_unload`";
         if settings.alpha_pattern.as_object().is_some_and(|layers| !layers.is_empty()) {
             return Err(format!("alpha_pattern is not supported; {advice}").into());

@@ -25,6 +25,9 @@ const SHARED: [&str; 6] = [
     "inference.normalize",
 ];
 
+/// What MSST has in the place of any schedule that it lacks. It has no warm-up.
+const PLATEAU: &str = "ReduceLROnPlateau";
+
 /// The arguments whose type the RoFormers check.
 const TUPLES: [&str; 2] = ["model.freqs_per_bands", "model.multi_stft_resolutions_window_sizes"];
 
@@ -51,6 +54,9 @@ impl Config {
         keys.extend(self.model_keys(section(&own, "model", "model")));
         keys.extend(self.count_keys());
         keys.extend(self.update_keys(&own));
+        if keys["training.scheduler"] == PLATEAU {
+            keys.remove("training.num_warmup_steps");
+        }
         keys.extend(self.augmentation_keys(&own));
         if self.loss.names.contains(&LossName::Multistft) {
             keys.extend(section(&own, "loss.multistft", "loss_multistft"));
@@ -146,7 +152,7 @@ impl Config {
         let scheduler = match schedule.name {
             ScheduleName::Linear => "linear_scheduler",
             ScheduleName::Cosine => "cosine_scheduler",
-            _ => "ReduceLROnPlateau",
+            _ => PLATEAU,
         };
         keys.insert("training.scheduler".into(), json!(scheduler));
         if let Some(cycles @ 2..) = schedule.cycles {
