@@ -14,7 +14,7 @@ pub use self::{
     config::LoraConfig,
     merging::{adapter_file, merge_adapters, merge_own_adapters},
 };
-use crate::{Blend, Separator, StemWeights};
+use crate::{Blend, Separator, StemWeights, WaveformLoss};
 
 /// A separator in which each chosen weight W acts as W + scale × B A, where A and B are thin.
 ///
@@ -73,6 +73,10 @@ impl Separator for Lora {
 
     fn blend(&self) -> Blend {
         self.network.blend()
+    }
+
+    fn own_loss(&self) -> Option<WaveformLoss> {
+        self.network.own_loss()
     }
 
     fn stem_weights(&self) -> Vec<StemWeights> {

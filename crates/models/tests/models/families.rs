@@ -2,8 +2,9 @@
 
 use candle_core::{Device, Tensor};
 use consort_models::{
-    BsRoformerConfig, Demucs, HDemucsConfig, HtDemucsConfig, MelBandRoformerConfig, Result,
-    Roformer, RoformerConfig, Scnet, ScnetConfig, Separator, SeparatorShape,
+    BsRoformerConfig, Demucs, HDemucsConfig, HtDemucsConfig, Lora, LoraConfig,
+    MelBandRoformerConfig, Result, Roformer, RoformerConfig, Scnet, ScnetConfig, Separator,
+    SeparatorShape, merge_own_adapters,
 };
 use consort_ops::{Gradients, Kernels, Tape};
 
@@ -140,6 +141,27 @@ fn a_stem_keeps_its_sound_when_its_weights_move_to_other_stems() -> Result<()> {
         let before = elements(&old.separate(&mixture())?.narrow(1, 2, 1)?);
         let after = elements(&new.separate(&mixture())?.narrow(1, 0, 1)?);
         assert!(distance(&before, &after) <= 1e-5 * size(&before), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn every_matrix_takes_an_adapter_and_the_model_keeps_its_loss_and_blend() -> Result<()> {
+    let mut config = LoraConfig::default();
+    (config.targets, config.rank, config.dropout) = (vec!["*".into()], 2, 0.2);
+    for ((name, network), (_, plain)) in models(SHAPE, 8)?.into_iter().zip(models(SHAPE, 8)?) {
+        let lora = Lora::new(network, &config, 0)?;
+        assert!(lora.own_loss() == plain.own_loss() && lora.blend() == plain.blend(), "{name}");
+        for up in lora.parameters().iter().filter(|it| it.name.ends_with("lora_B")) {
+            up.var.set(&(random(up.var.dims(), 2) * 0.1)?)?;
+        }
+        let [kept, again] =
+            [false, true].map(|it| gradients(&lora, Tape::recording().recomputing(it)).concat());
+        assert!(distance(&kept, &again) <= 1e-6 * size(&kept), "{name}");
+        let merged = merge_own_adapters(lora.parameters().weights(), name.as_ref())?;
+        plain.parameters().load(&merged).unwrap();
+        let [adapted, merged] = [lora.separate(&mixture())?, plain.separate(&mixture())?];
+        assert!(elements(&adapted) == elements(&merged), "{name}");
     }
     Ok(())
 }
