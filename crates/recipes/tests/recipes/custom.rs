@@ -19,6 +19,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Settings {
     start: f32,
+    /// Also the key by which a config of Mel-Band RoFormer is known.
+    num_bands: usize,
     limit: Option<usize>,
 }
 
@@ -72,7 +74,8 @@ fn its_settings_are_checked_and_kept_like_those_of_a_built_in_one() {
     }
     train(folder, "run", None, "model.start=0.25").unwrap();
     train(folder, "run", None, "model.start=0.25 train.steps=3").unwrap();
-    train(folder, "renamed", Some("run"), "stems.names=b,a init.stems=b,a").unwrap();
+    train(folder, "renamed", Some("run"), "stems.names=b,a init.stems=b,a model.num_bands=3")
+        .unwrap();
     for (run, init, settings, expected) in [
         ("run", None, "model.start=0.5", "model.start was 0.25"),
         ("new", None, "model.strat=0.5", "did you mean model.start?"),

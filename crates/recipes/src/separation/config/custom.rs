@@ -109,8 +109,14 @@ impl<A: Architecture + Clone + Default + Serialize + DeserializeOwned> Schema fo
         msst::keys()
     }
 
-    fn translate(&self, layers: Vec<Layer>) -> Result<Vec<Entry>> {
+    fn translate(&self, mut layers: Vec<Layer>) -> Result<Vec<Entry>> {
+        // Kept apart, since a setting may share its name with an argument of one of MSST's models.
+        let mut own = Vec::new();
+        for layer in &mut layers {
+            own.extend(layer.entries.extract_if(.., |entry| entry.key.starts_with("model.")));
+        }
         let mut entries = msst::translate(layers, Purpose::Training)?;
+        entries.extend(own);
         let chosen = entries.extract_if(.., |entry| entry.key == "model.type").last();
         match chosen.filter(|entry| entry.value != TYPE) {
             Some(Entry { value, origin, .. }) => Err(Error::Config(format!(
