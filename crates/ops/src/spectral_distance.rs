@@ -33,10 +33,10 @@ impl Resolutions {
     fn check(&self, samples: usize) -> Result<()> {
         let (hop, longest) = (self.hop_samples, self.longest_fft());
         let suits = |(window, n_fft): (usize, usize)| {
-            window >= 2 && n_fft.is_multiple_of(2) && (1..n_fft).contains(&hop)
+            window >= 2 && n_fft.is_multiple_of(2) && (1..=n_fft).contains(&hop)
         };
         if longest == 0 || !self.sizes().all(suits) {
-            refuse!("a spectral loss needs even FFT lengths above its hop, unlike {self:?}");
+            refuse!("a spectral loss needs even FFT lengths of at least its hop, unlike {self:?}");
         }
         if samples <= longest / 2 {
             let needed = longest / 2;

@@ -8,11 +8,17 @@ use crate::project::{Project, TRAIN};
 fn the_yaml_has_mssts_keys_and_what_it_cannot_hold_is_named() {
     let project = Project::new();
     let settings = "--set batch.global=4 --set optimizer.name=muon --set optimizer.lr=1e-5 \
-        --set train.freeze=first_conv.* --set augmentations.low.gaussian_noise=0.1";
+        --set train.freeze=first_conv.* --set augmentations.low.gaussian_noise=0.1 \
+        --set loss.names=multistft --set loss.multistft.fft_sizes=[64] \
+        --set loss.multistft.hop_sizes=[16] --set loss.multistft.win_lengths=[48]";
     project.succeed(&format!("{TRAIN} {settings}"));
     let outcome = project.succeed("export run --out out/model.ckpt");
     assert_eq!(outcome.stdout, "out/model.ckpt\nout/model.yaml\n");
-    assert!(outcome.stderr.contains("no way to say: train.freeze\n"), "{}", outcome.stderr);
+    assert!(
+        outcome.stderr.contains("no way to say: loss.names, train.freeze\n"),
+        "{}",
+        outcome.stderr
+    );
     let yaml = fs::read_to_string(project.path("out/model.yaml")).unwrap();
     assert!(!outcome.stderr.contains("num_warmup_steps"), "{}", outcome.stderr);
     for expected in [
@@ -21,6 +27,8 @@ fn the_yaml_has_mssts_keys_and_what_it_cannot_hold_is_named() {
         "\n  instruments: [low, high]\n",
         "\n  target_instrument: null\n",
         "\n  num_steps: 6\n",
+        "\nloss_multistft:\n",
+        "\n  win_lengths: [48]\n",
         "\n  adam_group:\n    lr: 0.00001\n",
         "\n    gaussian_noise_max_amplitude: 0.015\n",
     ] {

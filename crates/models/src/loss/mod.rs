@@ -7,7 +7,7 @@ pub(crate) mod ratios;
 mod spectral;
 
 use candle_core::{Error::Msg, Result, Tensor};
-use consort_ops::{Distance, Traced, error_means};
+use consort_ops::{Distance, Precision, Traced, error_means};
 
 pub use self::{
     masked::Trimming,
@@ -95,7 +95,7 @@ impl<'a> Targets<'a> {
 }
 
 impl WaveformLoss {
-    /// The loss, as a mean over the batch.
+    /// The loss, as a mean over the batch. It is in `f32` at any [`Precision`].
     pub fn mean<'a>(&self, estimate: &Traced, targets: impl Into<Targets<'a>>) -> Result<Traced> {
         let targets = targets.into();
         let (stems, (batch, count, _, _)) = (targets.stems, targets.stems.dims4()?);
@@ -107,6 +107,11 @@ impl WaveformLoss {
             let flags = flags.len();
             return Err(Msg(format!("{flags} flags cannot mark {batch} times {count} stems")));
         }
+        Precision::F32.scope(|| self.unchecked_mean(estimate, targets))
+    }
+
+    fn unchecked_mean(&self, estimate: &Traced, targets: Targets) -> Result<Traced> {
+        let stems = targets.stems;
         match self {
             Self::Mse => error_means(estimate, stems, Distance::Squared)?.map(Tensor::mean_all),
             Self::L1 => error_means(estimate, stems, Distance::Absolute)?.map(Tensor::mean_all),

@@ -122,10 +122,8 @@ impl MultiStftLoss {
         if sizes.is_empty() || sizes.iter().any(|&n| n % 2 == 1 || !(4..=1 << 16).contains(&n)) {
             return refuse("fft_sizes", format!("is {sizes:?}, but needs even sizes, 4 to 65536"));
         }
-        for (name, values, gap) in
-            [("hop_sizes", &self.hop_sizes, 1), ("win_lengths", &self.win_lengths, 0)]
-        {
-            let fits = |(value, size): (&usize, &usize)| (1..=size - gap).contains(value);
+        for (name, values) in [("hop_sizes", &self.hop_sizes), ("win_lengths", &self.win_lengths)] {
+            let fits = |(value, size): (&usize, &usize)| (1..=*size).contains(value);
             if values.len() != sizes.len() || !values.iter().zip(sizes).all(fits) {
                 let rule = format!("needs a length within each of the fft_sizes, {sizes:?}");
                 return refuse(name, format!("is {values:?}, but {rule}"));

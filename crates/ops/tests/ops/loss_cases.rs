@@ -40,7 +40,7 @@ fn spectral_distance(rng: &mut Rng, size: usize) -> Case {
     let resolutions = Resolutions {
         window_sizes,
         min_n_fft,
-        hop_samples: rng.usize(1..=min_n_fft / 2),
+        hop_samples: rng.usize(1..=min_n_fft),
         is_normalized: rng.bool(),
     };
     Case::new(resolutions.clone(), &[&[3, 1, samples]], move |x| {

@@ -8,7 +8,7 @@ use std::{
 
 use candle_core::{DType, Device, Tensor, Var};
 use consort_models::{Comparison, Metric, MultiResolutionLoss, Targets, WaveformLoss};
-use consort_ops::{Tape, Traced};
+use consort_ops::{Precision, Tape, Traced};
 use consort_recipes::{
     Result,
     config::Layer,
@@ -123,6 +123,32 @@ fn losses_and_their_gradients_are_mssts() {
         errors.push((label, f64::sqrt(error / size), BOUND + 3.0 * case.rounding));
     }
     assert_within(errors);
+}
+
+#[test]
+fn a_roformer_brings_its_loss_and_an_scnet_its_stft() {
+    let (record, tensors) = fixtures();
+    let roformer = "model.type=bs_roformer model.dim=8 model.depth=1 model.freqs_per_bands=25,1000";
+    let scnet = "model.type=scnet model.dims=4,8,8 model.num_dplayer=2 model.nfft=512 \
+        model.hop_size=100 model.win_size=400 model.normalized=false loss.names=spec_rmse";
+    let own = record.losses.iter().find(|case| case.own.is_some());
+    let short = record.losses.iter().find(|case| case.settings.concat().contains("n_fft=512"));
+    for (settings, case) in [(roformer, own), (scnet, short)] {
+        let all = Vec::from_iter(settings.split_whitespace().chain(["stems.names=a,b"]));
+        let config = Config::for_training(&[Layer::assignments(&all).unwrap()]).unwrap();
+        let (model, targets) = (Model::new(&config.into_config()).unwrap(), &tensors["stems"]);
+        let loss = |estimate: &Traced| model.loss(estimate, targets.into()).unwrap().total;
+        let (value, _) = evaluate(&tensors["estimate"], loss);
+        assert!((value / case.unwrap().value - 1.0).abs() < BOUND, "{settings}: {value}");
+    }
+}
+
+#[test]
+fn mel_bands_are_not_rounded_in_a_bf16_run() {
+    let (model, tensors) = (model(&["loss.names=fullness_penalty"]), fixtures().1);
+    let loss = |estimate: &Traced| model.loss(estimate, (&tensors["stems"]).into()).unwrap().total;
+    let run = || evaluate(&tensors["estimate"], loss);
+    assert!(Precision::Bf16.scope(run) == run());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use consort_models::{LossStft, MelLevels, MultiStftLoss, Trimming, WaveformLoss}
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Config,
+    Config, ModelConfig,
     check::{Fault, fault, within},
 };
 
@@ -162,8 +162,20 @@ impl Config {
     }
 
     fn loss_stft(&self) -> LossStft {
-        let usual =
-            LossStft { n_fft: 4096, hop_samples: 1024, window_samples: 4096, is_normalized: true };
+        let usual = match &self.model {
+            ModelConfig::Scnet(model) => LossStft {
+                n_fft: model.nfft,
+                hop_samples: model.hop_size,
+                window_samples: model.win_size,
+                is_normalized: model.normalized,
+            },
+            _ => LossStft {
+                n_fft: 4096,
+                hop_samples: 1024,
+                window_samples: 4096,
+                is_normalized: true,
+            },
+        };
         let given = &self.loss.stft;
         let n_fft = given.n_fft.unwrap_or(usual.n_fft);
         LossStft {
@@ -211,7 +223,7 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
         if n_fft % 2 == 1 || !(4..=1 << 16).contains(&n_fft) {
             return fault("loss.stft.n_fft", format!("is {n_fft}, but must be even, 4 to 65536"));
         }
-        within("loss.stft.hop_length", hop_samples, 1..=n_fft - 1)?;
+        within("loss.stft.hop_length", hop_samples, 1..=n_fft)?;
         within("loss.stft.win_length", window_samples, 1..=n_fft)?;
     }
     if names.contains(&LossName::Multistft)
