@@ -20,6 +20,7 @@ pub mod config;
 mod costs;
 mod error;
 mod inspection;
+mod memory;
 mod runtime;
 pub mod separation;
 mod storage;

@@ -15,6 +15,8 @@ pub struct Runtime {
     pub threads: Option<usize>,
     /// `avx512`, `avx2`, `portable` or `plain`. Unset, the fastest that the processor has.
     pub kernels: Option<String>,
+    /// The gigabytes that a training process may take. Unset, its share of what is spare.
+    pub memory_gb: Option<f64>,
     /// Whether training times each op, and writes a trace. A run does not record it.
     pub profile: bool,
 }

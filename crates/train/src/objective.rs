@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use consort_ops::{Parameters, Tape, Weights};
 
 use crate::{
-    Optimizer, OptimizerSettings, Pass, Result, Schedule, ScheduleSettings, Settings,
+    Optimizer, OptimizerSettings, Pass, Result, Schedule, ScheduleSettings, Settings, Task,
     patterns::matching,
 };
 
@@ -83,6 +83,12 @@ pub(crate) fn covered<'a>(
 ) -> Result<BTreeSet<&'a str>> {
     let names = patterns.iter().map(|pattern| matching(key, pattern, parameters));
     Ok(names.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+/// The parameters that the settings or the task keep as they are.
+pub(crate) fn frozen<'a>(task: &'a impl Task, settings: &Settings) -> Result<BTreeSet<&'a str>> {
+    Ok(&covered("train.freeze", &settings.train.freeze, task.parameters())?
+        | &covered("the task's `frozen`", &task.frozen(), task.parameters())?)
 }
 
 /// An objective that is ready to train.

@@ -37,7 +37,7 @@ pub trait Task {
     /// One forward pass. Ordinary Candle code can end with `pass.trace(&loss)`.
     ///
     /// It must depend on the weights, the batch and `pass` alone: the passes of a step that is not
-    /// finite are run again, to find the cause.
+    /// finite are run again, to find the cause. It may change buffers, but no trainable weight.
     fn loss(&self, pass: &Pass, batch: &Self::Batch) -> TaskResult<Loss>;
 
     /// Patterns, such as `encoder.*`, of the parameters that are never updated.

@@ -10,8 +10,8 @@ use std::{path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 
-use crate::{consort::Binary, peer::Peer};
 use self::{run::proc_field, step::Figures};
+use crate::{consort::Binary, peer::Peer};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

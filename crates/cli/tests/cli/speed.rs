@@ -69,3 +69,55 @@ fn each_rank_has_a_trace_however_short_the_run() {
         assert_eq!(traced_steps(&spans(&project, &format!("run/profile/rank-{rank}.json"))), [2]);
     }
 }
+
+fn recorded(project: &Project, run: &str, setting: &str) -> String {
+    let config = fs::read_to_string(project.path(run).join("config.toml")).unwrap();
+    config.lines().find_map(|line| line.strip_prefix(setting)?.strip_prefix(" = ")).unwrap().into()
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn auto_takes_the_largest_share_once() {
+    let project = Project::new();
+    let auto = "--set batch.micro=auto --set batch.global=5 --set model.norm=BatchNorm";
+    train(&project, "run", &format!("{auto} --devices 2 --set train.steps=2"));
+    assert_eq!(recorded(&project, "run", "micro"), "3");
+    train(&project, "run", &format!("{auto} --set train.steps=4"));
+    assert_eq!(recorded(&project, "run", "micro"), "3");
+
+    train(&project, "four", &format!("{auto} --devices 4 --set train.steps=1"));
+    assert_eq!(recorded(&project, "four", "micro"), "1");
+    project.is_refused(&format!("{TRAIN} --set batch.micro=most"), &["a whole number, or auto"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_run_that_cannot_fit_is_refused_with_a_setting_that_does() {
+    let project = Project::new();
+    let job = "train tiny.yaml --data train --set audio.chunk_size=65504 --set batch.global=16 \
+               --set train.steps=1 --set runtime.memory_gb=0.3";
+    let outcome = project.run(&format!("{job} --set batch.micro=16 --out run"));
+    assert!(outcome.status == Some(2) && !project.path("run").exists(), "{}", outcome.stderr);
+    assert!(outcome.stderr.contains("batch.recompute=true"), "{}", outcome.stderr);
+    let advised = outcome.stderr.split_whitespace().find(|word| word.starts_with("batch.micro="));
+    let stderr = project
+        .succeed(&format!("{job} --set {} --out run", advised.expect(&outcome.stderr)))
+        .stderr;
+    assert!(!stderr.contains("may not fit"), "{stderr}");
+
+    project.succeed(&format!("{job} --set batch.micro=auto --out auto"));
+    assert!((2..16).contains(&recorded(&project, "auto", "micro").parse().unwrap()));
+}
+
+#[test]
+fn recomputing_runs_the_blocks_again_for_the_same_steps() {
+    let project = Project::new();
+    let count = |run, flags| {
+        train(&project, run, &format!("--profile {flags}"));
+        let spans = spans(&project, &format!("{run}/profile/rank-0.json"));
+        spans.iter().filter(|span| span["name"] == "conv2d" && span["cat"] == "forward").count()
+    };
+    assert!(count("again", "--set model.use_torch_checkpoint=true") > count("kept", ""));
+    let (again, kept) = (losses(&project, "again"), losses(&project, "kept"));
+    assert!(again.iter().zip(&kept).all(|(a, b)| (a - b).abs() <= 1e-5 * b), "{again:?} {kept:?}");
+}

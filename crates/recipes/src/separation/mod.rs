@@ -11,6 +11,7 @@ mod doctor;
 mod ensemble;
 mod export;
 mod files;
+mod fitting;
 mod model;
 mod objective;
 mod passes;
@@ -26,7 +27,7 @@ pub use audition::{Audition, AugmentOptions, augment};
 pub use config::{
     Architecture, AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, CustomModel,
     DataConfig, InferenceConfig, InitConfig, LossConfig, LossName, LossStftConfig, MetricsConfig,
-    ModelConfig, ReverbConfig, ReverbMethods, StemsConfig, model_type, preset,
+    Micro, ModelConfig, ReverbConfig, ReverbMethods, StemsConfig, model_type, preset,
 };
 pub use doctor::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,

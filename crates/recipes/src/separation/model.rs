@@ -46,6 +46,11 @@ impl Model {
         Ok(Self { network: wrap(self.network)?, ..self })
     }
 
+    /// For the settings of a run that are chosen once the network exists, and do not bear on it.
+    pub(super) fn config_mut(&mut self) -> &mut Config {
+        &mut self.config
+    }
+
     /// Its config.
     pub fn config(&self) -> &Config {
         &self.config

@@ -5,7 +5,7 @@ use std::path::Path;
 use consort_data::Layout;
 use consort_train::Checkpoint;
 
-use super::Config;
+use super::{BatchConfig, Config, Micro};
 use crate::{Error, Result, config::Layer};
 
 /// Fills in what the run is to record for good: the stems' names, where the data is, and the batch.
@@ -15,7 +15,6 @@ pub(super) fn complete(
     ranks: usize,
 ) -> Result<Config> {
     let mut config = config.clone();
-    config.runtime.profile = false;
     let Config { data, stems, .. } = &mut config;
     if data.train.is_empty() {
         let advice = "give --data DIR, a folder of <song>/<stem>.wav";
@@ -33,15 +32,27 @@ pub(super) fn complete(
         config.check()?;
     }
     make_paths_absolute(&mut config);
-    if let Some(checkpoint) = earlier.filter(|_| config.batch.is_per_device) {
-        let kept =
-            Config::for_inference(&[Layer::of_checkpoint(checkpoint)?])?.into_config().batch.global;
-        if std::mem::replace(&mut config.batch.global, kept) != kept {
+    let is_auto = config.batch.micro == Some(Micro::Auto);
+    if let Some(checkpoint) = earlier.filter(|_| config.batch.is_per_device || is_auto) {
+        let kept = batch_of(checkpoint)?;
+        let Config { batch, .. } = &mut config;
+        if batch.is_per_device && std::mem::replace(&mut batch.global, kept.global) != kept.global {
+            let kept = kept.global;
             tracing::info!("the run keeps batch.global = {kept}; set that key to change it");
         }
+        if is_auto {
+            batch.micro = Some(Micro::Examples(kept.micro_size().min(batch.global)));
+        }
+    } else if is_auto {
+        // The most that leaves no rank idle, which `fitting` may then lower.
+        let global = config.batch.global;
+        let largest = (1..=global.div_ceil(ranks)).rfind(|&micro| global.div_ceil(micro) >= ranks);
+        config.batch.micro = Some(Micro::Examples(largest.unwrap_or(1)));
     }
     let (global, micro) = (config.batch.global, config.batch.micro_size());
-    if let Some(asked) = config.batch.micro.filter(|&asked| asked > global) {
+    if let Some(asked) =
+        config.batch.micro.and_then(Micro::examples).filter(|&asked| asked > global)
+    {
         tracing::warn!(
             "batch.micro = {asked} is cut to batch.global = {global}; raise that for larger steps"
         );
@@ -58,6 +69,13 @@ pub(super) fn complete(
         )));
     }
     Ok(config)
+}
+
+fn batch_of(checkpoint: &Checkpoint) -> Result<BatchConfig> {
+    let own = Layer::of_checkpoint(checkpoint)?;
+    let (global, micro) = (own.value("batch.global"), own.value("batch.micro"));
+    let default = BatchConfig::default();
+    Ok(BatchConfig { global: global.unwrap_or(default.global), micro, ..default })
 }
 
 /// So that the run's own config resumes it from any working directory.

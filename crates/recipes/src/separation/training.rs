@@ -6,7 +6,7 @@ use consort_dist::Collective;
 use consort_train::{Checkpoint, CheckpointStore, Event, Observer, Summary, Trainer};
 
 use super::{
-    Config, Model,
+    Config, Micro, Model, fitting,
     preparation::{check_same_model, complete},
     task::Separation,
     tuning,
@@ -14,13 +14,15 @@ use super::{
 use crate::{
     Error, Result,
     costs::{Demand, WaitWatch},
+    memory,
 };
 
 /// Trains in the run folder `out`, on the current rayon pool.
 ///
 /// A folder that has a checkpoint is resumed. Otherwise the weights start from `init`, which
 /// [`Trained::open`](crate::Trained::open) must take, or else from the seed. Whatever is wrong with
-/// the config, the songs' headers or the weights is refused before anything is written.
+/// the config, the songs' headers or the weights is refused before anything is written, and so is
+/// a run that cannot fit in memory.
 pub fn train(
     config: &Config,
     out: &Path,
@@ -31,11 +33,21 @@ pub fn train(
     collective.announce(0, "opening the data");
     let earlier = CheckpointStore::of_run(out).newest()?;
     let devices = collective.world_size();
-    let (model, text) = starting_model(config, earlier.as_ref(), init, devices)?;
-    let task = Separation::open(model, collective)?;
-    let settings = &task.model.config().trainer;
+    let model = starting_model(config, earlier.as_ref(), init, devices)?;
+    let mut task = Separation::open(model, collective)?;
+    let steps = config.trainer.train.steps;
+    let has_steps = earlier.as_ref().is_none_or(|checkpoint| checkpoint.progress().step < steps);
+    if has_steps {
+        let is_auto = config.batch.micro == Some(Micro::Auto) && earlier.is_none();
+        let room = memory::room_mib(&config.runtime, collective)?;
+        let micro = fitting::fit(&task, is_auto, room, devices, collective)?;
+        if is_auto {
+            task.model.config_mut().batch.micro = Some(Micro::Examples(micro));
+        }
+    }
+    let (settings, text) = (&task.model.config().trainer, recorded(task.model.config())?);
     task.describe(devices);
-    if earlier.is_none_or(|checkpoint| checkpoint.progress().step < settings.train.steps) {
+    if has_steps {
         task.scorer.iter().try_for_each(|scorer| scorer.read_through(&task.model, collective))?;
     }
     collective.barrier().map_err(consort_train::Error::from)?;
@@ -54,22 +66,28 @@ pub fn train(
     Ok(trainer.observer(observer).observer(&mut waits).observer(&mut hits).run()?)
 }
 
-/// The model that a run begins with, unless it resumes from `earlier`, and its config as TOML.
+/// The model that a run begins with, unless it resumes from `earlier`.
 pub(super) fn starting_model(
     config: &Config,
     earlier: Option<&Checkpoint>,
     init: Option<&Path>,
     devices: usize,
-) -> Result<(Model, String)> {
+) -> Result<Model> {
     let config = complete(config, earlier, devices)?;
-    // The adapters are within the run's weights, and must not be merged into those again.
-    let mut recorded = config.clone();
-    recorded.lora.adapters = None;
-    let text = toml::to_string(&recorded).map_err(|error| Error::Config(error.to_string()))?;
-    let Some(checkpoint) = earlier else { return Ok((tuning::new_model(&config, init)?, text)) };
-    check_same_model(checkpoint, &config, &text)?;
+    let Some(checkpoint) = earlier else { return tuning::new_model(&config, init) };
+    check_same_model(checkpoint, &config, &recorded(&config)?)?;
     if let Some(init) = init {
         tracing::info!("{} is not read, since the run has weights of its own", init.display());
     }
-    Ok((tuning::with_lora(Model::new(&config)?)?, text))
+    tuning::with_lora(Model::new(&config)?)
+}
+
+/// The config as a run keeps it, in TOML.
+fn recorded(config: &Config) -> Result<String> {
+    let mut config = config.clone();
+    // The adapters are within the run's weights, and must not be merged into those again.
+    config.lora.adapters = None;
+    // These are for one start, and not for every one from this file.
+    (config.runtime.profile, config.runtime.memory_gb) = (false, None);
+    toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))
 }

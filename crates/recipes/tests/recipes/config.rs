@@ -5,7 +5,7 @@ use std::fs;
 use consort_recipes::{
     Result,
     config::{Layer, Resolved},
-    separation::{Config, preset},
+    separation::{Config, Micro, preset},
 };
 use serde_json::json;
 
@@ -130,7 +130,8 @@ fn msst_optimizers_and_schedulers_become_consorts() {
 fn counts_follow_later_layers_unless_the_result_is_set_outright() {
     let counts = |assignments: &[&str]| {
         let Config { batch, trainer, .. } = msst_with(assignments).unwrap().into_config();
-        (batch.global, batch.micro, trainer.train.steps)
+        let Some(Micro::Examples(micro)) = batch.micro else { panic!("{batch:?}") };
+        (batch.global, Some(micro), trainer.train.steps)
     };
     assert_eq!(counts(&["training.num_epochs=2"]), (12, Some(3), 502));
     assert_eq!(counts(&["training.gradient_accumulation_steps=1"]), (3, Some(3), 10_010));

@@ -103,6 +103,18 @@ pub enum MuonScaling {
 }
 
 impl OptimizerSettings {
+    /// How many tensors the optimizer keeps for each weight, at the least.
+    pub(crate) fn slots(&self) -> usize {
+        let momentum = usize::from(self.momentum.is_some_and(|momentum| momentum > 0.0));
+        match self.name {
+            OptimizerName::Adam | OptimizerName::AdamW | OptimizerName::RAdam => 2,
+            OptimizerName::Sgd => momentum,
+            OptimizerName::RmsProp => 1 + momentum + usize::from(self.centered == Some(true)),
+            OptimizerName::Prodigy => 4,
+            OptimizerName::Muon => 1,
+        }
+    }
+
     /// Refuses a key that the chosen optimizer does not read, or a value that is out of range.
     pub fn check(&self) -> Result<()> {
         const ITERATIONS: Range = (|value| (1.0..100.0).contains(&value), "from 1 to 99");

@@ -20,7 +20,7 @@ use crate::{
     checkpoint::Saver,
     exchange::{Float, gather},
     fault,
-    objective::{Trainee, covered},
+    objective::{Trainee, covered, frozen},
     profile::Profiling,
     run_files::RunFiles,
     times::{Phase, Stopwatch},
@@ -57,8 +57,7 @@ impl<'a, T: Task> Run<'a, T> {
         let Trainer { task, settings, folder, config, collective, mut objectives, .. } = trainer;
         settings.check()?;
         let (parameters, decay) = (task.parameters(), settings.ema.decay);
-        let frozen = &covered("train.freeze", &settings.train.freeze, parameters)?
-            | &covered("the task's `frozen`", &task.frozen(), parameters)?;
+        let frozen = frozen(task, &settings)?;
         let excused = &frozen | &covered("the task's `optional`", &task.optional(), parameters)?;
         let names = || parameters.trainable().map(|parameter| parameter.name.as_str());
         if names().all(|name| frozen.contains(name)) {

@@ -4,7 +4,7 @@ use std::{fmt::Display, ops::RangeInclusive};
 
 use consort_data::Layout;
 
-use super::{Config, ModelConfig, StemsConfig, augmentations};
+use super::{Config, Micro, ModelConfig, StemsConfig, augmentations};
 use crate::Runtime;
 
 /// A key, and the rest of a sentence about its value.
@@ -37,13 +37,14 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("audio.sample_rate", audio.sample_rate, 1000..=768_000)?;
     within("audio.channels", audio.channels, 1..=64)?;
     within("audio.chunk_size", audio.chunk_size, 1..=MAX_CHUNK_SAMPLES)?;
-    within("batch.micro", batch.micro.unwrap_or(1), 1..=MAX_BATCH)?;
+    within("batch.micro", batch.micro.and_then(Micro::examples).unwrap_or(1), 1..=MAX_BATCH)?;
     within("batch.global", batch.global, 1..=MAX_BATCH)?;
     within("inference.batch_size", inference.batch_size, 1..=MAX_BATCH)?;
     within("inference.chunk_size", inference_chunk, 1..=MAX_CHUNK_SAMPLES)?;
     within("inference.num_overlap", inference.num_overlap, 1..=inference_chunk)?;
     within("inference.bigshifts", inference.bigshifts, 1..=100)?;
     within("runtime.threads", config.runtime.threads.unwrap_or(1), 1..=Runtime::MAX_THREADS)?;
+    within("runtime.memory_gb", config.runtime.memory_gb.unwrap_or(1.0), 0.001..=1e6)?;
     check_stems(&config.stems)?;
     check_data(config)?;
     if let Err(consort_models::Error::Setting { name, problem }) = config.lora.check() {

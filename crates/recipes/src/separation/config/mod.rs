@@ -30,7 +30,7 @@ pub use self::{
     metrics::MetricsConfig,
     model::ModelConfig,
     reverb::{ReverbConfig, ReverbMethods},
-    sections::{AudioConfig, BatchConfig, InitConfig, StemsConfig},
+    sections::{AudioConfig, BatchConfig, InitConfig, Micro, StemsConfig},
 };
 use crate::{
     Error, Result, Runtime,
@@ -167,7 +167,7 @@ impl Schema for Purpose {
         (reverb.source_instruments, reverb.preferred_reverb_stems) = (Some(names.clone()), names);
         reverb.ir_paths = vec!["".into()];
         config.loss.set_every_key();
-        config.batch.micro = Some(0);
+        config.batch.micro = Some(Micro::Examples(0));
         let Config { init, lora, .. } = &mut config;
         [init.skip, init.stems, lora.targets, lora.also_train] = [(); 4].map(|()| vec!["".into()]);
         (lora.alpha, lora.adapters, lora.parts) = (Some(0.0), Some("".into()), vec![false]);
@@ -175,7 +175,12 @@ impl Schema for Purpose {
         set_every_update_key(&mut config.trainer);
         config.inference.chunk_size = Some(0);
         config.inference.blend = Some(consort_models::Blend::Fade);
-        config.runtime = Runtime { threads: Some(0), kernels: Some(String::new()), profile: false };
+        config.runtime = Runtime {
+            threads: Some(0),
+            kernels: Some(String::new()),
+            memory_gb: Some(0.0),
+            profile: false,
+        };
         config
     }
 

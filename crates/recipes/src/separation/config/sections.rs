@@ -2,7 +2,7 @@
 
 use consort_data::AudioFormat;
 use consort_ops::LoadOptions;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// The `audio` section. Files of other formats are converted to this one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub struct BatchConfig {
     /// The examples of one optimizer step, over all devices.
     pub global: usize,
     /// The examples of one forward pass; unset, all of them.
-    pub micro: Option<usize>,
+    pub micro: Option<Micro>,
     /// Whether each block of the model runs again in the backward pass, to keep less in memory.
     pub recompute: bool,
     /// Whether a micro-batch is shifted and scaled so that its mixtures have mean 0 and deviation 1.
@@ -88,6 +88,38 @@ impl Default for BatchConfig {
 
 impl BatchConfig {
     pub(crate) fn micro_size(&self) -> usize {
-        self.micro.map_or(self.global, |micro| micro.min(self.global))
+        self.micro.and_then(Micro::examples).map_or(self.global, |micro| micro.min(self.global))
+    }
+}
+
+/// The size of a forward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Micro {
+    /// `auto`: as large as fits in memory. A run chooses once, and records the number.
+    Auto,
+    /// This many examples.
+    #[serde(untagged)]
+    Examples(usize),
+}
+
+impl Micro {
+    pub(crate) fn examples(self) -> Option<usize> {
+        match self {
+            Self::Auto => None,
+            Self::Examples(count) => Some(count),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Micro {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let value = serde_json::Value::deserialize(deserializer)?;
+        match value.as_u64() {
+            Some(count) => Ok(Self::Examples(count as usize)),
+            None if value == "auto" => Ok(Self::Auto),
+            None => Err(de::Error::custom("expected a whole number, or auto")),
+        }
     }
 }

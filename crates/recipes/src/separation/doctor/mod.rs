@@ -18,10 +18,11 @@ use consort_train::CheckpointStore;
 pub use self::report::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport,
 };
-use super::{Config, task::Separation, training::starting_model};
+use super::{Config, Micro, fitting, task::Separation, training::starting_model};
 use crate::{
     Error, Result,
     costs::{Demand, MAX_WAITING},
+    memory,
 };
 
 /// When the step's measurement is to be over, from the start.
@@ -48,11 +49,17 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
         return Err(Error::Input(format!("{} is a file; choose another --out", file.display())));
     }
     let earlier = out.map(|out| CheckpointStore::of_run(out).newest()).transpose()?.flatten();
-    let task = config.runtime.run(&Solo, || {
-        Separation::open(starting_model(&config, earlier.as_ref(), init, devices)?.0, &Solo)
+    let mut task = config.runtime.run(&Solo, || {
+        Separation::open(starting_model(&config, earlier.as_ref(), init, devices)?, &Solo)
     })?;
 
     let step = as_one_device.run(&Solo, || {
+        if config.batch.micro == Some(Micro::Auto) && earlier.is_none() {
+            let local = config.dist.devices;
+            let room = memory::spare_mib(&config.runtime, local).map(|all| all / local as f64);
+            let micro = fitting::fit(&task, true, room, devices, &Solo)?;
+            task.model.config_mut().batch.micro = Some(Micro::Examples(micro));
+        }
         task.describe(devices);
         tracing::info!("timing a step");
         step::measure(&task, devices, started + STEP_DEADLINE)
@@ -73,7 +80,7 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
     {
         let message = format!(
             "a step needs about {needed:.0} MiB on each device, and {free:.0} MiB are available to \
-             all; lower batch.micro"
+             all; lower batch.micro, or set batch.recompute"
         );
         findings.push(Finding { kind: FindingKind::Memory, message });
     }

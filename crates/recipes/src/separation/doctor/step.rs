@@ -1,6 +1,6 @@
 //! The time and memory of a step: measured, or scaled up from the largest step that can be afforded.
 
-use std::{cell::Cell, fs, time::Instant};
+use std::{cell::Cell, time::Instant};
 
 use candle_core::{Device, Tensor};
 use consort_data::{Dataset, Key};
@@ -10,7 +10,7 @@ use ndarray::Array2;
 
 use super::StepReport;
 use crate::{
-    Error, Result,
+    Error, Result, memory,
     separation::{batch::Batch, dataset::Example, task::Separation},
 };
 
@@ -80,7 +80,8 @@ pub(super) fn measure(task: &Separation, devices: usize, deadline: Instant) -> R
     let lengths = Vec::from_iter(config.model.chunk_sizes(config.audio.chunk_size));
     let examples = global.min(micro * global.div_ceil(micro).div_ceil(devices));
     let full = Size { samples: config.audio.chunk_size, micro, examples };
-    let (idle_mib, available_mib) = (status_mib("VmRSS:"), available_mib());
+    let (idle_mib, available_mib) =
+        (memory::resident_mib(), memory::spare_mib(&config.runtime, config.dist.devices));
     let room_mib = available_mib.zip(idle_mib).map(|(available, idle)| idle + 0.8 * available);
 
     let samples = lengths.last().copied().unwrap_or(full.samples);
@@ -121,7 +122,7 @@ fn run(task: &Separation, example: &Example, size: Size) -> Result<Trial> {
         size,
         passes_secs: passes.map(|(_, secs)| secs).sum(),
         secs: record.seconds - record.data_wait,
-        peak_mib: status_mib("VmHWM:"),
+        peak_mib: memory::peak_mib(),
         forward_mib: probe.forward_mib.get(),
     })
 }
@@ -167,25 +168,7 @@ impl Task for Probe<'_> {
 
     fn loss(&self, pass: &Pass, batch: &Batch) -> TaskResult<Loss> {
         let loss = self.task.loss(pass, batch)?;
-        self.forward_mib.set(self.forward_mib.get().or_else(|| status_mib("VmRSS:")));
+        self.forward_mib.set(self.forward_mib.get().or_else(memory::resident_mib));
         Ok(loss)
     }
-}
-
-/// The number that follows `label` in one of Linux's files.
-fn number_in(path: &str, label: &str) -> Option<f64> {
-    fs::read_to_string(path).ok()?.split_once(label)?.1.split_whitespace().next()?.parse().ok()
-}
-
-fn status_mib(label: &str) -> Option<f64> {
-    Some(number_in("/proc/self/status", label)? / 1024.0)
-}
-
-/// The machine's spare memory, or a container's if that is less.
-fn available_mib() -> Option<f64> {
-    let machine = number_in("/proc/meminfo", "MemAvailable:")? / 1024.0;
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits.into_iter().filter_map(|path| number_in(path, ""));
-    let used = status_mib("VmRSS:")?;
-    Some(limits.map(|bytes| bytes / 1_048_576.0 - used).fold(machine, f64::min))
 }

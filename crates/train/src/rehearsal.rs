@@ -1,0 +1,35 @@
+//! A pass that changes nothing, to see how much memory training takes.
+
+use consort_ops::Tape;
+
+use crate::{Error, Pass, Result, Settings, Task, buffers::BufferUpdate, objective::frozen};
+
+/// The bytes that a run holds beside its weights and one pass's activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// One set of gradients.
+    pub gradient_bytes: usize,
+    /// The optimizer's state and the moving average.
+    pub state_bytes: usize,
+}
+
+/// Runs `batch` forward and backward as a run with `settings` would, but drops each gradient once it
+/// is complete, and leaves the task's weights and buffers as they were.
+pub fn rehearse<T: Task>(task: &T, settings: &Settings, batch: &T::Batch) -> Result<Footprint> {
+    let (parameters, frozen) = (task.parameters(), frozen(task, settings)?);
+    let trained = parameters.trainable().filter(|each| !frozen.contains(each.name.as_str()));
+    let tape = Tape::recording_for(trained.map(|each| &each.var));
+    let mut buffers = BufferUpdate::begin(parameters)?;
+    let loss = task.loss(&Pass { step: 1, objective: "", tape }, batch);
+    buffers.collect()?;
+    let mut gradient_bytes = 0;
+    loss.map_err(Error::Task)?.backward(|_, gradient| {
+        gradient_bytes += gradient.elem_count() * gradient.dtype().size_in_bytes();
+        Ok(())
+    })?;
+    let averaged = parameters.iter().filter(|_| settings.ema.decay > 0.0);
+    let average_bytes = averaged.map(|it| it.var.elem_count() * it.var.dtype().size_in_bytes());
+    let state_bytes = settings.optimizer.slots() * gradient_bytes + average_bytes.sum::<usize>();
+    Ok(Footprint { gradient_bytes, state_bytes })
+}
