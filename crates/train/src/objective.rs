@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use consort_ops::{Parameters, Tape, Weights};
+use consort_ops::{Parameters, Precision, Tape, Weights};
 
 use crate::{
     Optimizer, OptimizerSettings, Pass, Result, Schedule, ScheduleSettings, Settings, Task,
@@ -63,6 +63,7 @@ impl<'a> Objective<'a> {
         Ok(Trainee {
             name: self.name,
             parameters,
+            precision: settings.train.precision.here(),
             base_lr: optimizer.lr,
             max_norm: Some(optimizer.grad_clip).filter(|&norm| norm > 0.0),
             follows_run_length: self.schedule.is_none() && schedule.depends_on_run_length(),
@@ -96,6 +97,7 @@ pub(crate) struct Trainee<'a> {
     pub(crate) name: String,
     /// Those that it updates.
     pub(crate) parameters: Parameters,
+    precision: Precision,
     base_lr: f64,
     pub(crate) max_norm: Option<f64>,
     pub(crate) follows_run_length: bool,
@@ -106,7 +108,7 @@ pub(crate) struct Trainee<'a> {
 impl Trainee<'_> {
     pub(crate) fn pass(&self, step: u64) -> Pass<'_> {
         let tape = Tape::recording_for(self.parameters.iter().map(|parameter| &parameter.var));
-        Pass { step, objective: &self.name, tape }
+        Pass { step, objective: &self.name, precision: self.precision, tape }
     }
 
     pub(crate) fn lr(&self, step: u64) -> f64 {

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use consort_ops::{OpTime, Profiler};
+use consort_ops::{OpTime, Precision, Profiler};
 use serde_json::{Value, json};
 
 use crate::{
@@ -61,17 +61,22 @@ pub(crate) struct Profiling {
     is_trace_complete: bool,
     origin: Instant,
     rank: usize,
+    precision: Precision,
     path: PathBuf,
 }
 
 impl Profiling {
-    pub(crate) fn start(run: &Path, rank: usize) -> Self {
+    pub(crate) fn start(run: &Path, rank: usize, precision: Precision) -> Self {
         Self {
-            profile: Profile { peak_flops: Profiler::peak_flops(), ..Profile::default() },
+            profile: Profile {
+                peak_flops: precision.scope(Profiler::peak_flops),
+                ..Profile::default()
+            },
             spans: Vec::new(),
             is_trace_complete: false,
             origin: Instant::now(),
             rank,
+            precision,
             path: run.join(format!("profile/rank-{rank}.json")),
         }
     }
@@ -137,7 +142,7 @@ impl Profiling {
             self.write_trace();
         }
         // Again, since other work on the machine may have spoilt the first measurement.
-        let peaks = self.profile.peak_flops.zip(Profiler::peak_flops());
+        let peaks = self.profile.peak_flops.zip(self.precision.scope(Profiler::peak_flops));
         Some(Profile { peak_flops: peaks.map(|(first, last)| first.max(last)), ..self.profile })
     }
 

@@ -21,7 +21,8 @@ pub fn rehearse<T: Task>(task: &T, settings: &Settings, batch: &T::Batch) -> Res
     let trained = parameters.trainable().filter(|each| !frozen.contains(each.name.as_str()));
     let tape = Tape::recording_for(trained.map(|each| &each.var));
     let mut buffers = BufferUpdate::begin(parameters)?;
-    let loss = task.loss(&Pass { step: 1, objective: "", tape }, batch);
+    let precision = settings.train.precision.here();
+    let loss = task.loss(&Pass { step: 1, objective: "", precision, tape }, batch);
     buffers.collect()?;
     let mut gradient_bytes = 0;
     loss.map_err(Error::Task)?.backward(|_, gradient| {

@@ -52,7 +52,7 @@ section! {
         steps: u64 = 100_000,
         /// The one seed, which a task keys all its draws with.
         seed: u64 = 0,
-        /// The number format of the passes.
+        /// The number format of the network's products, which a task gets in each [`Pass`](crate::Pass).
         precision: Precision = Precision::F32,
         /// How many steps in a row may be skipped as not finite before the run stops.
         max_skipped: u64 = 10,
@@ -70,6 +70,18 @@ section! {
 pub enum Precision {
     /// Single precision throughout.
     F32,
+    /// The factors of matrix products are rounded to `bfloat16`; all else is single precision.
+    Bf16,
+    /// `Bf16` where the processor makes it faster, and otherwise `F32`.
+    Auto,
+}
+
+impl Precision {
+    /// What it stands for with this thread's kernels.
+    pub fn here(self) -> consort_ops::Precision {
+        use consort_ops::Precision::{Bf16, F32};
+        if self == Self::Bf16 || (self == Self::Auto && Bf16.is_native()) { Bf16 } else { F32 }
+    }
 }
 
 section! {

@@ -7,7 +7,7 @@ use std::{
 
 use candle_core::Tensor;
 use consort_dist::Background;
-use consort_ops::{Parameters, Tape};
+use consort_ops::{Parameters, Precision, Tape};
 
 use crate::{Clip, Loss};
 
@@ -120,6 +120,8 @@ pub struct Pass<'a> {
     pub step: u64,
     /// The name of the [`Objective`](crate::Objective); empty if the trainer was given none.
     pub objective: &'a str,
+    /// What `train.precision` asks for: run the network, but not the loss, in its `scope`.
+    pub precision: Precision,
     pub(crate) tape: Tape,
 }
 

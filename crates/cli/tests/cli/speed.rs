@@ -95,7 +95,7 @@ fn auto_takes_the_largest_share_once() {
 fn a_run_that_cannot_fit_is_refused_with_a_setting_that_does() {
     let project = Project::new();
     let job = "train tiny.yaml --data train --set audio.chunk_size=65504 --set batch.global=16 \
-               --set train.steps=1 --set runtime.memory_gb=0.3";
+               --set train.steps=1 --set runtime.memory_gb=0.5";
     let outcome = project.run(&format!("{job} --set batch.micro=16 --out run"));
     assert!(outcome.status == Some(2) && !project.path("run").exists(), "{}", outcome.stderr);
     assert!(outcome.stderr.contains("batch.recompute=true"), "{}", outcome.stderr);
@@ -120,4 +120,23 @@ fn recomputing_runs_the_blocks_again_for_the_same_steps() {
     assert!(count("again", "--set model.use_torch_checkpoint=true") > count("kept", ""));
     let (again, kept) = (losses(&project, "again"), losses(&project, "kept"));
     assert!(again.iter().zip(&kept).all(|(a, b)| (a - b).abs() <= 1e-5 * b), "{again:?} {kept:?}");
+}
+
+#[test]
+fn bf16_rounds_a_little_and_a_run_says_which_precision_it_took() {
+    let project = Project::new();
+    let portable = "--set runtime.kernels=portable";
+    let stderr = train(&project, "amp", &format!("{portable} --set training.use_amp=true"));
+    assert!(stderr.contains("precision: f32, since bf16 is no faster"), "{stderr}");
+    assert_eq!(recorded(&project, "amp", "precision"), "\"f32\"");
+
+    train(&project, "run", &format!("{portable} --set train.precision=bf16"));
+    let (exact, rounded) = (losses(&project, "amp")[0], losses(&project, "run")[0]);
+    assert!(rounded != exact && (rounded / exact - 1.0).abs() < 0.02, "{rounded} {exact}");
+    let resumed = train(
+        &project,
+        "run",
+        &format!("{portable} --set train.precision=auto --set train.steps=7"),
+    );
+    assert!(resumed.contains("train.precision was \"bf16\" and is now \"f32\""), "{resumed}");
 }

@@ -131,7 +131,8 @@ impl Task for Separation {
             |index| Key::new(seed, pass.step, batch.first_slot + index).stage("model").value();
         let tape = pass.with_examples(&Vec::from_iter((0..batch.mixtures.dim(0)?).map(key)));
         let tape = tape.recomputing(self.model.config().batch.recompute);
-        let estimates = self.model.network().forward(&tape.trace(&batch.mixtures)?)?;
+        let mixtures = tape.trace(&batch.mixtures)?;
+        let estimates = pass.precision.scope(|| self.model.network().forward(&mixtures))?;
         let mut targets = Targets::from(&batch.targets).with_mixture(&batch.mixtures);
         if !batch.is_present.is_empty() {
             targets = targets.with_presence(&batch.is_present);

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use consort_dist::Collective;
-use consort_train::{Checkpoint, CheckpointStore, Event, Observer, Summary, Trainer};
+use consort_train::{
+    Checkpoint, CheckpointStore, Event, Observer, Precision, Summary, Trainer, gather,
+};
 
 use super::{
     Config, Micro, Model, fitting,
@@ -35,6 +37,8 @@ pub fn train(
     let devices = collective.world_size();
     let model = starting_model(config, earlier.as_ref(), init, devices)?;
     let mut task = Separation::open(model, collective)?;
+    let precision = &mut task.model.config_mut().trainer.train.precision;
+    *precision = agreed(*precision, collective)?;
     let steps = config.trainer.train.steps;
     let has_steps = earlier.as_ref().is_none_or(|checkpoint| checkpoint.progress().step < steps);
     if has_steps {
@@ -80,6 +84,20 @@ pub(super) fn starting_model(
         tracing::info!("{} is not read, since the run has weights of its own", init.display());
     }
     tuning::with_lora(Model::new(&config)?)
+}
+
+/// The precision that all ranks take and the run records, which is never `auto`.
+fn agreed(asked: Precision, world: &dyn Collective) -> Result<Precision> {
+    let is_faster = !gather(world, &consort_ops::Precision::Bf16.is_native())?.contains(&false);
+    let (taken, told) = match (asked, is_faster) {
+        (Precision::Auto, true) => (Precision::Bf16, "bf16, which is faster here"),
+        (Precision::Auto, false) => (Precision::F32, "f32, since bf16 is no faster here"),
+        (Precision::Bf16, true) => (asked, "bf16"),
+        (Precision::Bf16, false) => (asked, "bf16, although it is no faster than f32 here"),
+        _ => (asked, "f32"),
+    };
+    tracing::info!("precision: {told}");
+    Ok(taken)
 }
 
 /// The config as a run keeps it, in TOML.

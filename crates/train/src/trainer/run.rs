@@ -104,8 +104,8 @@ impl<'a, T: Task> Run<'a, T> {
         let steps_done = self.progress.step;
         self.collective.announce(steps_done, "starting");
         if self.has_work() {
-            let rank = self.collective.rank();
-            self.profiling = is_profiled.then(|| Profiling::start(&self.folder, rank));
+            let (rank, precision) = (self.collective.rank(), self.settings.train.precision.here());
+            self.profiling = is_profiled.then(|| Profiling::start(&self.folder, rank, precision));
             self.stopwatch = Stopwatch::start();
             self.emit(Event::Started { steps_done, steps: self.settings.train.steps });
             let outcome = self.all_steps().and_then(|()| self.finish_saving());

@@ -36,6 +36,8 @@ const RENAMED: [(&str, &str); 20] = [
     ("loss.name", "loss.names"),
 ];
 
+const USE_AMP: &str = "training.use_amp";
+
 // Keys that count in batches and epochs, from which steps and the global batch are worked out.
 const BATCH_SIZE: &str = "training.batch_size";
 const ACCUMULATION: &str = "training.gradient_accumulation_steps";
@@ -58,8 +60,7 @@ const NEVER_READ: [&str; 10] = [
 ];
 
 /// Keys that change nothing here: they steer MSST's own machinery, or what its flags turn on.
-const WITHOUT_EFFECT: [&str; 18] = [
-    "training.use_amp",
+const WITHOUT_EFFECT: [&str; 17] = [
     "training.read_metadata_procs",
     "training.precompute_batch_for_chunks",
     "training.precompute_num_workers",
@@ -88,7 +89,8 @@ pub(super) fn renamed() -> impl Iterator<Item = (&'static str, &'static str)> {
 
 /// The keys that a misspelt one may be meant as.
 pub(super) fn keys() -> Vec<String> {
-    let renamed = Vec::from_iter(renamed().map(|(upstream, _)| upstream).chain([RESTART_EPOCHS]));
+    let renamed =
+        Vec::from_iter(renamed().map(|(upstream, _)| upstream).chain([RESTART_EPOCHS, USE_AMP]));
     let keys = [&renamed[..], &COUNTS, &NEVER_READ, &WITHOUT_EFFECT, &REFUSED].concat();
     let is_whole = |key: &&str| key.contains('.') && !key.ends_with('*');
     keys.into_iter().filter(is_whole).map(String::from).collect()
@@ -170,6 +172,17 @@ fn rename(entry: Entry) -> Option<Entry> {
     }
     if let Some(name) = value.as_str().filter(|_| key == "validation.metric") {
         return Some(Entry { value: name.replace("neg_log_wmse", "log_wmse").into(), key, origin });
+    }
+    if key == USE_AMP {
+        let value = match coerce(&value, &true.into()) {
+            Value::Bool(is_on) => if is_on { "auto" } else { "f32" }.into(),
+            other => other,
+        };
+        return Some(Entry {
+            key: "train.precision".into(),
+            value,
+            origin: format!("{origin}: {key}"),
+        });
     }
     let Some((_, own)) = renamed().find(|(upstream, _)| *upstream == key) else {
         return (!COUNTS.contains(&key.as_str())).then_some(Entry { key, value, origin });
