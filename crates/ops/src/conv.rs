@@ -5,6 +5,7 @@ use candle_core::{Result, Tensor};
 use crate::{
     ScaleShift, Traced,
     cpu::{self, broadcast::Span, conv::Geometry},
+    kept::Kept,
     kernels::fast_path,
     profile, refuse, scale_shift,
 };
@@ -140,19 +141,26 @@ fn convolve(
     };
     let mut passes = [cpu::conv::forward, cpu::conv::adjoint];
     passes.rotate_left(usize::from(is_transposed));
-    let ([there, back], x, w) = (passes, input.detach(), weight.detach());
-    let output = there(isa, &geometry, &x, &w, bias.map(|it| &it.value))?;
-    input.tape().record(&all, output, move |gradient, wanted| {
+    let ([there, back], w, b) = (passes, weight.detach(), bias.map(Traced::detach));
+    let output = there(isa, &geometry, &input.value, &w, b.as_ref())?;
+    let (kept, again) =
+        (weight.needs_gradient().then(|| input.kept()), (input.detach(), w.clone()));
+    let output = input.tape().record(&all, output, move |gradient, wanted| {
         let of_input = || back(isa, &geometry, gradient, &w, None);
-        let [fine, coarse] = if is_transposed { [gradient, &x] } else { [&x, gradient] };
-        let of_weight = || cpu::conv::weight_gradient(isa, &geometry, fine, coarse);
+        let of_weight = |kept: Kept| {
+            let input = &kept.value()?;
+            let [fine, coarse] = if is_transposed { [gradient, input] } else { [input, gradient] };
+            cpu::conv::weight_gradient(isa, &geometry, fine, coarse)
+        };
         let of_bias = || cpu::broadcast::sum(isa, Span::of(gradient.dims(), 1..2), gradient, None);
-        Ok(vec![
-            wanted[0].then(of_input).transpose()?,
-            wanted[1].then(of_weight).transpose()?,
-            (wanted.get(2) == Some(&true)).then(of_bias).transpose()?,
-        ])
-    })
+        let of_weight = kept.map(of_weight).transpose()?;
+        let of_bias = (wanted.get(2) == Some(&true)).then(of_bias).transpose()?;
+        Ok(vec![wanted[0].then(of_input).transpose()?, of_weight, of_bias])
+    })?;
+    // A few short sums make this result again, from an input that is far smaller.
+    let is_thin = !is_transposed && geometry.patch_len() <= (geometry.out_channels / 8).min(32);
+    let remake = move || there(isa, &geometry, &again.0, &again.1, b.as_ref());
+    Ok(if is_thin { output.remade_by(remake) } else { output })
 }
 
 /// A plane with its padding before it, and as much after it as the kernel reaches.

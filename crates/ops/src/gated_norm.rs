@@ -29,11 +29,14 @@ pub fn gated_norm(
         let gated = glu(&group_norm(input, 1, weight, bias, options)?, 1)?;
         return scale_shift(&gated, 1, ScaleShift::default().scale(scale).residual(residual));
     };
-    let operands = [input, weight, bias, scale].map(Traced::detach);
-    let norm = GatedNorm { isa, epsilon: options.epsilon, operands };
-    let (output, moments) = norm.forward(&residual.value)?;
+    let norm_of = move |operands| GatedNorm { isa, epsilon: options.epsilon, operands };
+    let (kept, [first, weight, bias, scale]) =
+        (input.kept(), [input, weight, bias, scale].map(Traced::detach));
+    let (output, moments) =
+        norm_of([first, weight.clone(), bias.clone(), scale.clone()]).forward(&residual.value)?;
     input.tape().record(&all, output, move |gradient, _| {
-        let gradients = norm.backward(&moments, gradient)?;
+        let gradients =
+            norm_of([kept.value()?, weight, bias, scale]).backward(&moments, gradient)?;
         Ok(gradients.into_iter().chain([gradient.clone()]).map(Some).collect())
     })
 }

@@ -56,9 +56,11 @@ fn normalise(
         let (input, weight, bias) = (input.detach(), weight.detach(), bias.map(Traced::detach));
         let norm = LayerNorm { isa, pools, epsilon: epsilon as f32, input, weight, bias };
         let (output, moments) = norm.forward()?;
-        tape.record(&all, output, move |gradient, _| {
+        let (norm, again) = (norm.clone(), norm);
+        let backward = move |gradient: &Tensor, _: &[bool]| {
             Ok(norm.backward(&moments, gradient)?.map(Some).into())
-        })?
+        };
+        tape.record(&all, output, backward)?.remade_by(move || Ok(again.forward()?.0))
     } else {
         tape.candle([input, weight, bias.unwrap_or(weight)], |[input, weight, shift]| {
             let scaled = plain(input, &pools, bias.is_some(), epsilon)?.broadcast_mul(weight)?;

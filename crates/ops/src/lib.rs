@@ -39,6 +39,7 @@ mod dropout;
 mod fir;
 mod gated_norm;
 mod initializer;
+mod kept;
 mod kernels;
 mod layer_norm;
 mod linear;

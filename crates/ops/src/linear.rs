@@ -73,7 +73,9 @@ pub fn grouped_linear(
     let [bias_values, residual_values] = [bias, residual].map(|it| it.map(|it| &it.value));
     let output = cpu::tensor(layer.forward(bias_values, residual_values)?, dims)?;
     let (has_bias, has_residual) = (bias.is_some(), residual.is_some());
+    let (kept, weights) = (input.kept(), layer.weights);
     input.tape().record(&all, output, move |gradient, wanted| {
+        let layer = Linear { isa, input: kept.value()?, weights, activation };
         let groups = layer.weights.len();
         let mut gradients = vec![wanted[0].then(|| layer.input_gradient(gradient)).transpose()?];
         if wanted[1..=groups + usize::from(has_bias)].contains(&true) {

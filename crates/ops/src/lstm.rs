@@ -60,7 +60,9 @@ pub fn lstm(input: &Traced, directions: &[LstmWeights]) -> Result<Traced> {
     let layer = Lstm { isa, shape, hidden, input: input.detach(), weights };
     let (output, states) = layer.forward(&bias.value, all.iter().any(|it| it.needs_gradient()))?;
     let output = output.reshape(dims)?;
+    let (kept, weights) = (input.kept(), layer.weights);
     tape.record(&all, output.clone(), move |gradient, wanted| {
+        let layer = Lstm { isa, shape, hidden, input: kept.value()?, weights };
         layer.backward(states, &output, gradient, wanted[1..].contains(&true))
     })
 }

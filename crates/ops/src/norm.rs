@@ -141,11 +141,16 @@ fn normalise(
     let NormOptions { epsilon, activation } = options;
     let norm = Norm { isa, pooling, epsilon, activation, input: x, weight, bias };
     let (output, statistics) = cpu::norm::forward(&norm, fixed)?;
-    let kept = statistics.clone();
+    let (kept, again) = (statistics.clone(), (norm.clone(), statistics.clone()));
     let output = tape.record(&inputs, output, move |gradient, _| {
         Ok(cpu::norm::backward(&norm, &kept, gradient)?.map(Some).into())
     })?;
-    Ok((output, statistics))
+    let remake = move || Ok(cpu::norm::forward(&again.0, Some(again.1.clone()))?.0);
+    // With an activation it would cost more time than its memory is worth.
+    Ok((
+        if activation == Activation::Identity { output.remade_by(remake) } else { output },
+        statistics,
+    ))
 }
 
 fn plain(

@@ -10,9 +10,14 @@ impl Traced {
     /// The same elements under another shape.
     pub fn reshape(&self, dims: &[usize]) -> Result<Self> {
         let original = self.dims().to_vec();
-        self.tape().record(&[self], self.value.reshape(dims)?, move |gradient, _| {
+        let value = self.value.reshape(dims)?;
+        let reshaped = self.tape().record(&[self], value, move |gradient, _| {
             Ok(vec![Some(gradient.reshape(original)?)])
-        })
+        })?;
+        let (Some(remake), dims) = (self.remake.clone(), dims.to_vec()) else {
+            return Ok(reshaped);
+        };
+        Ok(reshaped.remade_by(move || remake()?.reshape(&dims[..])))
     }
 
     /// Reorders the dimensions: dimension `i` of the result is dimension `order[i]` of this value.

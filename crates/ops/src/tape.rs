@@ -9,7 +9,7 @@ use std::{
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
 
-use crate::{arithmetic, profile::Label, refuse};
+use crate::{arithmetic, kept::Remake, profile::Label, refuse};
 
 /// The record of one forward pass. Cloning it gives another handle on the same record.
 #[derive(Clone)]
@@ -165,7 +165,7 @@ impl Tape {
     }
 
     pub(crate) fn constant(&self, value: Tensor) -> Traced {
-        Traced { value, tape: self.clone(), source: None }
+        Traced { value, tape: self.clone(), source: None, remake: None }
     }
 
     /// A value whose gradient is found under its tensor's id.
@@ -205,7 +205,7 @@ impl Tape {
             let inputs = inputs.iter().map(|input| input.source).collect();
             records.push(Record { inputs, backward: Box::new(backward), label: Label::current() });
         }
-        Ok(Traced { value, tape: self.clone(), source })
+        Ok(Traced { source, ..self.constant(value) })
     }
 
     fn is(&self, other: &Self) -> bool {
@@ -227,6 +227,7 @@ pub struct Traced {
     pub(crate) value: Tensor,
     tape: Tape,
     source: Option<Source>,
+    pub(crate) remake: Option<Remake>,
 }
 
 impl Traced {

@@ -13,12 +13,10 @@ use super::{
     isa::{MAX_LANES, vectorized},
     lanes::{Lanes, each_vector, sum_vectors},
     matmul::{BAND_ROWS, Packed, Rows},
-    sequences::{Sequences, prefetch},
+    prefetch::{Line, Upcoming},
+    sequences::Sequences,
     tile::{Store, TILE_ROWS},
 };
-
-/// How many rows ahead of their use the pieces of a head are fetched.
-const LOOKAHEAD: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -118,6 +116,33 @@ impl Attention {
         }
     }
 
+    /// What the head after `plane` takes of each of these inputs, contexts and outputs. It is
+    /// likely to be this thread's next, and its pieces lie too far apart to be fetched unasked.
+    fn upcoming(&self, plane: usize, [inputs, contexts, outputs]: [&[Line]; 3]) -> Upcoming {
+        let Shape { queries: from, context: to, heads, size, .. } = self.shape;
+        let (head, mut upcoming) =
+            (self.head((plane + 1) / heads, (plane + 1) % heads), Upcoming::default());
+        let parts = [
+            (contexts, head.keys, to.len),
+            (contexts, head.values, to.len),
+            (inputs, head.queries, from.len),
+            (outputs, head.output, from.len),
+        ];
+        for (starts, place, steps) in parts {
+            for start in starts {
+                upcoming.add_runs(start.wrapping_add(place.start), [steps, size], place.pitch);
+            }
+        }
+        if self.shape.is_gated {
+            upcoming.add_runs(
+                inputs[0].wrapping_add(head.gates.start),
+                [from.len, 1],
+                head.gates.pitch,
+            );
+        }
+        upcoming
+    }
+
     /// The turns of the queries, which also take the scale of the scores, and of the keys.
     fn turns(&self, direction: f32) -> [Turn; 2] {
         let scale = (self.shape.size as f32).sqrt().recip();
@@ -152,7 +177,6 @@ impl Attention {
         let mut rows = Rows::new(steps.len(), size, size);
         let to = &mut *rows.values;
         vectorized!(self.isa, |simd| for (step, to) in steps.zip(to.chunks_exact_mut(size)) {
-            prefetch(from.as_ptr().wrapping_add(place.at(step + LOOKAHEAD)), size);
             self.turn(simd, turn, step, &from[place.at(step)..], to);
         });
         rows
@@ -165,7 +189,6 @@ impl Attention {
         vectorized!(self.isa, |simd| for (step, from) in (first..).zip(rows.values.chunks(size)) {
             // SAFETY: the caller's promise.
             let to = unsafe { to.slice(place.at(step)..place.at(step) + size) };
-            prefetch(to.as_ptr().wrapping_add(LOOKAHEAD * place.pitch), size);
             self.turn(simd, turn, step, from, to);
         });
     }
@@ -194,12 +217,17 @@ impl Attention {
                 let values = Packed::new(isa, values.matrix());
                 // SAFETY: each task has its own plane.
                 let log_sums = unsafe { log_sums.slice(plane * from.len..(plane + 1) * from.len) };
-                for steps in &blocks {
+                let upcoming = self.upcoming(
+                    plane,
+                    [&[input.as_ptr()], &[context.as_ptr()], &[output.address(0)]],
+                );
+                for (pass, steps) in blocks.iter().enumerate() {
+                    let share =
+                        |product: usize| upcoming.share(2 * pass + product, 2 * blocks.len());
                     let queries = self.gather(input, head.queries, steps.clone(), of_queries);
-                    let mut scores = Rows::product(queries.matrix(), &keys, pitch);
+                    let mut scores = Rows::product(queries.matrix(), &keys, pitch, share(0));
                     let mut factors = [0.0; 2 * BAND_ROWS];
                     vectorized!(isa, |simd| for (row, step) in steps.clone().enumerate() {
-                        prefetch(&input[head.gates.at(step)], 1);
                         let scores = scores.row(row);
                         let mut top = Lanes::of(simd, f32::MIN);
                         each_vector!(simd, to.len, |at| {
@@ -216,13 +244,12 @@ impl Attention {
                             masks.apply(plane, step * to.len, scores);
                         }
                     });
-                    let mut sums = Rows::product(scores.matrix(), &values, size);
+                    let mut sums = Rows::product(scores.matrix(), &values, size, share(1));
                     vectorized!(isa, |simd| for (row, step) in steps.clone().enumerate() {
                         let (factor, start) =
                             (factors[row] * self.gate(input, &head, step), head.output.at(step));
                         // SAFETY: each task has its own features of its sequence.
                         let to = unsafe { output.slice(start..start + size) };
-                        prefetch(to.as_ptr().wrapping_add(LOOKAHEAD * head.output.pitch), size);
                         self.turn(simd, Turn { factor, ..Turn::NONE }, step, sums.row(row), to);
                     });
                 }
@@ -277,25 +304,29 @@ impl Attention {
         let values_across = Packed::new(isa, values.matrix().transposed());
         let (mut of_keys, mut of_values) = (Rows::new(to.len, size, size), values);
 
-        for (pass, steps) in blocks.into_iter().enumerate() {
+        let (inputs, contexts) =
+            ([input.as_ptr(), of_input.address(0)], [context.as_ptr(), of_context.address(0)]);
+        let upcoming =
+            self.upcoming(plane, [&inputs, &contexts, &[output.as_ptr(), gradient.as_ptr()]]);
+        for (pass, steps) in blocks.iter().enumerate() {
+            let share = |product: usize| upcoming.share(5 * pass + product, 5 * blocks.len());
             let queries = self.gather(input, head.queries, steps.clone(), turns[0]);
             let results = self.gather(output, head.output, steps.clone(), Turn::NONE);
             let mut of_sums = self.gather(gradient, head.output, steps.clone(), Turn::NONE);
-            let mut weights = Rows::product(queries.matrix(), &keys_across, pitch);
+            let mut weights = Rows::product(queries.matrix(), &keys_across, pitch, share(0));
             // For each query, the weighted mean of the gradients of its weights.
             let mut means = [0.0; 2 * BAND_ROWS];
             vectorized!(isa, |simd| for (row, step) in steps.clone().enumerate() {
                 let (of_sum, result) = (of_sums.row(row), results.matrix().row(row));
                 means[row] = sum_vectors!(simd, size, |at| at.load(of_sum) * at.load(result));
                 if self.shape.is_gated {
-                    prefetch(input.as_ptr().wrapping_add(head.gates.at(step + LOOKAHEAD)), 1);
                     let (gate, place) = (self.gate(input, &head, step), head.gates.at(step));
                     each_vector!(simd, size, |at| at.store(of_sum, at.load(of_sum) * gate));
                     // SAFETY: the caller's promise.
                     unsafe { of_input.slice(place..place + 1)[0] = means[row] * (1.0 - gate) };
                 }
             });
-            let mut of_scores = Rows::product(of_sums.matrix(), &values_across, pitch);
+            let mut of_scores = Rows::product(of_sums.matrix(), &values_across, pitch, share(1));
             vectorized!(isa, |simd| for (row, step) in steps.clone().enumerate() {
                 let (weights, of_scores) = (weights.row(row), of_scores.row(row));
                 let (log_sum, mean) = (log_sums[plane * from.len + step], means[row]);
@@ -311,13 +342,18 @@ impl Attention {
                     masks.apply(plane, step * to.len, weights);
                 }
             });
-            for (left, right, sums) in
-                [(&weights, &of_sums, &mut of_values), (&of_scores, &queries, &mut of_keys)]
+            for (left, right, sums, product) in
+                [(&weights, &of_sums, &mut of_values, 2), (&of_scores, &queries, &mut of_keys, 3)]
             {
                 let (left, right) = (left.matrix().transposed(), Packed::new(isa, right.matrix()));
-                right.multiply(left, sums.matrix_mut(), Store::for_term(pass));
+                right.multiply_fetching(
+                    left,
+                    sums.matrix_mut(),
+                    Store::for_term(pass),
+                    share(product),
+                );
             }
-            let of_queries = Rows::product(of_scores.matrix(), &keys, size);
+            let of_queries = Rows::product(of_scores.matrix(), &keys, size, share(4));
             // SAFETY: the caller's promise.
             unsafe { self.scatter(&of_queries, of_input, head.queries, steps.start, back[0]) };
         }

@@ -101,20 +101,19 @@ mod native {
         pub(in crate::cpu) fn detect() -> Option<Self> {
             (V4::is_available() && is_x86_feature_detected!("avx512bf16")).then_some(Self(()))
         }
+    }
 
-        /// Runs `work` compiled for the instruction.
-        pub(in crate::cpu) fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+    impl Multiplier<V4> for Native {
+        fn vectorize(self, _: V4, work: impl FnOnce()) {
             #[target_feature(enable = "avx512bf16,avx512f,avx512bw,avx512cd,avx512dq,avx512vl")]
             #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
-            fn enabled<T>(work: impl FnOnce() -> T) -> T {
-                work()
+            fn enabled(work: impl FnOnce()) {
+                work();
             }
             // SAFETY: `self` is the proof of all these.
             unsafe { enabled(work) }
         }
-    }
 
-    impl Multiplier<V4> for Native {
         #[inline(always)]
         fn multiply_add(self, _: V4, left: f32x16, right: f32x16, sum: f32x16) -> f32x16 {
             // SAFETY: the types are all 64 plain bytes, and `self` is the proof of the instruction.

@@ -89,6 +89,11 @@ impl Output {
         Self { start: storage.as_mut_ptr().cast(), storage }
     }
 
+    /// Where an element lies, for fetching it.
+    pub(super) fn address(&self, index: usize) -> *const f32 {
+        self.start.wrapping_add(index)
+    }
+
     /// # Safety
     /// Nothing else may use `range` while the slice lives, and it is written before it is read.
     #[allow(clippy::mut_from_ref)]

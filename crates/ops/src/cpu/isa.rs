@@ -23,6 +23,13 @@ pub(super) enum Vectors {
     Portable,
 }
 
+/// The vectors that every processor of the target has.
+#[cfg(target_arch = "aarch64")]
+// SAFETY: all of this architecture's processors that run an operating system have Neon.
+pub(super) const PORTABLE: pulp::aarch64::Neon = unsafe { pulp::aarch64::Neon::new_unchecked() };
+#[cfg(not(target_arch = "aarch64"))]
+pub(super) const PORTABLE: pulp::Scalar128b = pulp::Scalar128b;
+
 /// The floats in the widest vector. Rows that kernels read by whole vectors are padded to this.
 pub(super) const MAX_LANES: usize = 16;
 
@@ -90,7 +97,7 @@ macro_rules! vectorized {
             $crate::cpu::isa::Vectors::Portable => $crate::cpu::isa::once(
                 #[inline(always)]
                 || {
-                    let $simd = pulp::Scalar128b;
+                    let $simd = $crate::cpu::isa::PORTABLE;
                     $body
                 },
             )(),

@@ -18,12 +18,14 @@ use super::{
 
 /// Which elements share their moments: a run of features in `rows` rows. Where there are several
 /// rows, there is one run.
+#[derive(Clone)]
 pub(crate) struct Pools {
     pub(crate) rows: usize,
     pub(crate) widths: Vec<usize>,
 }
 
 /// One use of a norm. Without a bias, the mean counts as zero.
+#[derive(Clone)]
 pub(crate) struct LayerNorm {
     pub(crate) isa: Isa,
     pub(crate) pools: Pools,

@@ -14,8 +14,9 @@ use super::{
     even_blocks, for_each_task,
     isa::vectorized,
     lanes::each_vector,
-    matmul::{BAND_ROWS, DEPTH, Packed, STRIP, TASK_COLUMNS},
+    matmul::{BAND_ROWS, DEPTH, Packed, TASK_COLUMNS},
     matrix::{Matrix, MatrixMut},
+    prefetch::Upcoming,
     summation_groups,
     tile::{Store, TILE_ROWS},
 };
@@ -81,18 +82,25 @@ impl Linear {
             let factors = groups.iter().zip(weights).map(|(group, weight)| {
                 [input.block(0..rows, group.inputs.clone()), group.weight(weight).transposed()]
             });
-            side_by_side(isa, factors.collect(), self.activation, |[row, column], mut block| {
-                let width = block.size()[1];
-                for (terms, pitch) in [(bias, 0), (residual, outputs)] {
-                    vectorized!(isa, |simd| {
-                        for index in 0..if terms.is_empty() { 0 } else { block.size()[0] } {
-                            let terms = &terms[(row + index) * pitch + column..][..width];
-                            let sums = block.row(index);
-                            each_vector!(simd, width, |at| at.add_to(sums, at.load(terms)));
-                        }
-                    });
-                }
-            })
+            let read =
+                (!residual.is_empty()).then(|| Matrix::new(residual, [rows, outputs], outputs));
+            side_by_side(
+                isa,
+                factors.collect(),
+                (self.activation, read),
+                |[row, column], mut block| {
+                    let width = block.size()[1];
+                    for (terms, pitch) in [(bias, 0), (residual, outputs)] {
+                        vectorized!(isa, |simd| {
+                            for index in 0..if terms.is_empty() { 0 } else { block.size()[0] } {
+                                let terms = &terms[(row + index) * pitch + column..][..width];
+                                let sums = block.row(index);
+                                each_vector!(simd, width, |at| at.add_to(sums, at.load(terms)));
+                            }
+                        });
+                    }
+                },
+            )
         })
     }
 
@@ -103,10 +111,12 @@ impl Linear {
             let factors = groups.iter().zip(weights).map(|(group, weight)| {
                 [gradient.block(0..rows, group.outputs.clone()), group.weight(weight)]
             });
+            let read = (self.activation != Activation::Identity)
+                .then(|| Matrix::new(input, [rows, inputs], inputs));
             side_by_side(
                 isa,
                 factors.collect(),
-                Activation::Identity,
+                (Activation::Identity, read),
                 |[row, column], mut block| {
                     if self.activation == Activation::Identity {
                         return;
@@ -137,11 +147,11 @@ impl Linear {
         let mut tasks = Vec::new();
         for (index, group) in groups.iter().enumerate() {
             for own_outputs in even_blocks(group.outputs.len(), 2 * TASK_COLUMNS, BAND_ROWS) {
-                let own_inputs = even_blocks(group.inputs.len(), TASK_COLUMNS, STRIP);
+                let own_inputs = even_blocks(group.inputs.len(), TASK_COLUMNS, isa.tile_columns());
                 tasks.extend(own_inputs.into_iter().map(|it| (index, own_outputs.clone(), it)));
             }
         }
-        let terms = even_blocks(rows, DEPTH, 1);
+        let terms = even_blocks(rows, DEPTH + DEPTH / 8, 1);
         let runs = summation_groups(terms.len(), tasks.len());
         let parts = self.weights.iter().map(|it| Output::new(runs.len() * it.elem_count()));
         let (parts, bias_parts) = (Vec::from_iter(parts), Output::new(runs.len() * outputs));
@@ -164,13 +174,22 @@ impl Linear {
                 });
                 of_bias.iter_mut().for_each(|sums| sums.fill(0.0));
                 for (pass, rows) in terms[runs[run].clone()].iter().enumerate() {
-                    let input = input.block(rows.clone(), shifted(own_inputs, group.inputs.start));
+                    let (own_inputs, mut upcoming) =
+                        (shifted(own_inputs, group.inputs.start), Upcoming::default());
+                    if let Some(next) = terms[runs[run].clone()].get(pass + 1) {
+                        let first_band =
+                            own_outputs.start..own_outputs.end.min(own_outputs.start + BAND_ROWS);
+                        upcoming.add(input.block(next.clone(), own_inputs.clone()));
+                        upcoming.add(gradient.block(next.clone(), first_band));
+                    }
+                    let input = input.block(rows.clone(), own_inputs);
                     let gradient = gradient.block(rows.clone(), own_outputs.clone());
                     let packed = activated(isa, self.activation, input, |it| Packed::new(isa, it));
-                    packed.multiply(
+                    packed.multiply_fetching(
                         gradient.transposed(),
                         result.reborrow(),
                         Store::for_term(pass),
+                        &upcoming.0,
                     );
                     let Some(sums) = of_bias.as_mut().filter(|_| has_bias) else { continue };
                     vectorized!(isa, |simd| for row in 0..rows.len() {
@@ -212,18 +231,19 @@ fn activated<T>(
 }
 
 /// The products of pairs of `factors` as the columns of one matrix. `finish` gets each block of it
-/// with its first row and column. No sum is split, so no element depends on how tasks are cut.
+/// with its first row and column, and may read that block of `read`.
+/// No sum is split, so no element depends on how tasks are cut.
 fn side_by_side(
     isa: Isa,
     factors: Vec<[Matrix; 2]>,
-    left_activation: Activation,
+    (left_activation, read): (Activation, Option<Matrix>),
     finish: impl Fn([usize; 2], MatrixMut) + Sync,
 ) -> Vec<f32> {
     const TASKS_PER_THREAD: usize = 8;
     let (rows, mut width, mut column_blocks) = (factors[0][0].size()[0], 0, Vec::new());
     for [left, right] in &factors {
         let [depth, columns] = right.size();
-        for own in even_blocks(columns, TASK_COLUMNS, STRIP) {
+        for own in even_blocks(columns, TASK_COLUMNS, isa.tile_columns()) {
             column_blocks.push((*left, right.block(0..depth, own.clone()), width + own.start));
         }
         width += columns;
@@ -240,12 +260,32 @@ fn side_by_side(
         // SAFETY: each task has its own block.
         let mut result =
             unsafe { output.matrix(rows.start * width + column, [rows.len(), columns], width) };
-        for (pass, terms) in even_blocks(depth, DEPTH, 2).into_iter().enumerate() {
-            let packed = Packed::new(isa, right.block(terms.clone(), 0..columns));
-            for band in blocks(rows.len(), BAND_ROWS) {
+        let (passes, bands) =
+            (even_blocks(depth, DEPTH, 2), Vec::from_iter(blocks(rows.len(), BAND_ROWS)));
+        for (pass, terms) in passes.iter().enumerate() {
+            let (packed, mut next_right) =
+                (Packed::new(isa, right.block(terms.clone(), 0..columns)), Upcoming::default());
+            if let Some(next) = passes.get(pass + 1) {
+                next_right.add(right.block(next.clone(), 0..columns));
+            }
+            for (index, band) in bands.iter().cloned().enumerate() {
+                let mut upcoming = Upcoming(next_right.share(index, bands.len()).to_vec());
+                if let Some(next) =
+                    bands.get(index + 1).filter(|_| left_activation != Activation::Identity)
+                {
+                    upcoming.add(left.block(shifted(next, rows.start), terms.clone()));
+                }
+                if let Some(read) = read.filter(|_| terms.end == depth) {
+                    upcoming.add(read.block(shifted(&band, rows.start), column..column + columns));
+                }
                 let left = left.block(shifted(&band, rows.start), terms.clone());
                 activated(isa, left_activation, left, |left| {
-                    packed.multiply(left, result.rows(band.clone()), Store::for_term(pass));
+                    packed.multiply_fetching(
+                        left,
+                        result.rows(band.clone()),
+                        Store::for_term(pass),
+                        &upcoming.0,
+                    );
                 });
                 if terms.end == depth {
                     finish([rows.start + band.start, column], result.rows(band));

@@ -16,7 +16,8 @@ use super::{
     linear::Linear,
     matmul::{BAND_ROWS, Packed, Rows},
     matrix::Matrix,
-    sequences::{Sequences, prefetch},
+    prefetch::Upcoming,
+    sequences::Sequences,
     tile::TILE_ROWS,
 };
 use crate::Activation;
@@ -96,10 +97,19 @@ impl Lstm {
                         let step = &input[run(slot / directions, features)];
                         joined.row(row)[..features].copy_from_slice(step);
                     }
-                    let mut sums = Rows::product(joined.matrix(), weight, 4 * hidden + 16);
+                    let mut upcoming = Upcoming::default();
+                    for (sequence, slot) in sequences.clone().zip(slots.clone()) {
+                        let next = self.slot(sequence, (turn + 1) % len, direction) / directions;
+                        upcoming.add_runs(&input[next * features], [1, features], 0);
+                        let results =
+                            [(&output, hidden), (&all_gates, 4 * hidden), (&all_cells, hidden)];
+                        for (all, width) in &results[..if keeps { 3 } else { 1 }] {
+                            upcoming.add_runs(all.address(slot * width), [1, *width], 0);
+                        }
+                    }
+                    let mut sums =
+                        Rows::product(joined.matrix(), weight, 4 * hidden + 16, &upcoming.0);
                     vectorized!(self.isa, |simd| for (row, slot) in slots.enumerate() {
-                        let next = self.slot(sequences.start + row, (turn + 1) % len, direction);
-                        prefetch(&input[next / directions * features], features);
                         let (gates, cell) = (sums.row(row), cells.row(row));
                         let state = &mut joined.row(row)[features..];
                         // Apart, since each loop then has few enough constants for the registers.
@@ -195,7 +205,22 @@ impl Lstm {
                         });
                         of_sums.row(row).copy_from_slice(gates);
                     });
-                    of_joined = Rows::product(of_sums.matrix(), weight, self.joined());
+                    let mut upcoming = Upcoming::default();
+                    for sequence in sequences.clone() {
+                        let [next, after] = [1, 2]
+                            .map(|it| self.slot(sequence, turn.saturating_sub(it), direction));
+                        for (start, len) in [
+                            (all_gates.address(next * 4 * hidden), 4 * hidden),
+                            (all_joined.address(next * self.joined()), self.joined()),
+                            (&input[next / directions * features], features),
+                            (&gradient[next * hidden], hidden),
+                            (&cells[after * hidden], hidden),
+                            (&output[after * hidden], hidden),
+                        ] {
+                            upcoming.add_runs(start, [1, len], 0);
+                        }
+                    }
+                    of_joined = Rows::product(of_sums.matrix(), weight, self.joined(), &upcoming.0);
                     for (row, slot) in slots.enumerate() {
                         let place = run(direction * rows + slot / directions, features);
                         // SAFETY: each task has its own rows of its direction's part.

@@ -1,5 +1,7 @@
 //! Matrix products on one thread, cut into blocks that fit the caches.
 
+use std::ops::Range;
+
 use super::{
     Isa,
     bf16::paired,
@@ -8,7 +10,8 @@ use super::{
     even_blocks,
     isa::{MAX_LANES, vectorized},
     matrix::{Matrix, MatrixMut, copy},
-    tile::{Store, TILE_ROWS, multiply_pairs, multiply_tiles},
+    prefetch::{Line, Upcoming, share},
+    tile::{Product, Store, TILE_ROWS},
 };
 use crate::Precision;
 
@@ -17,7 +20,7 @@ pub(super) const TASK_ROWS: usize = 192;
 pub(super) const TASK_COLUMNS: usize = 256;
 /// The terms of each sum that are added in one pass over the result.
 pub(super) const DEPTH: usize = 256;
-/// The rows of the left factor that meet each strip while it is in the nearest cache.
+/// The rows of the left factor that are prepared, multiplied and finished together.
 pub(super) const BAND_ROWS: usize = 8 * TILE_ROWS;
 /// A multiple of the width of every instruction set's strips.
 pub(super) const STRIP: usize = 64;
@@ -26,7 +29,7 @@ pub(super) const STRIP: usize = 64;
 pub(super) struct Packed {
     isa: Isa,
     size: [usize; 2],
-    /// For each block of [`DEPTH`] rows, each strip. The last strip is padded to whole vectors.
+    /// For each pass, each strip. The last strip is padded with zeros.
     strips: Scratch,
 }
 
@@ -42,9 +45,9 @@ impl Packed {
 
     fn as_is(isa: Isa, right: Matrix) -> Self {
         let [depth, width] = right.size();
-        let pitch = width.next_multiple_of(MAX_LANES);
+        let pitch = width.next_multiple_of(isa.tile_columns());
         let mut strips = Scratch::new(depth * pitch);
-        for terms in blocks(depth, DEPTH) {
+        for terms in passes(depth) {
             let block = &mut strips[terms.start * pitch..terms.end * pitch];
             pack_strips(isa, right.block(terms, 0..width), block);
         }
@@ -57,51 +60,92 @@ impl Packed {
 
     /// Stores the product of `left` and this in `result`.
     pub(super) fn multiply(&self, left: Matrix, result: MatrixMut, store: Store) {
+        self.multiply_fetching(left, result, store, &[]);
+    }
+
+    /// The same, while fetching what the caller needs next.
+    pub(super) fn multiply_fetching(
+        &self,
+        left: Matrix,
+        result: MatrixMut,
+        store: Store,
+        upcoming: &[Line],
+    ) {
         match self.isa.precision {
-            Precision::F32 => self.by_tiles(multiply_tiles, left, result, store),
+            Precision::F32 => self.by_tiles(left, result, store, upcoming),
             Precision::Bf16 => {
-                paired(self.isa, left, |it| self.by_tiles(multiply_pairs, it, result, store))
+                paired(self.isa, left, |it| self.by_tiles(it, result, store, upcoming))
             }
         }
     }
 
-    fn by_tiles(
-        &self,
-        multiply_tiles: impl Fn(Isa, Matrix, Matrix, MatrixMut, Store),
-        left: Matrix,
-        mut result: MatrixMut,
-        store: Store,
-    ) {
+    fn by_tiles(&self, left: Matrix, mut result: MatrixMut, store: Store, upcoming: &[Line]) {
         let (isa, [depth, width], rows) = (self.isa, self.size, left.size()[0]);
         assert!(left.size()[1] == depth && result.size() == [rows, width]);
-        for terms in blocks(depth, DEPTH) {
-            let store = if terms.start == 0 { store } else { Store::Add };
-            let strips = &self.strips[terms.start * width.next_multiple_of(MAX_LANES)..];
-            for band in blocks(rows, BAND_ROWS) {
-                let mut left = left.block(band.clone(), terms.clone());
-                let mut copied;
+        let (passes, pitch) = (passes(depth).count(), width.next_multiple_of(isa.tile_columns()));
+        // Wider, the strips that each tile's rows meet would not stay in the second cache.
+        let panel = (DEPTH * TASK_COLUMNS / depth.min(DEPTH)).next_multiple_of(STRIP);
+        let panels = width.div_ceil(panel);
+        for (pass, terms) in self::passes(depth).enumerate() {
+            let store = if pass == 0 { store } else { Store::Add };
+            for (index, columns) in blocks(width, panel).enumerate() {
+                let strips = &self.strips[terms.start * pitch + columns.start * terms.len()..];
+                let (left, result) = (left.block(0..rows, terms.clone()), result.columns(columns));
+                let upcoming = share(upcoming, pass * panels + index, passes * panels);
                 // Far apart, the lines of a transposed factor would evict each other.
-                if !left.has_contiguous_rows() && terms.len() > DEPTH / 2 {
-                    copied = Scratch::new(band.len() * terms.len());
-                    copy(isa, left, MatrixMut::new(&mut copied, left.size(), terms.len()));
-                    left = Matrix::new(&copied, left.size(), terms.len());
-                }
-                let mut result = result.rows(band);
-                for columns in blocks(width, isa.tile_columns()) {
-                    let padded = columns.len().next_multiple_of(MAX_LANES);
-                    let strip = &strips[columns.start * terms.len()..];
-                    let strip = Matrix::new(strip, [terms.len(), padded], padded);
-                    multiply_tiles(isa, left, strip, result.columns(columns), store);
+                if left.has_contiguous_rows() || terms.len() <= DEPTH / 2 {
+                    Product::of_strips(isa, left, strips, result, store).run(
+                        isa,
+                        isa.precision,
+                        upcoming,
+                    );
+                } else {
+                    multiply_transposed(isa, left, strips, (result, store), upcoming);
                 }
             }
         }
     }
 }
 
+/// The terms of each pass. A few more than [`DEPTH`] are not worth a pass of their own.
+fn passes(depth: usize) -> impl Iterator<Item = Range<usize>> {
+    blocks(depth, depth.div_ceil(depth.div_ceil(DEPTH + DEPTH / 4)))
+}
+
+/// Copies each band of `left` into tiles, while the product of the last fetches it.
+fn multiply_transposed(
+    isa: Isa,
+    left: Matrix,
+    strips: &[f32],
+    (mut result, store): (MatrixMut, Store),
+    later: &[Line],
+) {
+    let [rows, depth] = left.size();
+    let (bands, mut tiles) =
+        (Vec::from_iter(blocks(rows, BAND_ROWS)), Scratch::new(BAND_ROWS * depth));
+    for (index, band) in bands.iter().enumerate() {
+        let own = left.block(band.clone(), 0..depth);
+        let (lines, cells) = (own.transposed(), tiles.as_chunks_mut::<TILE_ROWS>().0);
+        for term in 0..depth {
+            let (whole, rest) = lines.row(term).as_chunks::<TILE_ROWS>();
+            whole.iter().enumerate().for_each(|(tile, rows)| cells[tile * depth + term] = *rows);
+            if !rest.is_empty() {
+                cells[whole.len() * depth + term][..rest.len()].copy_from_slice(rest);
+            }
+        }
+        let mut upcoming = Upcoming(share(later, index, bands.len()).to_vec());
+        if let Some(next) = bands.get(index + 1) {
+            upcoming.add(left.block(next.clone(), 0..depth));
+        }
+        let product = Product::of_strips(isa, own, strips, result.rows(band.clone()), store);
+        product.with_left_tiles(&tiles).run(isa, isa.precision, &upcoming.0);
+    }
+}
+
 /// Stores `left · right` in `result`. Meant for results of about a task's size.
 pub(super) fn multiply(isa: Isa, left: Matrix, right: Matrix, mut result: MatrixMut, store: Store) {
     let ([rows, depth], width) = (left.size(), right.size()[1]);
-    for (pass, terms) in even_blocks(depth, DEPTH, 2).into_iter().enumerate() {
+    for (pass, terms) in even_blocks(depth, DEPTH + DEPTH / 4, 2).into_iter().enumerate() {
         let store = if pass == 0 { store } else { Store::Add };
         let packed = Packed::new(isa, right.block(terms.clone(), 0..width));
         packed.multiply(left.block(0..rows, terms), result.reborrow(), store);
@@ -127,12 +171,11 @@ fn pack_strips(isa: Isa, from: Matrix, strips: &mut [f32]) {
         });
     }
     for columns in blocks(width, strip_width).filter(|columns| columns.start >= done) {
-        let padded = columns.len().next_multiple_of(MAX_LANES);
-        let strip = &mut strips[columns.start * depth..][..depth * padded];
-        if padded != columns.len() {
+        let strip = &mut strips[columns.start * depth..][..depth * strip_width];
+        if strip_width != columns.len() {
             strip.fill(0.0);
         }
-        let to = MatrixMut::new(strip, [depth, columns.len()], padded);
+        let to = MatrixMut::new(strip, [depth, columns.len()], strip_width);
         copy(isa, from.block(0..depth, columns), to);
     }
 }
@@ -155,9 +198,9 @@ impl Rows {
         zeros
     }
 
-    pub(super) fn product(left: Matrix, right: &Packed, pitch: usize) -> Self {
+    pub(super) fn product(left: Matrix, right: &Packed, pitch: usize, upcoming: &[Line]) -> Self {
         let mut product = Self::new(left.size()[0], right.width(), pitch);
-        right.multiply(left, product.matrix_mut(), Store::Overwrite);
+        right.multiply_fetching(left, product.matrix_mut(), Store::Overwrite, upcoming);
         product
     }
 

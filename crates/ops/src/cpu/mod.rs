@@ -26,6 +26,7 @@ pub(crate) mod magnitudes;
 mod matmul;
 mod matrix;
 pub(crate) mod norm;
+mod prefetch;
 pub(crate) mod sequences;
 pub(crate) mod spectral_distance;
 pub(crate) mod stft;

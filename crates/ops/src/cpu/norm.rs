@@ -101,6 +101,7 @@ pub(crate) enum Pooling {
 }
 
 /// One use of a norm.
+#[derive(Clone)]
 pub(crate) struct Norm {
     pub(crate) isa: Isa,
     pub(crate) pooling: Pooling,

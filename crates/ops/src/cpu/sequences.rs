@@ -31,15 +31,3 @@ impl Sequences {
         (sequence / self.inner * self.len + step) * self.inner + sequence % self.inner
     }
 }
-
-/// Asks for `elements` to be brought into cache, where no stride would lead the processor to them.
-#[inline(always)]
-pub(super) fn prefetch(elements: *const f32, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for offset in (0..len + 15).step_by(16) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch of any address is harmless.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(elements.wrapping_add(offset.min(len - 1)).cast()) };
-    }
-    let _ = (elements, len);
-}

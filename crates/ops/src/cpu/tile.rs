@@ -1,14 +1,15 @@
 //! The innermost matrix product: tiles of the result that stay in vector registers.
 
-use std::time::Instant;
+use std::{marker::PhantomData, ops::Range, time::Instant};
 
-use pulp::Simd;
+use pulp::{Simd, bytemuck::cast_slice};
 
 use super::{
     Isa, bf16,
     buffer::Scratch,
-    isa::{MAX_LANES, multiply_add, vectorized},
+    isa::{MAX_LANES, PORTABLE, Vectors, multiply_add},
     matrix::{Matrix, MatrixMut},
+    prefetch::{LINE, Line, fetch, fetch_near},
 };
 use crate::Precision;
 
@@ -32,6 +33,21 @@ impl Store {
 /// The step that a tile repeats.
 pub(super) trait Multiplier<S: Simd>: Copy {
     fn multiply_add(self, simd: S, left: S::f32s, right: S::f32s, sum: S::f32s) -> S::f32s;
+
+    /// Runs `work` compiled for that step's instructions.
+    #[inline(always)]
+    fn vectorize(self, simd: S, work: impl FnOnce()) {
+        struct Work<F>(F);
+        impl<F: FnOnce()> pulp::WithSimd for Work<F> {
+            type Output = ();
+
+            #[inline(always)]
+            fn with_simd<S: Simd>(self, _: S) {
+                (self.0)();
+            }
+        }
+        simd.vectorize(Work(work));
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +60,7 @@ impl<S: Simd> Multiplier<S> for Single {
     }
 }
 
-/// Stores `left · right` in `result`, for operands that are already in cache.
+/// Stores `left · right` in `result`, for a right factor that fits the second cache.
 ///
 /// The rows of `right` are contiguous, and as long as the result's padded to [`MAX_LANES`].
 pub(super) fn multiply_tiles(
@@ -54,184 +70,293 @@ pub(super) fn multiply_tiles(
     result: MatrixMut,
     store: Store,
 ) {
-    let (rows, operands) = operands(left, right, result, store);
-    // SAFETY: `operands` has checked the sizes.
-    vectorized!(isa, |simd| unsafe { all_tiles((simd, Single), operands, rows) });
+    Product::of_matrix(isa, left, right, result, store).run(isa, Precision::F32, &[]);
 }
 
-/// The same for operands that hold [pairs](bf16::paired) of `bfloat16`.
-pub(super) fn multiply_pairs(
-    isa: Isa,
-    left: Matrix,
-    right: Matrix,
-    result: MatrixMut,
-    store: Store,
-) {
-    let (rows, operands) = operands(left, right, result, store);
-    #[cfg(target_arch = "x86_64")]
-    if let super::isa::Vectors::Avx512(simd) = isa.vectors
-        && let Some(native) = bf16::Native::detect()
-    {
-        return native.vectorize(
-            #[inline(always)]
-            // SAFETY: `operands` has checked the sizes.
-            || unsafe { all_tiles((simd, native), operands, rows) },
-        );
-    }
-    // SAFETY: `operands` has checked the sizes.
-    vectorized!(isa, |simd| unsafe { all_tiles((simd, bf16::Emulated), operands, rows) });
-}
-
-/// The rows, and views that are in bounds by construction and whose sizes agree.
-#[inline(always)]
-fn operands(left: Matrix, right: Matrix, mut result: MatrixMut, store: Store) -> (usize, Operands) {
-    let ([rows, depth], columns) = (left.size(), result.size()[1]);
-    assert!(right.size() == [depth, columns.next_multiple_of(MAX_LANES)]);
-    assert!(right.has_contiguous_rows() && result.size()[0] == rows);
-    let operands = Operands {
-        left: left.as_ptr(),
-        left_strides: left.strides(),
-        right: right.as_ptr(),
-        right_pitch: right.strides()[0],
-        result: result.as_mut_ptr(),
-        result_pitch: result.pitch(),
-        depth,
-        columns,
-        store,
-    };
-    (rows, operands)
-}
-
+/// The operands of a product, whose views are in bounds and whose sizes agree.
 #[derive(Clone, Copy)]
-struct Operands {
+pub(super) struct Product<'a> {
     left: *const f32,
     left_strides: [usize; 2],
+    /// The left factor's elements from one tile's rows to the next's.
+    left_step: usize,
     right: *const f32,
     right_pitch: usize,
+    /// The right factor's elements from one strip of columns to the next.
+    right_step: usize,
     result: *mut f32,
     result_pitch: usize,
+    rows: usize,
     depth: usize,
     /// Those of the result, which may end within a vector.
     columns: usize,
     store: Store,
+    memory: PhantomData<&'a mut [f32]>,
 }
 
-impl Operands {
-    /// The operands of the part of the result from this row and column on.
-    #[inline(always)]
-    fn at(self, row: usize, column: usize) -> Self {
+impl<'a> Product<'a> {
+    fn of_matrix(
+        isa: Isa,
+        left: Matrix<'a>,
+        right: Matrix<'a>,
+        result: MatrixMut<'a>,
+        store: Store,
+    ) -> Self {
+        assert!(right.size() == [left.size()[1], result.size()[1].next_multiple_of(MAX_LANES)]);
+        assert!(right.has_contiguous_rows());
+        Self::new(left, (right.as_ptr(), right.strides()[0], isa.tile_columns()), result, store)
+    }
+
+    /// For a right factor in contiguous strips of [`Isa::tile_columns`].
+    pub(super) fn of_strips(
+        isa: Isa,
+        left: Matrix<'a>,
+        strips: &'a [f32],
+        result: MatrixMut<'a>,
+        store: Store,
+    ) -> Self {
+        let (width, depth) = (isa.tile_columns(), left.size()[1]);
+        assert!(strips.len() >= depth * result.size()[1].next_multiple_of(width));
+        Self::new(left, (strips.as_ptr(), width, depth * width), result, store)
+    }
+
+    fn new(
+        left: Matrix<'a>,
+        (right, right_pitch, right_step): (*const f32, usize, usize),
+        mut result: MatrixMut<'a>,
+        store: Store,
+    ) -> Self {
+        let ([rows, depth], left_strides) = (left.size(), left.strides());
+        assert!(result.size()[0] == rows && left_strides[1] > 0);
         Self {
-            left: self.left.wrapping_add(row * self.left_strides[0]),
-            right: self.right.wrapping_add(column),
-            result: self.result.wrapping_add(row * self.result_pitch + column),
-            columns: self.columns - column,
+            left: left.as_ptr(),
+            left_strides,
+            left_step: TILE_ROWS * left_strides[0],
+            right,
+            right_pitch,
+            right_step,
+            result: result.as_mut_ptr(),
+            result_pitch: result.pitch(),
+            rows,
+            depth,
+            columns: result.size()[1],
+            store,
+            memory: PhantomData,
+        }
+    }
+
+    /// With a copy of the left factor in its place: for each tile's rows, for each term, those rows.
+    pub(super) fn with_left_tiles(self, tiles: &'a [f32]) -> Self {
+        assert!(tiles.len() >= self.rows.next_multiple_of(TILE_ROWS) * self.depth);
+        Self {
+            left: tiles.as_ptr(),
+            left_strides: [1, TILE_ROWS],
+            left_step: TILE_ROWS * self.depth,
             ..self
         }
     }
-}
 
-/// # Safety
-/// The operands cover `rows` by their columns, and `right` the rest of the last vector.
-#[inline(always)]
-unsafe fn all_tiles<S: Simd>(simd: (S, impl Multiplier<S>), operands: Operands, rows: usize) {
-    let columns = operands.columns;
-    let widest = if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
-    let mut column = 0;
-    while column < columns {
-        let vectors = widest.min((columns - column).div_ceil(S::F32_LANES));
-        let strip = operands.at(0, column);
-        // SAFETY: the strip lies within the columns.
-        unsafe {
-            match vectors {
-                4 => strip_of_tiles::<S, 4>(simd, strip, rows),
-                3 => strip_of_tiles::<S, 3>(simd, strip, rows),
-                2 => strip_of_tiles::<S, 2>(simd, strip, rows),
-                _ => strip_of_tiles::<S, 1>(simd, strip, rows),
+    /// In `bf16`, the factors hold [pairs](bf16::paired). It fetches `upcoming` as it goes.
+    pub(super) fn run(self, isa: Isa, precision: Precision, upcoming: &[Line]) {
+        match (isa.vectors, precision) {
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx512(simd), Precision::Bf16)
+                if let Some(native) = bf16::Native::detect() =>
+            {
+                self.all_tiles((simd, native), upcoming);
             }
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx512(simd), _) => self.on(simd, precision, upcoming),
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx2(simd), _) => self.on(simd, precision, upcoming),
+            (Vectors::Portable, _) => self.on(PORTABLE, precision, upcoming),
         }
-        column += vectors * S::F32_LANES;
     }
-}
 
-/// # Safety
-/// The operands cover `rows` by `VECTORS` vectors.
-#[inline(always)]
-unsafe fn strip_of_tiles<S: Simd, const VECTORS: usize>(
-    simd: (S, impl Multiplier<S>),
-    strip: Operands,
-    rows: usize,
-) {
-    let mut row = 0;
-    while row < rows {
-        let operands = strip.at(row, 0);
-        // SAFETY: each tile is no higher than the rows that are left.
-        row += unsafe {
-            match rows - row {
-                1 => tile::<S, 1, VECTORS>(simd, operands),
-                2 | 3 => tile::<S, 2, VECTORS>(simd, operands),
-                // Two tiles of four keep the multipliers busier than one of six and one of two.
-                4 | 5 | 8 => tile::<S, 4, VECTORS>(simd, operands),
-                _ => tile::<S, TILE_ROWS, VECTORS>(simd, operands),
-            }
-        };
+    fn on(self, simd: impl Simd, precision: Precision, upcoming: &[Line]) {
+        match precision {
+            Precision::F32 => self.all_tiles((simd, Single), upcoming),
+            Precision::Bf16 => self.all_tiles((simd, bf16::Emulated), upcoming),
+        }
     }
-}
 
-/// Returns the number of rows done.
-///
-/// # Safety
-/// The operands cover `ROWS` by `VECTORS` vectors.
-#[inline(always)]
-#[allow(clippy::needless_range_loop)] // Constant indices are what keeps the sums in registers.
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    (simd, multiplier): (S, impl Multiplier<S>),
-    operands: Operands,
-) -> usize {
-    let Operands { mut left, left_strides, mut right, right_pitch, result, result_pitch, .. } =
-        operands;
-    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    // SAFETY: every access is within the tile, by the caller's promise.
-    unsafe {
-        for _ in 0..operands.depth {
-            let line = right.cast::<[S::f32s; VECTORS]>().read_unaligned();
-            for row in 0..ROWS {
-                let factor = simd.splat_f32s(*left.add(row * left_strides[0]));
-                for vector in 0..VECTORS {
-                    sums[row][vector] =
-                        multiplier.multiply_add(simd, factor, line[vector], sums[row][vector]);
+    /// A tile's rows of the left factor stay in the nearest cache while the right one streams by.
+    fn all_tiles<S: Simd>(self, simd: (S, impl Multiplier<S>), upcoming: &[Line]) {
+        let widest = if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
+        let (width, mut own) = (widest * S::F32_LANES, self);
+        // The last tile is a narrower one if it has a whole vector to spare.
+        let rest = self.columns.div_ceil(S::F32_LANES) % widest;
+        let tiles = self.columns.div_ceil(S::F32_LANES) / widest;
+        let lines = upcoming.len().div_ceil(self.rows.div_ceil(TILE_ROWS) * tiles.max(1));
+        let mut upcoming = upcoming.chunks((lines * tiles).max(lines).max(1));
+        while own.rows > 0 {
+            let upcoming = (upcoming.next().unwrap_or_default(), lines);
+            // SAFETY: the tiles lie within the padded columns.
+            unsafe {
+                match widest {
+                    4 => own.row_of::<S, 4>(simd, 0..tiles, upcoming),
+                    _ => own.row_of::<S, 2>(simd, 0..tiles, upcoming),
+                }
+                let upcoming = if tiles == 0 { upcoming } else { (&[][..], 0) };
+                let last = Self {
+                    right: own.right.wrapping_add(self.right_offset::<S>(tiles * width)),
+                    result: own.result.wrapping_add(tiles * width),
+                    columns: self.columns.saturating_sub(tiles * width),
+                    ..own
+                };
+                match rest {
+                    1 => last.row_of::<S, 1>(simd, 0..1, upcoming),
+                    2 if widest == 4 => last.row_of::<S, 2>(simd, 0..1, upcoming),
+                    3 if widest == 4 => last.row_of::<S, 3>(simd, 0..1, upcoming),
+                    _ => {}
                 }
             }
-            left = left.wrapping_add(left_strides[1]);
-            right = right.wrapping_add(right_pitch);
+            (own.left, own.rows) =
+                (own.left.wrapping_add(self.left_step), own.rows.saturating_sub(TILE_ROWS));
+            own.result = own.result.wrapping_add(TILE_ROWS * self.result_pitch);
         }
-        if operands.columns < VECTORS * S::F32_LANES {
-            store_ragged(operands, pulp::bytemuck::cast_slice({ sums }.as_flattened()), ROWS);
-            return ROWS;
+    }
+
+    #[inline(always)]
+    fn right_offset<S: Simd>(&self, column: usize) -> usize {
+        let strip = if S::F32_LANES == MAX_LANES { 4 * MAX_LANES } else { MAX_LANES };
+        column / strip * self.right_step + column % strip
+    }
+
+    /// The first rows' `tiles` of `VECTORS` vectors each. Before each it fetches so many lines.
+    ///
+    /// # Safety
+    /// The operands cover those tiles, but for the last vector of the result.
+    #[inline(never)] // By itself, its loop gets the registers that it needs.
+    unsafe fn row_of<S: Simd, const VECTORS: usize>(
+        &self,
+        (simd, multiplier): (S, impl Multiplier<S>),
+        tiles: Range<usize>,
+        upcoming: (&[Line], usize),
+    ) {
+        macro_rules! with_rows {
+            ($rows:expr) => {
+                multiplier.vectorize(
+                    simd,
+                    #[inline(always)]
+                    // SAFETY: the caller's promise.
+                    move || unsafe {
+                        self.row::<S, $rows, VECTORS>((simd, multiplier), tiles, upcoming)
+                    },
+                )
+            };
         }
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                let place = result.add(row * result_pitch).cast::<S::f32s>().add(vector);
-                place.write_unaligned(match operands.store {
-                    Store::Overwrite => sums[row][vector],
-                    Store::Add => simd.add_f32s(place.read_unaligned(), sums[row][vector]),
-                });
+        match self.rows {
+            ..=2 => with_rows!(2),
+            3 | 4 => with_rows!(4),
+            _ => with_rows!(TILE_ROWS),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Product::row_of`].
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)] // Constant indices are what keeps the sums in registers.
+    unsafe fn row<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        self,
+        (simd, multiplier): (S, impl Multiplier<S>),
+        tiles: Range<usize>,
+        (mut upcoming, lines): (&[Line], usize),
+    ) {
+        const LOOKAHEAD: usize = 16 * LINE;
+        let Self { left_strides: [row_step, term_step], right_pitch, result_pitch, .. } = self;
+        let (width, rows, end) =
+            (VECTORS * S::F32_LANES, self.rows.min(ROWS), self.depth * term_step);
+        let lefts: [_; ROWS] =
+            std::array::from_fn(|row| self.left.wrapping_add(row.min(rows - 1) * row_step));
+        // Hidden, or the compiler would work each address out from the last, in a chain.
+        let lefts = std::hint::black_box(lefts);
+        let next_terms = if term_step == 1 && self.rows > ROWS { self.depth } else { 0 };
+
+        for tile in tiles.clone() {
+            let now;
+            (now, upcoming) = upcoming.split_at(lines.min(upcoming.len()));
+            now.iter().for_each(|&line| fetch(line));
+            let mut term = tile * LINE;
+            while term < next_terms {
+                lefts.iter().for_each(|left| fetch(left.wrapping_add(self.left_step + term)));
+                term += tiles.end * LINE;
+            }
+            let result = self.result.wrapping_add(tile * width);
+            for row in 0..ROWS {
+                for line in 0..width.div_ceil(LINE) {
+                    fetch_near(result.wrapping_add(row * result_pitch + width - 1 - line * LINE));
+                }
+            }
+
+            let (mut right, mut term) =
+                (self.right.wrapping_add(self.right_offset::<S>(tile * width)), 0);
+            let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+            // SAFETY: every access is within the tile, by the caller's promise.
+            unsafe {
+                while term != end {
+                    fetch_near(right.wrapping_add(LOOKAHEAD));
+                    let line = right.cast::<[S::f32s; VECTORS]>().read_unaligned();
+                    for row in 0..ROWS {
+                        let factor = simd.splat_f32s(*lefts[row].add(term));
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = multiplier.multiply_add(
+                                simd,
+                                factor,
+                                line[vector],
+                                sums[row][vector],
+                            );
+                        }
+                    }
+                    (term, right) = (term + term_step, right.wrapping_add(right_pitch));
+                }
+                let columns = self.columns - tile * width;
+                if columns < width || rows < ROWS {
+                    let (spilt, size) = (sums, [rows, columns.min(width)]);
+                    store_part(
+                        (cast_slice(spilt.as_flattened()), width),
+                        size,
+                        (result, result_pitch),
+                        self.store,
+                    );
+                    continue;
+                }
+                let place =
+                    |row: usize| result.add(row * result_pitch).cast::<[S::f32s; VECTORS]>();
+                if self.store == Store::Add {
+                    for row in 0..ROWS {
+                        let earlier = place(row).read_unaligned();
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = simd.add_f32s(earlier[vector], sums[row][vector]);
+                        }
+                    }
+                }
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        place(row).cast::<S::f32s>().add(vector).write_unaligned(sums[row][vector]);
+                    }
+                }
             }
         }
     }
-    ROWS
 }
 
 /// # Safety
-/// The result has `rows` rows.
+/// The result has this size.
 #[inline(never)]
-unsafe fn store_ragged(operands: Operands, sums: &[f32], rows: usize) {
-    let Operands { result, result_pitch, columns, store, .. } = operands;
-    for (row, sums) in sums.chunks(sums.len() / rows).enumerate() {
+unsafe fn store_part(
+    (sums, width): (&[f32], usize),
+    [rows, columns]: [usize; 2],
+    (result, pitch): (*mut f32, usize),
+    store: Store,
+) {
+    for row in 0..rows {
         // SAFETY: the caller's promise.
-        let row =
-            unsafe { std::slice::from_raw_parts_mut(result.add(row * result_pitch), columns) };
-        for (element, &sum) in row.iter_mut().zip(sums) {
-            *element = if store == Store::Add { *element + sum } else { sum };
+        let elements = unsafe { std::slice::from_raw_parts_mut(result.add(row * pitch), columns) };
+        let sums = &sums[row * width..][..columns];
+        match store {
+            Store::Overwrite => elements.copy_from_slice(sums),
+            Store::Add => elements.iter_mut().zip(sums).for_each(|(element, sum)| *element += sum),
         }
     }
 }
@@ -241,10 +366,7 @@ pub(crate) fn peak_flops(isa: Isa) -> f64 {
     const REPEATS: usize = 4000;
     let (rows, columns) = (2 * TILE_ROWS, isa.tile_columns());
     let depth = 4096 / columns;
-    let (multiply, terms): (fn(_, Matrix, Matrix, MatrixMut, _), _) = match isa.precision {
-        Precision::F32 => (multiply_tiles, 1),
-        Precision::Bf16 => (multiply_pairs, 2),
-    };
+    let terms = if isa.precision == Precision::Bf16 { 2 } else { 1 };
     let one_thread = || {
         let (mut factors, mut sums) = (Scratch::new(depth * columns), Scratch::new(rows * columns));
         factors.fill(1.0);
@@ -253,7 +375,11 @@ pub(crate) fn peak_flops(isa: Isa) -> f64 {
         let began = Instant::now();
         for _ in 0..REPEATS {
             let result = MatrixMut::new(&mut sums, [rows, columns], columns);
-            multiply(isa, left, right, result, Store::Overwrite);
+            Product::of_matrix(isa, left, right, result, Store::Overwrite).run(
+                isa,
+                isa.precision,
+                &[],
+            );
         }
         (2 * terms * REPEATS * rows * depth * columns) as f64 / began.elapsed().as_secs_f64()
     };
