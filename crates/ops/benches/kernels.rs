@@ -1,4 +1,4 @@
-//! Each op, forward and backward, at the sizes of a small MDX23C, on each set of kernels.
+//! Each op, forward and backward, at the sizes of a small separator, on each set of kernels.
 //!
 //! `cargo bench -p consort-ops -- avx2/conv2d` runs those whose names contain that text.
 #![allow(missing_docs)]
@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use candle_core::{Device, Result, Var};
 use consort_ops::{
-    Activation, AdamMoments, AdamStep, ConvOptions, Kernels, NormOptions, Stft, Tape, Traced,
-    activate, adam_update, conv_transpose2d, conv2d, group_norm, instance_norm, linear,
+    Activation, AdamMoments, AdamStep, AttentionOptions, ConvOptions, Kernels, LstmWeights,
+    NormOptions, Stft, Tape, Traced, activate, adam_update, conv_transpose2d, conv2d,
+    depthwise_conv1d, gated_norm, group_norm, instance_norm, layer_norm, linear, lstm,
+    self_attention,
 };
 use criterion::{
     BenchmarkGroup, Criterion, criterion_group, criterion_main, measurement::WallTime,
@@ -58,6 +60,23 @@ fn ops(group: &mut BenchmarkGroup<WallTime>) {
     });
     bench(group, "group_norm_gelu", &[IMAGE, &[64], &[64]], |x| {
         group_norm(&x[0], 8, &x[1], &x[2], gelu)
+    });
+    bench(group, "attention", &[&[1, 258, 8, 1544]], |x| {
+        self_attention(&x[0], AttentionOptions::heads(8).gated(true))
+    });
+    bench(group, "lstm", &[&[2, 57, 32, 128], &[512, 128], &[512, 128], &[512]], |x| {
+        let hidden = x[2].times(0.05)?;
+        let weights = LstmWeights { input: x[1].clone(), hidden, bias: x[3].clone() };
+        lstm(&x[0], &[weights.clone(), weights])
+    });
+    bench(group, "layer_norm", &[IMAGE, &[256], &[256]], |x| {
+        layer_norm(&x[0], 3, &x[1], &x[2], NormOptions::default())
+    });
+    bench(group, "gated_norm", &[IMAGE, &[64], &[32], &[2, 32, 32, 256]], |x| {
+        gated_norm(&x[0], [&x[1], &x[1]], &x[2], &x[3])
+    });
+    bench(group, "depthwise_conv1d", &[&[512, 16, 132], &[16, 1, 3]], |x| {
+        depthwise_conv1d(&x[0], &x[1], None)
     });
     bench(group, "stft", &[&[4, 32_256]], |x| stft.forward(&x[0]));
     bench(group, "inverse_stft", &[&[4, 2, 64, 1024]], |x| stft.inverse(&x[0], 32_256));

@@ -11,6 +11,8 @@ mod transforms;
 
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use self::tiles::{Images, Region};
 use super::{
     Isa,
@@ -118,6 +120,8 @@ pub(super) fn convolve(
             };
         }
     });
+    // On the threads that will want their scratch space again.
+    strips.into_par_iter().for_each(drop);
     // SAFETY: the regions cover every plane, and the strips every channel.
     unsafe { output.into_vec() }
 }
