@@ -192,7 +192,8 @@ impl Separator for Roformer {
         let weights = constant(mixture, self.bin_weights.clone(), &[bins])?;
         let weighted = scale_shift(&spectrogram, 4, ScaleShift::default().scale(&weights))?;
         let mut stems = Vec::new();
-        for estimator in self.mask_estimators.iter().cloned() {
+        for estimator in &self.mask_estimators {
+            let estimator = Arc::clone(estimator);
             let mut mask = checkpoint([&features], move |[features]| estimator.forward(features))?
                 .reshape(&[batch, frames, taken_bins, channels, 2])?
                 .permute(&[0, 3, 4, 1, 2])?;

@@ -11,6 +11,16 @@ use consort_ops::{
 use super::{ScnetConfig, config::Band};
 use crate::layers::{Conv, NormActivation, NormKind, by_row, dims4};
 
+/// The weight's dimensions and the options of one band's step down, and of its step up.
+fn strided(
+    config: &ScnetConfig,
+    band: usize,
+    [fine, coarse]: [usize; 2],
+) -> ([usize; 4], ConvOptions) {
+    let options = ConvOptions::default().stride([config.band_stride[band], 1]);
+    ([coarse, fine, config.band_kernel[band], 1], options)
+}
+
 /// Shrinks each band by its own stride, and mixes the bands again.
 pub(super) struct Down {
     bands: Vec<(Band, Conv, Arc<[TimeLayer]>)>,
@@ -26,8 +36,7 @@ impl Down {
     ) -> Result<Self> {
         let mut bands = Vec::new();
         for (index, band) in own_bands.into_iter().enumerate() {
-            let dims = [coarse, fine, config.band_kernel[index], 1];
-            let options = ConvOptions::default().stride([config.band_stride[index], 1]);
+            let (dims, options) = strided(config, index, [fine, coarse]);
             let conv = Conv::new(init.scope(format!("SDlayer.convs.{index}")), &dims, options)?;
             let layer = |layer| {
                 TimeLayer::new(
@@ -112,8 +121,7 @@ impl Up {
     ) -> Result<Self> {
         let mut bands = Vec::new();
         for (index, band) in own_bands.into_iter().enumerate() {
-            let dims = [coarse, fine, config.band_kernel[index], 1];
-            let options = ConvOptions::default().stride([config.band_stride[index], 1]);
+            let (dims, options) = strided(config, index, [fine, coarse]);
             bands.push((
                 band,
                 Conv::transposed(init.scope(format!("1.convtrs.{index}")), &dims, options)?,

@@ -139,9 +139,10 @@ pub(super) fn apply(
 ) {
     let input = &input[..output.len()];
     vectorized!(isa, |simd| with_function!(activation, |function| {
-        let affine = affine;
+        // A copy of its own stays in registers.
+        let own = affine;
         each_vector!(simd, output.len(), |at| {
-            at.store(output, function.at(affine.of(at.load(input))).0);
+            at.store(output, function.at(own.of(at.load(input))).0);
         })
     }))
 }

@@ -52,6 +52,9 @@ fn a_roformer_is_told_by_its_keys_and_follows_the_stems() {
     let ModelConfig::BsRoformer(model) = &config.model else { panic!("{:?}", config.model) };
     assert_eq!((model.network.dim_head, model.network.stft_n_fft), (32, 2048));
     assert!(config.batch.recompute && config.targets().len() == 3);
+
+    let with_all_heads = read(&ROFORMER.replace("num_stems: 1", "num_stems: 2"), &[]).unwrap();
+    assert_eq!(with_all_heads.targets(), ["a", "b"]);
 }
 
 #[test]
@@ -67,7 +70,7 @@ fn faults_name_their_key_and_the_way_out() {
             "model.use_pope is true (from --set), which Consort lacks",
         ),
         (ROFORMER, "audio.chunk_size=2000", "need 2049 or more"),
-        (&ROFORMER.replace("num_stems: 1", "num_stems: 2"), "model.depth=1", "give 1 to estimate"),
+        (&ROFORMER.replace("num_stems: 1", "num_stems: 3"), "model.depth=1", "give 1 to estimate"),
         (
             &ROFORMER.replace("stereo: true", "stereo: false"),
             "model.depth=1",

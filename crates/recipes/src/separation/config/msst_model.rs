@@ -153,19 +153,29 @@ fn take_stem_count(layer: &mut Layer, has_last_word: bool) -> Result<()> {
         take(layer, "model.num_stems").map(|it| (coerce(&it.value, &json!(0)).as_u64(), it));
     let sources = take(layer, "model.sources").map(|it| (list_len(&it), it));
     let names = find(layer, &["training.instruments", "stems.names"]).and_then(list_len);
-    let has_target = find(layer, &["training.target_instrument", "stems.target"]).is_some();
-    let expected = if has_target { Some(1) } else { names }.filter(|_| has_last_word);
-    match (number.or(sources), expected) {
-        (Some((count, Entry { key, value, origin })), Some(expected))
-            if count != Some(expected) =>
-        {
-            Err(Error::Config(format!(
+    let Some((count, Entry { key, value, origin })) = number.or(sources).filter(|_| has_last_word)
+    else {
+        return Ok(());
+    };
+    let target =
+        find(layer, &["training.target_instrument", "stems.target"]).map(|it| it.key.clone());
+    match target {
+        Some(_) if count == Some(1) => {}
+        // MSST runs one head of such a model. Its weights are those of all.
+        Some(target) if count == names => {
+            tracing::info!("{key} gives every instrument, so {target} has no effect");
+            take(layer, &target);
+        }
+        None if names.is_none() || count == names => {}
+        _ => {
+            let expected = if target.is_some() { 1 } else { names.unwrap_or(0) };
+            return Err(Error::Config(format!(
                 "{key} is {value} (from {origin}), but training.instruments and \
                  training.target_instrument give {expected} to estimate; change one of them"
-            )))
+            )));
         }
-        _ => Ok(()),
     }
+    Ok(())
 }
 
 fn take_channels(layer: &mut Layer, key: &str) -> Result<()> {
