@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fs};
 
-use candle_core::{DType, Device, Tensor};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
 use crate::project::{Project, TRAIN};
 
@@ -13,11 +13,15 @@ fn tune(out: &str, flags: &str) -> String {
 }
 
 fn weights(project: &Project, file: &str) -> HashMap<String, Vec<f32>> {
-    let tensors = candle_core::safetensors::load(project.path(file), &Device::Cpu).unwrap();
-    let values = |tensor: Tensor| {
-        tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap()
+    let bytes = fs::read(project.path(file)).unwrap();
+    let values = |tensor: TensorView| {
+        tensor.data().as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect()
     };
-    tensors.into_iter().map(|(name, tensor)| (name, values(tensor))).collect()
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+    tensors
+        .filter(|(_, it)| it.dtype() == Dtype::F32)
+        .map(|(name, it)| (name, values(it)))
+        .collect()
 }
 
 fn last_weights(project: &Project, run: &str) -> HashMap<String, Vec<f32>> {
@@ -106,9 +110,10 @@ fn lora_trains_only_its_adapters_resumes_exactly_and_is_merged_for_use() {
 fn adapters_from_elsewhere_are_merged_once() {
     let project = Project::new();
     project.succeed(TRAIN);
-    let filled = |dims: (usize, usize)| Tensor::full(0.1f32, dims, &Device::Cpu).unwrap();
-    let adapters = [("first_conv.lora_A", filled((2, 8))), ("first_conv.lora_B", filled((8, 2)))];
-    candle_core::safetensors::save(&adapters.into(), project.path("adapters.ckpt")).unwrap();
+    let bytes = 0.1f32.to_le_bytes().repeat(16);
+    let filled = |dims: [usize; 2]| TensorView::new(Dtype::F32, dims.into(), &bytes).unwrap();
+    let adapters = [("first_conv.lora_A", filled([2, 8])), ("first_conv.lora_B", filled([8, 2]))];
+    safetensors::serialize_to_file(adapters, None, &project.path("adapters.ckpt")).unwrap();
     let flags = "--set lora.adapters=adapters.ckpt --set lora.alpha=4";
     let adapted = project.sdr(&format!("run {flags}"));
     assert_ne!(adapted, project.sdr("run"));

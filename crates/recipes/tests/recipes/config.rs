@@ -282,7 +282,7 @@ fn a_fault_is_named_with_its_layer_and_the_way_out() {
             msst_with(&["optimizer.maximize=true"]),
             "optimizer.maximize (from --set) is not supported",
         ),
-        (msst_with(&["model.type=scnet", "model.dims=4"]), "Consort has: mdx23c"),
+        (msst_with(&["model.type=apollo", "model.sr=4"]), "Consort has: mdx23c"),
         (msst_with(&["audio.chunk_size=16000"]), "use 15872 or 19968"),
         (msst_with(&["stems.target=drums"]), "must be one of: vocals, other"),
         (msst_with(&["stems.names=[a, ../b]"]), "cannot be a stem's file name"),
