@@ -44,7 +44,9 @@ def write_separation(folder: Path, model: Any, config: Any, kind: str) -> None:
     for name, samples in files.items():
         path = folder / f"{name}.wav"
         path.parent.mkdir(exist_ok=True)
-        soundfile.write(path, np.atleast_2d(samples)[: len(song)].T, audio.sample_rate, subtype="FLOAT")
+        soundfile.write(
+            path, np.atleast_2d(samples)[: len(song)].T, audio.sample_rate, subtype="FLOAT"
+        )
 
 
 def write_case(folder: Path, path: Path) -> None:
