@@ -22,9 +22,11 @@ fn base() -> Weights {
 #[test]
 fn adapters_are_merged_as_loralib_and_peft_merge_them() {
     let of_loralib = config(|it| (it.alpha, it.parts) = (Some(3.0), vec![true, false, true]));
-    for (adapters, expected) in
-        [("loralib.ckpt", "loralib"), ("peft", "peft"), ("peft/adapter_model.safetensors", "peft")]
-    {
+    for (adapters, expected) in [
+        ("loralib.ckpt", "loralib"),
+        ("peft-adapters", "peft"),
+        ("peft-adapters/adapter_model.safetensors", "peft"),
+    ] {
         let merged = merge_adapters(base(), &fixture(adapters), &of_loralib).unwrap();
         let expected = read_weights(fixture(&format!("{expected}-merged.safetensors"))).unwrap();
         assert_weights_near(&merged, &expected, 1e-5);
@@ -41,7 +43,7 @@ fn adapters_that_cannot_be_merged_are_refused_with_the_way_out() {
         (base(), "loralib.ckpt", &scaled, "lora.parts"),
         (base(), "parallel.pt", &scaled, "no LoRA adapters"),
         (base(), "", &scaled, "adapter_config.json"),
-        (other, "peft", &scaled, "it adapts conv, which the weights lack"),
+        (other, "peft-adapters", &scaled, "it adapts conv, which the weights lack"),
     ] {
         let message = merge_adapters(weights, &fixture(adapters), config).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
