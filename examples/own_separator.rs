@@ -31,9 +31,14 @@ impl Default for MaskerSettings {
 }
 
 impl Architecture for MaskerSettings {
-    fn build(&self, shape: SeparatorShape, seed: u64) -> TaskResult<Box<dyn Separator>> {
+    fn build(
+        &self,
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+    ) -> TaskResult<Box<dyn Separator>> {
         let (mut parameters, bins) = (Parameters::new(), self.n_fft / 2 + 1);
-        let mut init = Initializer::new(&mut parameters, seed, &Device::Cpu);
+        let mut init = Initializer::new(&mut parameters, seed, device);
         Ok(Box::new(Masker {
             stft: Stft::new(self.n_fft, self.n_fft / 4, bins)?,
             hidden: init.layer_weight("hidden.weight", &[self.hidden, bins])?,
@@ -99,8 +104,8 @@ fn main() -> anyhow::Result<()> {
     let trained = Trained::open(run.as_ref())?;
     let layers = Vec::from_iter(trained.config().cloned());
     let config = Config::with_architecture::<MaskerSettings>(&layers)?.into_config();
-    let scores =
-        separation::validate(&Model::load(&config, &trained)?, &Default::default(), |_| {})?;
+    let model = Model::load(&config, &trained, &config.runtime.device(&Solo)?)?;
+    let scores = separation::validate(&model, &Default::default(), |_| {})?;
     println!("sdr {:.3}", scores.record.metrics["sdr"]);
     Ok(())
 }

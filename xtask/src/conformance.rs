@@ -26,6 +26,15 @@ const LEARNING_RATE: f64 = 1e-3;
 const BY_SQUARED_ERROR: [&str; 3] = ["htdemucs", "hdemucs", "scnet"];
 
 pub(crate) fn run(folder: &Path, named: &[String]) -> Result<()> {
+    run_on(folder, named, &Device::Cpu, &Vec::from_iter(Kernels::available()))
+}
+
+pub(crate) fn run_on(
+    folder: &Path,
+    named: &[String],
+    device: &Device,
+    all: &[Kernels],
+) -> Result<()> {
     let mut cases = named.to_vec();
     if named.is_empty() {
         for entry in
@@ -45,16 +54,18 @@ pub(crate) fn run(folder: &Path, named: &[String]) -> Result<()> {
 
     let mut failures = 0;
     for name in &cases {
-        for kernels in Kernels::available() {
-            let checks = kernels.scope(|| Case::open(folder, name)?.check())?;
+        for &kernels in all {
+            let label = if device.is_cpu() || kernels == Kernels::Plain {
+                kernels.to_string()
+            } else {
+                "gpu".into()
+            };
+            let checks = kernels.scope(|| Case::open(folder, name, device)?.check())?;
             for Check { what, share_of_bound } in checks.with_context(|| format!("case {name}"))? {
                 let has_passed = share_of_bound <= 1.0;
                 let (verdict, percent) =
                     (if has_passed { "ok" } else { "FAILED" }, 100.0 * share_of_bound);
-                println!(
-                    "{name} {:<8} {verdict:<6} {percent:6.2}% of the bound: {what}",
-                    kernels.to_string()
-                );
+                println!("{name} {label:<9} {verdict:<6} {percent:6.2}% of the bound: {what}");
                 failures += usize::from(!has_passed);
             }
         }
@@ -69,7 +80,7 @@ fn model_layer(case: &str) -> consort_recipes::Result<Layer> {
     Layer::flag("the case's name", "model.type", model)
 }
 
-fn has_model(case: &str) -> bool {
+pub(crate) fn has_model(case: &str) -> bool {
     model_layer(case).and_then(|layer| Config::for_inference(&[layer])).is_ok()
 }
 
@@ -92,11 +103,12 @@ struct Case {
     folder: std::path::PathBuf,
     config: Config,
     trained: Trained,
+    device: Device,
     tensors: HashMap<String, Tensor>,
 }
 
 impl Case {
-    fn open(cases: &Path, name: &str) -> Result<Self> {
+    fn open(cases: &Path, name: &str, device: &Device) -> Result<Self> {
         let folder = cases.join(name);
         let mut layers = vec![Layer::file(&folder.join("config.yaml"))?, model_layer(name)?];
         if BY_SQUARED_ERROR.iter().any(|model| name.starts_with(model)) {
@@ -105,13 +117,14 @@ impl Case {
         Ok(Self {
             config: Config::for_training(&layers)?.into_config(),
             trained: Trained::open(&folder.join("model.ckpt"))?,
-            tensors: candle_core::safetensors::load(folder.join("case.safetensors"), &Device::Cpu)?,
+            tensors: candle_core::safetensors::load(folder.join("case.safetensors"), device)?,
+            device: device.clone(),
             folder,
         })
     }
 
     fn check(&self) -> Result<Vec<Check>> {
-        let model = || Model::load(&self.config, &self.trained);
+        let model = || Model::load(&self.config, &self.trained, &self.device);
         let [output, gradients] = self.first_pass(&model()?)?;
         Ok(vec![output, gradients, self.losses(&model()?)?, self.separation(&model()?)?])
     }

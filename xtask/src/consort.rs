@@ -37,6 +37,15 @@ pub(crate) fn output_of(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Completes a `cargo build` of one binary, runs it, and returns the binary.
+pub(crate) fn build_release(build: &mut Command) -> Result<PathBuf> {
+    let messages =
+        output_of(build.args(["--release", "--message-format=json-render-diagnostics"]))?;
+    let executable =
+        |line| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into());
+    messages.lines().rev().find_map(executable).context("cargo built no binary")
+}
+
 /// A release build of `consort`, as `cargo xtask` is one of xtask.
 pub(crate) struct Binary(PathBuf);
 
@@ -47,12 +56,8 @@ impl Binary {
             let name = format!("consort{}", env::consts::EXE_SUFFIX);
             return Ok(Self(env::current_exe()?.with_file_name(name)));
         }
-        let build =
-            "build --release --package consort-cli --message-format json-render-diagnostics";
-        let messages = output_of(cargo().args(build.split(' ')))?;
-        let executable =
-            |line| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into());
-        messages.lines().rev().find_map(executable).map(Self).context("cargo built no binary")
+        let features = cfg!(feature = "cuda").then_some("--features=cuda");
+        build_release(cargo().args(["build", "--package=consort-cli"]).args(features)).map(Self)
     }
 
     pub(crate) fn path(&self) -> &Path {

@@ -6,6 +6,7 @@ mod conformance;
 mod consort;
 mod demo;
 mod formats;
+mod gpu_check;
 mod peer;
 mod round_trip;
 mod tidy;
@@ -39,6 +40,10 @@ enum Task {
     Bench(bench::Options),
     #[command(hide = true)]
     TimeAllReduce,
+    /// Build a folder that checks Consort on any machine with an NVIDIA card, and writes a report
+    GpuCheck(gpu_check::Options),
+    #[command(hide = true)]
+    GpuSection(gpu_check::SectionOptions),
     /// Train a model, export it, and check that `msst valid` gives it Consort's SDR
     RoundTrip(round_trip::Options),
     #[command(hide = true)]
@@ -84,6 +89,8 @@ fn main() -> ExitCode {
         Task::Conformance { folder, cases } => conformance::run(&folder, &cases).map(done),
         Task::Bench(options) => bench::run(&options).map(done),
         Task::TimeAllReduce => bench::devices::time_all_reduce().map(done),
+        Task::GpuCheck(options) => gpu_check::run(&options).map(done),
+        Task::GpuSection(options) => gpu_check::run_section(&options).map(done),
         Task::RoundTrip(options) => round_trip::run(&options).map(done),
         Task::TimeSeparation { config, settings } => {
             bench::step::time_separation(&config, &settings).map(done)

@@ -1,8 +1,12 @@
 //! The peer that Consort is compared with: PyTorch and MSST, in a Python environment of their own.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use consort_recipes::{config::Layer, separation::Config};
 
 use crate::consort::{output_of, workspace};
 
@@ -32,4 +36,11 @@ impl Peer {
         }
         Ok(Command::new(peer.join("bin").join(name)))
     }
+}
+
+/// MSST's name for the model of a config. It has one for both kinds of Demucs.
+pub(crate) fn upstream_type(yaml: &Path) -> Result<String> {
+    let resolved = Config::for_inference(&[Layer::file(yaml)?])?;
+    let own = resolved.settings()["model.type"].value.as_str().context("no model.type")?;
+    Ok(own.replace("hdemucs", "htdemucs"))
 }

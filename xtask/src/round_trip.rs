@@ -8,12 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use consort_recipes::{config::Layer, separation::Config};
 use serde_json::Value;
 
 use crate::{
     consort::{Binary, output_of},
-    peer::Peer,
+    peer::{Peer, upstream_type},
 };
 
 const TOLERANCE_DB: f64 = 0.01;
@@ -79,12 +78,6 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 /// What MSST's flag calls the model. That chooses its reader of YAML and its way of chunking.
-fn upstream_type(yaml: &Path) -> Result<String> {
-    let resolved = Config::for_inference(&[Layer::file(yaml)?])?;
-    let own = resolved.settings()["model.type"].value.as_str().context("no model.type")?;
-    Ok(own.replace("hdemucs", "htdemucs"))
-}
-
 /// Of the first and the last part of a run's log.
 fn mean_losses(log: &str) -> Result<[f64; 2]> {
     let lines = log.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;

@@ -11,11 +11,12 @@ use serde_json::Value;
 use crate::consort::{cargo, output_of, workspace};
 
 /// For each library and the binary, the Consort and Candle crates that it may depend on.
-const ALLOWED: [(&str, &str); 8] = [
+const ALLOWED: [(&str, &str); 9] = [
+    ("consort-cuda", ""),
     ("consort-data", ""),
     ("consort-augment", ""),
-    ("consort-dist", "candle-core"),
-    ("consort-ops", "candle-core"),
+    ("consort-dist", "consort-cuda candle-core"),
+    ("consort-ops", "consort-cuda candle-core cudarc"),
     ("consort-models", "consort-ops candle-core candle-nn"),
     ("consort-train", "consort-dist consort-ops candle-core candle-nn"),
     (

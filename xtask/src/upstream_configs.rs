@@ -57,7 +57,8 @@ fn check(path: &Path, kind: &str, expected: Option<usize>) -> Result<usize> {
         fs::write(&copy, format!("\u{feff}{changed}"))?;
         ensure!(read(copy.path()).context(name)? == config, "it means something else with {name}");
     }
-    let count = Model::new(&config)?.network().parameters().trainable_elements();
+    let count =
+        Model::new(&config, &candle_core::Device::Cpu)?.network().parameters().trainable_elements();
     ensure!(expected.is_none_or(|it| it == count), "it has {count} parameters, not {expected:?}");
     Ok(count)
 }

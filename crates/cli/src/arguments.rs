@@ -210,7 +210,7 @@ pub(crate) struct TrainingJob {
     /// A folder of songs to score on; may be repeated
     #[arg(long, value_name = "DIR")]
     valid: Vec<PathBuf>,
-    /// The processes to train on, which share the cores [default: 1]
+    /// The processes to train on, each with a card or a share of the cores [default: 1]
     #[arg(long, value_name = "N")]
     devices: Option<usize>,
     /// Load the part of --init that fits the model, and draw the rest from the seed
@@ -303,7 +303,7 @@ pub(crate) struct SeparationJob {
     /// Average a plain, a channel-swapped and a negated pass
     #[arg(long)]
     tta: bool,
-    /// The processes that share the files and the cores [default: 1]
+    /// The processes that share the files, each with a card or some cores [default: 1]
     #[arg(long, value_name = "N")]
     devices: Option<usize>,
     /// Exit with 0 although some of the inputs could not be read
@@ -406,6 +406,9 @@ struct Overrides {
     /// The architecture, by upstream's name [default: mdx23c]
     #[arg(long, value_name = "TYPE")]
     model: Option<String>,
+    /// What to compute on [default: a card if there is one, in a build with CUDA]
+    #[arg(long, value_name = "KIND", value_parser = ["cpu", "cuda"])]
+    device: Option<String>,
     /// Change one setting; `consort config` lists them
     #[arg(long = "set", value_name = "KEY=VALUE")]
     assignments: Vec<String>,
@@ -436,6 +439,12 @@ impl Overrides {
             self.model
                 .as_ref()
                 .map(|name| Layer::flag("--model", "model.type", name))
+                .transpose()?,
+        );
+        layers.extend(
+            self.device
+                .as_ref()
+                .map(|kind| Layer::flag("--device", "runtime.device", kind))
                 .transpose()?,
         );
         layers.push(Layer::assignments(&self.assignments)?);

@@ -125,7 +125,7 @@ fn separate(job: &SeparationJob) -> consort_dist::Result<()> {
     let show_file = |path: &Path| drop(print(path.display()));
     on_each_rank(&config, &job.model.configs, |world| {
         config.runtime.run(world, || {
-            let model = Model::load(&config, &trained)?;
+            let model = Model::load(&config, &trained, &config.runtime.device(world)?)?;
             drop(trained);
             let (inputs, options) = (&job.inputs, job.options());
             separation::separate_files(&model, inputs, &job.out, &options, world, show_file)
@@ -166,7 +166,8 @@ fn config(job: &TrainingJob, json: bool) -> Result<()> {
 /// The model, and the steps that it was trained for.
 fn load(job: &InferenceJob, flags: Vec<Layer>) -> Result<(Model, u64)> {
     let (trained, config) = open(job, flags)?;
-    Ok((config.runtime.run(&Solo, || Model::load(&config, &trained))?, trained.step()))
+    let load = || Model::load(&config, &trained, &config.runtime.device(&Solo)?);
+    Ok((config.runtime.run(&Solo, load)?, trained.step()))
 }
 
 fn open(job: &InferenceJob, flags: Vec<Layer>) -> Result<(Trained, Config)> {

@@ -26,7 +26,7 @@ pub trait Collective: Sync {
 
     /// Replaces each `f32` tensor with its sum over all ranks. Every rank gets the same bits.
     ///
-    /// Tensors on a GPU must not await work that another thread has queued.
+    /// Tensors on a GPU must not await work on the own stream of another thread.
     fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()>;
 
     /// Every rank's bytes, in the order of the ranks. Their lengths may differ.

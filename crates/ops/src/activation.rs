@@ -2,7 +2,12 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+use crate::{
+    Traced,
+    gpu::Family,
+    kernels::{Engine, on},
+    profile, refuse,
+};
 
 /// An element-wise non-linearity. All of them keep a NaN, so that none can hide one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -32,13 +37,13 @@ pub fn activate(input: &Traced, activation: Activation) -> Result<Traced> {
         return Ok(input.clone());
     }
     let _timer = profile::time("activation", input.dims());
-    let Some(isa) = fast_path(&[&input.value]) else {
+    let Some(engine) = Engine::of(Family::Elementwise, &[&input.value]) else {
         return input.map(|input| plain(input, activation));
     };
     let kept = input.detach();
-    let output = cpu::activation::forward(isa, activation, &kept)?;
+    let output = on!(engine, activation::forward(activation, &kept))?;
     input.tape().record(&[input], output, move |gradient, _| {
-        Ok(vec![Some(cpu::activation::backward(isa, activation, &kept, gradient)?)])
+        Ok(vec![Some(on!(engine, activation::backward(activation, &kept, gradient))?)])
     })
 }
 
@@ -48,12 +53,12 @@ pub fn glu(input: &Traced, dim: usize) -> Result<Traced> {
         refuse!("glu cannot halve dimension {dim} of {:?}", input.dims());
     }
     let _timer = profile::time("glu", input.dims());
-    let Some(isa) = fast_path(&[&input.value]) else {
+    let Some(engine) = Engine::of(Family::Elementwise, &[&input.value]) else {
         return input.map(|input| plain_glu(input, dim));
     };
     let kept = input.detach();
-    input.tape().record(&[input], cpu::activation::glu(isa, &kept, dim)?, move |gradient, _| {
-        Ok(vec![Some(cpu::activation::glu_backward(isa, &kept, dim, gradient)?)])
+    input.tape().record(&[input], on!(engine, activation::glu(&kept, dim))?, move |gradient, _| {
+        Ok(vec![Some(on!(engine, activation::glu_backward(&kept, dim, gradient))?)])
     })
 }
 

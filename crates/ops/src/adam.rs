@@ -2,7 +2,11 @@
 
 use candle_core::{Result, Tensor, Var};
 
-use crate::{cpu, kernels::fast_path, refuse};
+use crate::{
+    gpu::Family,
+    kernels::{Engine, on},
+    refuse,
+};
 
 /// The two moving averages that Adam keeps for a parameter.
 #[derive(Debug)]
@@ -110,11 +114,11 @@ pub fn adam_update(
     if step.number == 0 {
         refuse!("adam_update: updates are counted from 1");
     }
-    match fast_path(&tensors) {
+    match Engine::of(Family::Adam, &tensors) {
         Some(_) if shares_memory(&tensors) => {
             refuse!("adam_update: weight, moments, gradient and average must not share memory")
         }
-        Some(isa) => cpu::adam::update(isa, weight, moments, gradient, step),
+        Some(engine) => on!(engine, adam::update(weight, moments, gradient, step)),
         None => plain(weight, moments, &gradient.detach(), step),
     }
 }

@@ -1,8 +1,13 @@
-//! Element-wise arithmetic, on all threads.
+//! Element-wise arithmetic, on all threads or on a GPU.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+use crate::{
+    Traced, cpu,
+    gpu::{self, Family},
+    kernels::{Engine, on},
+    profile, refuse,
+};
 
 impl Traced {
     /// The sum of two values of one shape.
@@ -39,7 +44,7 @@ impl Traced {
         }
         let _timer = profile::time("complex_mul", self.dims());
         let (left, right) = (self.detach(), other.detach());
-        let Some(isa) = fast_path(&[&left, &right]) else {
+        let Some(engine) = Engine::of(Family::Elementwise, &[&left, &right]) else {
             let parts = left.rank() - 3;
             return self.tape().candle([self, other], |[left, right]| {
                 let (a, b) = (left.chunk(2, parts)?, right.chunk(2, parts)?);
@@ -47,11 +52,11 @@ impl Traced {
                 Tensor::cat(&[real, ((&a[0] * &b[1])? + (&a[1] * &b[0])?)?], parts)
             });
         };
-        let product = cpu::elementwise::complex_product(isa, &left, &right, 1.0)?;
+        let product = on!(engine, elementwise::complex_product(&left, &right, 1.0))?;
         let others =
             [(right, self), (left, other)].map(|(it, of)| of.needs_gradient().then_some(it));
         self.tape().record(&[self, other], product, move |gradient, _| {
-            let by = |other| cpu::elementwise::complex_product(isa, gradient, &other, -1.0);
+            let by = |other| on!(engine, elementwise::complex_product(gradient, &other, -1.0));
             others.into_iter().map(|other| other.map(by).transpose()).collect()
         })
     }
@@ -59,31 +64,28 @@ impl Traced {
 
 pub(crate) fn add(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     let _timer = profile::time("add", left.dims());
-    match fast_path(&[left, right]).filter(|_| left.dims() == right.dims()) {
-        Some(isa) => cpu::elementwise::zip(isa, left, right, |a, b| a + b),
+    match Engine::of(Family::Elementwise, &[left, right]).filter(|_| left.dims() == right.dims()) {
+        Some(Engine::Cpu(isa)) => cpu::elementwise::zip(isa, left, right, |a, b| a + b),
+        Some(Engine::Gpu(gpu)) => gpu::ops::elementwise::add(gpu, left, right),
         None => left.add(right),
     }
 }
 
 fn mul(left: &Tensor, right: &Tensor) -> Result<Tensor> {
-    match fast_path(&[left, right]).filter(|_| left.dims() == right.dims()) {
-        Some(isa) => cpu::elementwise::zip(isa, left, right, |a, b| a * b),
+    match Engine::of(Family::Elementwise, &[left, right]).filter(|_| left.dims() == right.dims()) {
+        Some(Engine::Cpu(isa)) => cpu::elementwise::zip(isa, left, right, |a, b| a * b),
+        Some(Engine::Gpu(gpu)) => gpu::ops::elementwise::multiply(gpu, left, right),
         None => left.mul(right),
     }
 }
 
 /// `tensor` times `factor`, without a gradient.
 pub fn scaled(tensor: &Tensor, factor: f64) -> Result<Tensor> {
-    match fast_path(&[tensor]) {
-        Some(isa) => cpu::elementwise::zip(isa, tensor, tensor, move |a, _| a * factor as f32),
+    match Engine::of(Family::Elementwise, &[tensor]) {
+        Some(Engine::Cpu(isa)) => {
+            cpu::elementwise::zip(isa, tensor, tensor, move |a, _| a * factor as f32)
+        }
+        Some(Engine::Gpu(gpu)) => gpu::ops::elementwise::scale(gpu, tensor, factor as f32),
         None => tensor.detach().affine(factor, 0.0),
-    }
-}
-
-/// The sum of the squared elements, in double precision. It is finite only if they all are.
-pub fn sum_of_squares(tensor: &Tensor) -> Result<f64> {
-    match fast_path(&[tensor]) {
-        Some(isa) => cpu::elementwise::sum_of_squares(isa, tensor),
-        None => tensor.detach().to_dtype(DType::F64)?.sqr()?.sum_all()?.to_scalar(),
     }
 }

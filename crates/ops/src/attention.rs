@@ -11,6 +11,7 @@ use crate::{
         sequences::Sequences,
     },
     dropout::plain_mask,
+    gpu::{self, Family, Gpu},
     kernels::fast_path,
     profile, refuse,
 };
@@ -74,15 +75,18 @@ fn attend(input: &Traced, context: Option<&Traced>, options: AttentionOptions) -
     let _timer = profile::time_products("attention", input.dims(), multiply_adds);
     let (tape, steps) = (input.tape(), shape.queries.len.max(shape.context.len));
     let masks = options.dropout.masks(tape, planes)?;
+    let dims = [&input.dims()[..input.dims().len() - 1], &[width]].concat();
+    let inputs = Vec::from_iter([input].into_iter().chain(context));
+    if let Some(gpu) = Gpu::of(Family::Attention, &[&input.value, &other.value]) {
+        return gpu::ops::attention::attend(gpu, &inputs, shape, (options.rotary, masks), &dims);
+    }
     let frequencies = options.rotary.map(|it| it.detach().to_dtype(DType::F32)?.to_vec1());
     let rotary = frequencies.transpose()?.map(|frequencies| Rotary::new(&frequencies, steps));
-    let dims = [&input.dims()[..input.dims().len() - 1], &[width]].concat();
 
     let Some(isa) = fast_path(&[&input.value, &other.value]) else {
         let plain = |inputs: [&Tensor; 2]| plain(shape, inputs, rotary, masks)?.reshape(dims);
         return tape.candle([input, other], plain);
     };
-    let inputs = Vec::from_iter([input].into_iter().chain(context));
     let (input, context) = (input.detach(), context.map(Traced::detach));
     let attention = Attention { isa, shape, rotary, masks, input, context };
     let (output, log_sums) = attention.forward()?;

@@ -4,8 +4,9 @@ use candle_core::{Result, Tensor};
 
 use crate::{
     Traced,
-    cpu::{self, broadcast::Span},
-    kernels::fast_path,
+    cpu::broadcast::Span,
+    gpu::Family,
+    kernels::{Engine, on},
     profile, refuse,
 };
 
@@ -50,10 +51,11 @@ pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<T
     let [scale, shift, residual] = [scale, shift, residual].map(|it| it.map(Traced::detach));
     let all = [Some(input), operands.scale, operands.shift, operands.residual];
     let inputs = Vec::from_iter(all.into_iter().flatten());
-    let isa = fast_path(&Vec::from_iter(inputs.iter().map(|input| &input.value)));
+    let engine =
+        Engine::of(Family::Broadcast, &Vec::from_iter(inputs.iter().map(|input| &input.value)));
 
-    let apply = move |input: &Tensor, others: [Option<&Tensor>; 3]| match isa {
-        Some(isa) => cpu::broadcast::scale_shift(isa, span, input, others),
+    let apply = move |input: &Tensor, others: [Option<&Tensor>; 3]| match engine {
+        Some(engine) => on!(engine, broadcast::scale_shift(span, input, others)),
         None => plain(span, input, others),
     };
     let output = apply(&input.value, [&scale, &shift, &residual].map(Option::as_ref))?;
@@ -62,8 +64,8 @@ pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<T
     let [of_input, _, of_shift, _] = all.map(|it| it.is_some_and(Traced::needs_gradient));
     input.tape().record(&inputs, output, move |gradient, _| {
         let sum = |factors: Option<&Tensor>| {
-            match isa {
-                Some(isa) => cpu::broadcast::sum(isa, span, gradient, factors)?,
+            match engine {
+                Some(engine) => on!(engine, broadcast::sum(span, gradient, factors))?,
                 None => (factors.map_or(Ok(gradient.clone()), |factors| gradient * factors)?)
                     .reshape(span.dims())?
                     .sum((0, 2))?,

@@ -4,9 +4,10 @@ use candle_core::{Result, Tensor};
 
 use crate::{
     ScaleShift, Traced,
-    cpu::{self, broadcast::Span, conv::Geometry},
+    cpu::{broadcast::Span, conv::Geometry},
+    gpu::Family,
     kept::Kept,
-    kernels::fast_path,
+    kernels::{Engine, on},
     profile, refuse, scale_shift,
 };
 
@@ -133,50 +134,47 @@ fn convolve(
     let _timer = profile::time_products(name, input.dims(), multiply_adds);
     let all = Vec::from_iter([input, weight].into_iter().chain(bias));
 
-    let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) else {
+    let values = Vec::from_iter(all.iter().map(|it| &it.value));
+    let Some(engine) = Engine::of(Family::Convolution, &values) else {
         let plain = if is_transposed { plain_transposed } else { plain };
         let output = input.tape().candle([input, weight], |[x, w]| plain(&geometry, x, w))?;
         let Some(bias) = bias else { return Ok(output) };
         return scale_shift(&output, 1, ScaleShift::default().shift(bias));
     };
-    let mut passes = [cpu::conv::forward, cpu::conv::adjoint];
-    passes.rotate_left(usize::from(is_transposed));
-    let ([there, back], w, b) = (passes, weight.detach(), bias.map(Traced::detach));
-    let output = there(isa, &geometry, &input.value, &w, b.as_ref())?;
+    let pass = move |is_adjoint, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>| {
+        match is_adjoint {
+            true => on!(engine, conv::adjoint(&geometry, input, weight, bias)),
+            false => on!(engine, conv::forward(&geometry, input, weight, bias)),
+        }
+    };
+    let (w, b) = (weight.detach(), bias.map(Traced::detach));
+    let output = pass(is_transposed, &input.value, &w, b.as_ref())?;
     let (kept, again) =
         (weight.needs_gradient().then(|| input.kept()), (input.detach(), w.clone()));
     let output = input.tape().record(&all, output, move |gradient, wanted| {
-        let of_input = || back(isa, &geometry, gradient, &w, None);
+        let of_input = || pass(!is_transposed, gradient, &w, None);
         let of_weight = |kept: Kept| {
             let input = &kept.value()?;
             let [fine, coarse] = if is_transposed { [gradient, input] } else { [input, gradient] };
-            cpu::conv::weight_gradient(isa, &geometry, fine, coarse)
+            on!(engine, conv::weight_gradient(&geometry, fine, coarse))
         };
-        let of_bias = || cpu::broadcast::sum(isa, Span::of(gradient.dims(), 1..2), gradient, None);
+        let of_bias =
+            || on!(engine, broadcast::sum(Span::of(gradient.dims(), 1..2), gradient, None));
         let of_weight = kept.map(of_weight).transpose()?;
         let of_bias = (wanted.get(2) == Some(&true)).then(of_bias).transpose()?;
         Ok(vec![wanted[0].then(of_input).transpose()?, of_weight, of_bias])
     })?;
     // A few short sums make this result again, from an input that is far smaller.
     let is_thin = !is_transposed && geometry.patch_len() <= (geometry.out_channels / 8).min(32);
-    let remake = move || there(isa, &geometry, &again.0, &again.1, b.as_ref());
+    let remake = move || pass(false, &again.0, &again.1, b.as_ref());
     Ok(if is_thin { output.remade_by(remake) } else { output })
-}
-
-/// A plane with its padding before it, and as much after it as the kernel reaches.
-fn padded_size(geometry: &Geometry) -> [usize; 2] {
-    let Geometry { in_size, out_size, kernel, stride, dilation, padding, .. } = *geometry;
-    [0, 1].map(|axis| {
-        let reach = (out_size[axis] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
-        reach.max(padding[axis] + in_size[axis])
-    })
 }
 
 /// Gathers each patch and multiplies it by the weights. Candle's own convolution cannot take a
 /// different stride on each axis.
 fn plain(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let mut padded = input.clone();
-    for (axis, len) in padded_size(geometry).into_iter().enumerate() {
+    for (axis, len) in geometry.padded_size().into_iter().enumerate() {
         let before = geometry.padding[axis];
         padded = padded.pad_with_zeros(2 + axis, before, len - before - geometry.in_size[axis])?;
     }
@@ -187,7 +185,7 @@ fn plain(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor>
 
 fn plain_transposed(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let Geometry { batch, in_channels, in_size, padding, .. } = *geometry;
-    let [height, width] = padded_size(geometry);
+    let [height, width] = geometry.padded_size();
     let spreading = weight.flatten_from(1)?.t()?.contiguous()?;
     let patches = spreading.broadcast_matmul(&input.flatten_from(2)?.contiguous()?)?;
     Tensor::zeros((batch, in_channels, height * width), input.dtype(), input.device())?
@@ -203,7 +201,7 @@ fn taps(geometry: &Geometry, like: &Tensor) -> Result<Tensor> {
     let grid = |[rows, columns]: [usize; 2]| {
         (0..rows).flat_map(move |row| (0..columns).map(move |column| (row, column)))
     };
-    let padded_width = padded_size(geometry)[1];
+    let padded_width = geometry.padded_size()[1];
     let places = grid(kernel).flat_map(|(tap_row, tap_column)| {
         grid(out_size).map(move |(row, column)| {
             let line = (row * stride[0] + tap_row * dilation[0]) * padded_width;

@@ -2,7 +2,12 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+use crate::{
+    Traced,
+    gpu::Family,
+    kernels::{Engine, on},
+    profile, refuse,
+};
 
 /// Convolves each channel of `input` `[batch, channels, steps]` with its own row of `weight`
 /// `[channels, 1, taps]` and adds `bias`. The taps are odd, and zeros pad the input to keep its length.
@@ -15,7 +20,7 @@ pub fn depthwise_conv1d(input: &Traced, weight: &Traced, bias: Option<&Traced>) 
     let zeros = || input.tape().trace(&Tensor::zeros(channels, input.dtype(), input.device())?);
     let bias = &bias.cloned().map_or_else(zeros, Ok)?;
     let (tape, all) = (input.tape(), [input, weight, bias]);
-    let Some(isa) = fast_path(&all.map(|it| &it.value)) else {
+    let Some(engine) = Engine::of(Family::Filter, &all.map(|it| &it.value)) else {
         return tape.candle(all, |[input, weight, bias]| {
             let padded = input.pad_with_zeros(2, taps / 2, taps / 2)?;
             (0..taps).try_fold(bias.unsqueeze(1)?, |sum: Tensor, tap| {
@@ -25,10 +30,11 @@ pub fn depthwise_conv1d(input: &Traced, weight: &Traced, bias: Option<&Traced>) 
         });
     };
     let (input, weight) = (input.detach(), weight.detach());
-    let output = cpu::depthwise::convolve(isa, &input, &weight, Some(&bias.value))?;
+    let output = on!(engine, depthwise::convolve(&input, &weight, Some(&bias.value)))?;
     tape.record(&all, output, move |gradient, _| {
-        let of_input = cpu::depthwise::convolve(isa, gradient, &weight, None)?;
-        let [of_weight, of_bias] = cpu::depthwise::weight_gradients(isa, &input, gradient, taps)?;
+        let of_input = on!(engine, depthwise::convolve(gradient, &weight, None))?;
+        let [of_weight, of_bias] =
+            on!(engine, depthwise::weight_gradients(&input, gradient, taps))?;
         Ok([of_input, of_weight, of_bias].map(Some).into())
     })
 }

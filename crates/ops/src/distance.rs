@@ -2,10 +2,16 @@
 
 use candle_core::{D, Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+use crate::{
+    Traced,
+    cpu::distance::Errors,
+    gpu::Family,
+    kernels::{Engine, on},
+    profile, refuse,
+};
 
 /// How the size of one error is measured.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Distance {
     /// Its absolute value, which has no slope at zero.
@@ -13,7 +19,13 @@ pub enum Distance {
     /// Its square.
     Squared,
     /// Its square if that is below the limit of its row, and otherwise zero. A NaN stays a NaN.
-    SquaredBelow(Vec<f32>),
+    SquaredBelow(Tensor),
+}
+
+impl Distance {
+    pub(crate) fn limits(&self) -> Option<&Tensor> {
+        if let Self::SquaredBelow(limits) = self { Some(limits) } else { None }
+    }
 }
 
 /// The mean distance of `estimate` `[.., n]` from `target` over the last dimension, as `[..]`.
@@ -40,19 +52,19 @@ fn means(estimate: &Traced, target: Option<Tensor>, distance: Distance) -> Resul
         refuse!("shape {:?} has no rows to take the means of", estimate.dims());
     };
     let rows: usize = leading.iter().product();
-    if let Distance::SquaredBelow(limits) = &distance
-        && limits.len() != rows
-    {
-        refuse!("{rows} rows need as many limits, not {}", limits.len());
+    if let Some(limits) = distance.limits().filter(|limits| limits.elem_count() != rows) {
+        refuse!("{rows} rows need as many limits, not {}", limits.elem_count());
     }
     let _timer = profile::time("distance", estimate.dims());
     let value = estimate.detach();
-    let Some(isa) = fast_path(&[&value, target.as_ref().unwrap_or(&value)]) else {
+    let all = Vec::from_iter([&value].into_iter().chain(&target).chain(distance.limits()));
+    let Some(engine) = Engine::of(Family::Distance, &all) else {
         return estimate.map(|estimate| plain(estimate, target.as_ref(), &distance));
     };
-    let errors = cpu::distance::Errors { isa, estimate: value, target, distance };
-    estimate.tape().record(&[estimate], errors.means()?.reshape(leading)?, move |gradient, _| {
-        Ok(vec![Some(errors.gradient(gradient)?)])
+    let errors = Errors { estimate: value, target, distance };
+    let means = on!(engine, distance::means(&errors))?.reshape(leading)?;
+    estimate.tape().record(&[estimate], means, move |gradient, _| {
+        Ok(vec![Some(on!(engine, distance::gradient(&errors, gradient))?)])
     })
 }
 
@@ -64,7 +76,7 @@ fn plain(estimate: &Tensor, target: Option<&Tensor>, distance: &Distance) -> Res
         Distance::Squared => error.sqr()?,
         Distance::SquaredBelow(limits) => {
             let (squares, column) = (error.sqr()?, [&error.dims()[..error.rank() - 1], &[1]]);
-            let limits = Tensor::from_slice(limits, column.concat(), error.device())?;
+            let limits = limits.detach().reshape(column.concat())?;
             let is_kept = squares.detach().broadcast_lt(&limits.to_dtype(error.dtype())?)?;
             (squares * is_kept.to_dtype(error.dtype())?)?
         }

@@ -3,7 +3,13 @@
 use candle_core::{Result, Tensor};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{Tape, Traced, cpu, cpu::dropout::Masks, kernels::fast_path, profile, refuse};
+use crate::{
+    Tape, Traced,
+    cpu::dropout::Masks,
+    gpu::Family,
+    kernels::{Engine, on},
+    profile, refuse,
+};
 
 /// A rate of dropout at one place in a model.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -53,9 +59,9 @@ pub fn dropout(input: &Traced, dropout: Dropout) -> Result<Traced> {
     let planes = input.dims().first().copied().unwrap_or(1);
     let Some(masks) = dropout.masks(input.tape(), planes)? else { return Ok(input.clone()) };
     let _timer = profile::time("dropout", input.dims());
-    let isa = fast_path(&[&input.value]);
-    let apply = move |values: &Tensor| match isa {
-        Some(isa) => cpu::dropout::apply(isa, &masks, values),
+    let engine = Engine::of(Family::Elementwise, &[&input.value]);
+    let apply = move |values: &Tensor| match engine {
+        Some(engine) => on!(engine, dropout::apply(&masks, values)),
         None => values * plain_mask(&masks, values)?,
     };
     input

@@ -2,7 +2,12 @@
 
 use candle_core::{D, Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+use crate::{
+    Traced, cpu,
+    gpu::{self, Family},
+    kernels::Engine,
+    profile, refuse,
+};
 
 /// Convolves each row of `signal` `[.., samples]` with `taps`, and gives `len` samples of the
 /// result after the first `delay`, which must be fewer than the taps. Beyond its ends a row is
@@ -13,17 +18,21 @@ pub fn fir_filter(signal: &Traced, taps: &[f32], delay: usize, len: usize) -> Re
         refuse!("a filter of {} taps cannot give {len} samples after {delay}", taps.len());
     }
     let _timer = profile::time("fir_filter", signal.dims());
-    if fast_path(&[&signal.value]).is_none() {
+    let Some(engine) = Engine::of(Family::Filter, &[&signal.value]) else {
         return signal.map(|signal| {
             let padded = signal.pad_with_zeros(D::Minus1, taps.len() - 1, delay + len)?;
             plain(&padded, taps, delay + taps.len() - 1, len)
         });
-    }
+    };
+    let convolve = move |signal: &Tensor, taps: &[f32], delay, len| match engine {
+        Engine::Cpu(_) => cpu::fir::convolve(signal, taps, delay, len),
+        Engine::Gpu(gpu) => gpu::ops::filter::fir(gpu, signal, taps, delay, len),
+    };
     let reversed = Vec::from_iter(taps.iter().rev().copied());
-    let output = cpu::fir::convolve(&signal.value, taps, delay, len)?;
+    let output = convolve(&signal.value, taps, delay, len)?;
     signal.tape().record(&[signal], output, move |gradient, _| {
         let delay = reversed.len() - 1 - delay;
-        Ok(vec![Some(cpu::fir::convolve(gradient, &reversed, delay, samples)?)])
+        Ok(vec![Some(convolve(gradient, &reversed, delay, samples)?)])
     })
 }
 

@@ -4,9 +4,15 @@ use std::{cell::Cell, fmt};
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::{cpu::Isa, refuse};
+use crate::{
+    cpu::Isa,
+    gpu::{Family, Gpu},
+    refuse,
+};
 
 /// Which code runs the ops. By default, the widest instruction set that the processor has.
+///
+/// Tensors on a GPU take its kernels under any but `Plain`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kernels {
@@ -18,6 +24,8 @@ pub enum Kernels {
     Portable,
     /// The plain definitions in Candle's own ops: slow, and the oracle for all the others.
     Plain,
+    /// The GPU's kernels, run slowly on the CPU to test them. That needs the compiler `c++`.
+    SimulatedGpu,
 }
 
 thread_local! {
@@ -25,7 +33,7 @@ thread_local! {
 }
 
 impl Kernels {
-    /// Those that this processor can run, fastest first.
+    /// Those that this processor can run, fastest first. The simulated ones are not listed.
     pub fn available() -> impl Iterator<Item = Self> {
         let all = [Self::Avx512, Self::Avx2, Self::Portable, Self::Plain];
         all.into_iter().filter(|&kernels| kernels == Self::Plain || Isa::of(kernels).is_some())
@@ -45,7 +53,7 @@ impl Kernels {
             }
         }
 
-        if Self::available().all(|kernels| kernels != self) {
+        if self != Self::SimulatedGpu && Self::available().all(|kernels| kernels != self) {
             refuse!("this processor cannot run the {self} kernels");
         }
         let _restore = Restore(CHOSEN.replace(Some(self)));
@@ -60,11 +68,39 @@ impl fmt::Display for Kernels {
             Self::Avx2 => "avx2",
             Self::Portable => "portable",
             Self::Plain => "plain",
+            Self::SimulatedGpu => "simulated",
         })
     }
 }
 
-/// The instruction set for an op on these tensors, or `None` if it takes its plain definition.
+/// The kernels that an op takes.
+#[derive(Clone, Copy)]
+pub(crate) enum Engine {
+    Cpu(Isa),
+    Gpu(Gpu),
+}
+
+impl Engine {
+    /// `None` if an op of `family` on these tensors takes its plain definition.
+    pub(crate) fn of(family: Family, tensors: &[&Tensor]) -> Option<Self> {
+        fast_path(tensors).map(Self::Cpu).or_else(|| Gpu::of(family, tensors).map(Self::Gpu))
+    }
+}
+
+/// `on!(engine, module::function(arguments))` calls that function among the engine's kernels.
+macro_rules! on {
+    ($engine:expr, $module:ident :: $function:ident($($argument:expr),*)) => {
+        match $engine {
+            $crate::kernels::Engine::Cpu(isa) => $crate::cpu::$module::$function(isa, $($argument),*),
+            $crate::kernels::Engine::Gpu(gpu) => {
+                $crate::gpu::ops::$module::$function(gpu, $($argument),*)
+            }
+        }
+    };
+}
+pub(crate) use on;
+
+/// The instruction set for an op on these tensors, if it takes the CPU's kernels.
 pub(crate) fn fast_path(tensors: &[&Tensor]) -> Option<Isa> {
     let suits = |tensor: &&Tensor| {
         tensor.device().is_cpu() && tensor.dtype() == DType::F32 && tensor.elem_count() > 0

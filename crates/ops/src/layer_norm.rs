@@ -5,6 +5,7 @@ use candle_core::{D, Result, Tensor};
 use crate::{
     NormOptions, Traced, activate,
     cpu::layer_norm::{LayerNorm, Pools},
+    gpu::{self, Family, Gpu},
     kernels::fast_path,
     profile, refuse,
 };
@@ -52,7 +53,10 @@ fn normalise(
 ) -> Result<Traced> {
     let _timer = profile::time("layer_norm", input.dims());
     let (tape, all) = (input.tape(), Vec::from_iter([input, weight].into_iter().chain(bias)));
-    let output = if let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) {
+    let values = Vec::from_iter(all.iter().map(|it| &it.value));
+    let output = if let Some(gpu) = Gpu::of(Family::LayerNorm, &values) {
+        gpu::ops::layer_norm::normalise(gpu, &all, &pools, epsilon)?
+    } else if let Some(isa) = fast_path(&values) {
         let (input, weight, bias) = (input.detach(), weight.detach(), bias.map(Traced::detach));
         let norm = LayerNorm { isa, pools, epsilon: epsilon as f32, input, weight, bias };
         let (output, moments) = norm.forward()?;

@@ -21,7 +21,8 @@
 //!
 //! Every op has a plain definition in Candle's own ops, which runs on any device and float type.
 //! `f32` tensors on the CPU take the fast kernels instead; see [`Kernels`]. Those run on the
-//! current rayon pool, and give the same bits on any number of threads.
+//! current rayon pool, and give the same bits on any number of threads. With the `cuda` feature,
+//! those on an NVIDIA card have kernels too; see [`gpu`].
 
 mod activation;
 mod adam;
@@ -38,6 +39,7 @@ mod distance;
 mod dropout;
 mod fir;
 mod gated_norm;
+pub mod gpu;
 mod initializer;
 mod kept;
 mod kernels;
@@ -52,15 +54,17 @@ mod parameters;
 mod pattern;
 mod precision;
 mod profile;
+mod quantile;
 mod shape;
 mod spectral_distance;
 mod stft;
+mod tally;
 mod tape;
 mod update;
 
 pub use activation::{Activation, activate, glu};
 pub use adam::{AdamMoments, AdamStep, Average, WeightDecay, adam_update};
-pub use arithmetic::{scaled, sum_of_squares};
+pub use arithmetic::scaled;
 pub use attention::{AttentionOptions, cross_attention, self_attention};
 pub use broadcast::{ScaleShift, scale_shift};
 pub use checkpoint::checkpoint;
@@ -83,8 +87,10 @@ pub use parameters::{Parameter, Parameters, WeightMismatch, Weights};
 pub use pattern::{UnmatchedPattern, matching_names};
 pub use precision::Precision;
 pub use profile::{OpTime, Profiler};
+pub use quantile::quantile_limits;
 pub use spectral_distance::{Resolutions, spectral_error_means};
 pub use stft::{Stft, Window};
+pub use tally::{Tally, sum_of_squares};
 pub use tape::{Gradients, Substitute, Tape, Traced};
 pub use update::{Elements, UpdateRule, update_in_place};
 

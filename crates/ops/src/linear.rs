@@ -5,7 +5,9 @@ use candle_core::{D, Result, Tensor};
 use crate::{
     Activation, Traced, activate,
     cpu::{self, linear::Linear},
-    kernels::fast_path,
+    gpu::{self, Family},
+    kept::Kept,
+    kernels::Engine,
     profile, refuse,
 };
 
@@ -65,27 +67,58 @@ pub fn grouped_linear(
 
     let all = [input].into_iter().chain(weights.iter().copied()).chain(bias).chain(residual);
     let all = Vec::from_iter(all);
-    let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) else {
+    let Some(engine) = Engine::of(Family::Linear, &Vec::from_iter(all.iter().map(|it| &it.value)))
+    else {
         return plain(&input.reshape(&[rows, inputs])?, weights, options)?.reshape(&dims);
     };
     let weights = Vec::from_iter(weights.iter().map(|weight| weight.detach()));
-    let layer = Linear { isa, input: input.detach(), weights, activation };
-    let [bias_values, residual_values] = [bias, residual].map(|it| it.map(|it| &it.value));
-    let output = cpu::tensor(layer.forward(bias_values, residual_values)?, dims)?;
-    let (has_bias, has_residual) = (bias.is_some(), residual.is_some());
-    let (kept, weights) = (input.kept(), layer.weights);
-    input.tape().record(&all, output, move |gradient, wanted| {
-        let layer = Linear { isa, input: kept.value()?, weights, activation };
-        let groups = layer.weights.len();
-        let mut gradients = vec![wanted[0].then(|| layer.input_gradient(gradient)).transpose()?];
-        if wanted[1..=groups + usize::from(has_bias)].contains(&true) {
-            let (of_weights, of_bias) = layer.weight_gradients(gradient, has_bias)?;
-            gradients.extend(of_weights.into_iter().chain(of_bias).map(Some));
+    let ([bias, residual], kept) =
+        ([bias, residual].map(|it| it.map(|it| &it.value)), input.kept());
+    let (output, backward): (_, Backward) = match engine {
+        Engine::Cpu(isa) => {
+            let layer = Linear { isa, input: input.detach(), weights, activation };
+            let (output, weights) =
+                (cpu::tensor(layer.forward(bias, residual)?, dims)?, layer.weights);
+            let backward = move |kept: Kept, gradient: &Tensor, wanted: &[bool]| {
+                cpu_gradients(
+                    &Linear { isa, input: kept.value()?, weights, activation },
+                    gradient,
+                    wanted,
+                )
+            };
+            (output, Box::new(backward))
         }
-        gradients.resize(wanted.len() - usize::from(has_residual), None);
+        Engine::Gpu(gpu) => {
+            let layer = gpu::ops::linear::Linear::new(gpu, input.dims(), &weights, activation)?;
+            let output = layer.forward(&input.value, [bias, residual], &dims)?;
+            (output, Box::new(move |kept, gradient, wanted| layer.backward(kept, gradient, wanted)))
+        }
+    };
+    let has_residual = residual.is_some();
+    input.tape().record(&all, output, move |gradient, wanted| {
+        let mut gradients =
+            backward(kept, gradient, &wanted[..wanted.len() - usize::from(has_residual)])?;
         gradients.extend(has_residual.then(|| Some(gradient.clone())));
         Ok(gradients)
     })
+}
+
+/// From the input and the result's gradient, those of the input, the weights and the bias.
+type Backward = Box<dyn FnOnce(Kept, &Tensor, &[bool]) -> Result<Vec<Option<Tensor>>>>;
+
+fn cpu_gradients(
+    layer: &Linear,
+    gradient: &Tensor,
+    wanted: &[bool],
+) -> Result<Vec<Option<Tensor>>> {
+    let mut gradients = vec![wanted[0].then(|| layer.input_gradient(gradient)).transpose()?];
+    if wanted[1..].contains(&true) {
+        let has_bias = wanted.len() > 1 + layer.weights.len();
+        let (of_weights, of_bias) = layer.weight_gradients(gradient, has_bias)?;
+        gradients.extend(of_weights.into_iter().chain(of_bias).map(Some));
+    }
+    gradients.resize(wanted.len(), None);
+    Ok(gradients)
 }
 
 fn plain(rows: &Traced, weights: &[&Traced], options: LinearOptions) -> Result<Traced> {

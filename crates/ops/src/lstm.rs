@@ -6,6 +6,7 @@ use crate::{
     Traced,
     activation::plain_sigmoid,
     cpu::{lstm::Lstm, sequences::Sequences},
+    gpu::{self, Family, Gpu},
     kernels::fast_path,
     linear::product,
     profile, refuse,
@@ -48,8 +49,11 @@ pub fn lstm(input: &Traced, directions: &[LstmWeights]) -> Result<Traced> {
     let bias = Traced::concat(&Vec::from_iter(directions.iter().map(|it| &it.bias)), 0)?;
     let all = Vec::from_iter([input].into_iter().chain(&weights).chain([&bias]));
 
-    let tape = input.tape();
-    let Some(isa) = fast_path(&Vec::from_iter(all.iter().map(|it| &it.value))) else {
+    let (tape, values) = (input.tape(), Vec::from_iter(all.iter().map(|it| &it.value)));
+    if let Some(gpu) = Gpu::of(Family::Lstm, &values) {
+        return gpu::ops::lstm::run(gpu, shape, &all, &dims);
+    }
+    let Some(isa) = fast_path(&values) else {
         let parts = weights.iter().zip(directions).enumerate().map(|(index, (weight, own))| {
             tape.candle([input, weight, &own.bias], |all| plain(shape, all, index == 1))
         });

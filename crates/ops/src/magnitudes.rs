@@ -2,7 +2,12 @@
 
 use candle_core::{D, Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+use crate::{
+    Traced,
+    gpu::Family,
+    kernels::{Engine, on},
+    profile, refuse,
+};
 
 /// Takes `[.., 2, frames, bins]` to `[.., frames, bins]`. A magnitude that is at most `floor`
 /// becomes `floor`, and has no gradient.
@@ -11,14 +16,14 @@ pub fn magnitudes(spectrogram: &Traced, floor: f64) -> Result<Traced> {
         refuse!("a spectrogram is [.., 2, frames, bins], not {:?}", spectrogram.dims());
     };
     let _timer = profile::time("magnitudes", spectrogram.dims());
-    let Some(isa) = fast_path(&[&spectrogram.value]) else {
+    let Some(engine) = Engine::of(Family::Elementwise, &[&spectrogram.value]) else {
         return spectrogram.map(|spectrogram| plain(spectrogram, floor));
     };
     let (input, floor) = (spectrogram.detach(), floor as f32);
-    let output = cpu::magnitudes::forward(isa, &input, frames * bins, floor)?;
+    let output = on!(engine, magnitudes::forward(&input, frames * bins, floor))?;
     let output = output.reshape([leading, &[frames, bins]].concat())?;
     spectrogram.tape().record(&[spectrogram], output, move |gradient, _| {
-        Ok(vec![Some(cpu::magnitudes::backward(isa, &input, gradient, frames * bins, floor)?)])
+        Ok(vec![Some(on!(engine, magnitudes::backward(&input, gradient, frames * bins, floor))?)])
     })
 }
 

@@ -8,6 +8,7 @@ use crate::{
         self,
         norm::{Norm, Pooling},
     },
+    gpu::{self, Family, Gpu},
     kernels::fast_path,
     profile, refuse,
 };
@@ -133,6 +134,9 @@ fn normalise(
         refuse!("a norm of {channels} channels cannot take weight {weight:?} and bias {bias:?}");
     }
     let (tape, _timer) = (inputs[0].tape(), profile::time("norm", x.dims()));
+    if let Some(gpu) = Gpu::of(Family::Norm, &[&x, &weight, &bias]) {
+        return gpu::ops::norm::normalise(gpu, inputs, pooling, fixed, options);
+    }
     let Some(isa) = fast_path(&[&x, &weight, &bias]) else {
         let output = tape.candle(inputs, |inputs| plain(inputs, pooling, fixed, options))?;
         return Ok((output, plain_statistics(&pooled(&x, pooling)?, pooling)?));

@@ -1,6 +1,6 @@
 //! The Newton-Schulz iteration that Muon turns a gradient into its update with.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use crate::{
     Activation,
@@ -38,8 +38,15 @@ pub fn orthogonalized(matrix: &Tensor, steps: usize) -> Result<Tensor> {
     };
 
     let [linear, cubic, quintic] = COEFFICIENTS;
-    let norm = sum_of_squares(matrix)?.sqrt().max(SMALLEST_NORM);
-    let mut x = scaled(matrix, norm.recip())?;
+    let mut x = if matrix.device().is_cpu() {
+        scaled(matrix, sum_of_squares(matrix)?.sqrt().max(SMALLEST_NORM).recip())?
+    } else {
+        // The norm stays where it is, since reading it would wait for the GPU.
+        let squares = matrix.detach().to_dtype(DType::F64)?.sqr()?.sum(1)?.sum(0)?;
+        matrix
+            .detach()
+            .broadcast_div(&squares.sqrt()?.maximum(SMALLEST_NORM)?.to_dtype(matrix.dtype())?)?
+    };
     for _ in 0..steps {
         let gram = gram_of(&x)?;
         let polynomial = add(&scaled(&gram, cubic)?, &scaled(&gram_of(&gram)?, quintic)?)?;

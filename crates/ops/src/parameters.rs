@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use candle_core::{Result, Tensor, Var};
+use candle_core::{Device, Result, Tensor, Var};
 
 use crate::refuse;
 
@@ -81,6 +81,11 @@ impl Parameters {
     /// The variables that the optimizer updates.
     pub fn trainable(&self) -> impl Iterator<Item = &Parameter> {
         self.iter().filter(|parameter| parameter.is_trainable)
+    }
+
+    /// Where the first variable is; the CPU if there is none.
+    pub fn device(&self) -> &Device {
+        self.iter().next().map_or(&Device::Cpu, |parameter| parameter.var.device())
     }
 
     /// How many numbers the optimizer updates.

@@ -2,7 +2,9 @@
 
 use std::{cell::Cell, fmt};
 
-use crate::{Kernels, cpu};
+use candle_core::Device;
+
+use crate::{Kernels, cpu, gpu};
 
 /// What the kernels round the factors of their matrix products to. Tensors, sums and all other
 /// ops stay in `f32`, and so do Winograd's convolutions and the plain definitions.
@@ -12,7 +14,10 @@ pub enum Precision {
     /// They are not rounded.
     #[default]
     F32,
+    /// To 11 significant bits on a GPU that has TensorFloat-32. Elsewhere they are not rounded.
+    Tf32,
     /// To the nearest `bfloat16`, of which some processors multiply twice as many at once.
+    /// On a GPU that is for linear layers, and the other products take [`Precision::Tf32`].
     Bf16,
 }
 
@@ -39,10 +44,13 @@ impl Precision {
         work()
     }
 
-    /// Whether the current kernels have instructions for it that outrun `f32`'s. Without them the
-    /// results are the same, but come no sooner.
-    pub fn is_native(self) -> bool {
-        self == Self::F32 || Kernels::current() == Kernels::Avx512 && cpu::bf16::is_faster()
+    /// Whether the current kernels have instructions for it on `device` that outrun `f32`'s. A CPU
+    /// without them emulates `Bf16`; a GPU without them computes in `F32`.
+    pub fn is_native(self, device: &Device) -> bool {
+        let has_bf16 = || Kernels::current() == Kernels::Avx512 && cpu::bf16::is_faster();
+        self == Self::F32
+            || gpu::has_tensor_cores(device)
+            || self == Self::Bf16 && device.is_cpu() && has_bf16()
     }
 }
 
@@ -50,6 +58,7 @@ impl fmt::Display for Precision {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::F32 => "f32",
+            Self::Tf32 => "tf32",
             Self::Bf16 => "bf16",
         })
     }

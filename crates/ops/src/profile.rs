@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{cpu, kernels::fast_path};
+use crate::{cpu, gpu, kernels::fast_path};
 
 /// One run of an op.
 #[derive(Clone, Debug)]
@@ -28,7 +28,7 @@ pub struct OpTime {
     pub flops: f64,
 }
 
-/// Times the ops that this thread calls for as long as it lives.
+/// Times the ops that this thread calls for as long as it lives. Each op then waits for the GPU.
 #[derive(Debug)]
 pub struct Profiler(std::marker::PhantomData<*const ()>);
 
@@ -99,6 +99,7 @@ impl Timer {
     fn start(name: &'static str, dims: &[usize], flops: f64, is_backward: bool) -> Self {
         RECORDER.with_borrow_mut(|recorder| {
             let Some(recorder) = recorder else { return };
+            gpu::wait_for_cards();
             let (dims, start, duration) = (dims.to_vec(), Instant::now(), Duration::ZERO);
             let own_duration = duration;
             let op = OpTime { name, dims, is_backward, start, duration, own_duration, flops };
@@ -113,6 +114,7 @@ impl Drop for Timer {
         RECORDER.with_borrow_mut(|recorder| {
             let Some(Recorder { running, finished }) = recorder else { return };
             let Some(op) = running.pop() else { return };
+            gpu::wait_for_cards();
             let duration = op.start.elapsed();
             running.last_mut().into_iter().for_each(|outer| outer.duration += duration);
             let own_duration = duration.saturating_sub(op.duration);

@@ -4,7 +4,12 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use crate::{Traced, cpu, kernels::fast_path, profile, refuse};
+use crate::{
+    Traced, cpu,
+    gpu::{self, Family},
+    kernels::{Engine, on},
+    profile, refuse,
+};
 
 impl Traced {
     /// The same elements under another shape.
@@ -23,11 +28,11 @@ impl Traced {
     /// Reorders the dimensions: dimension `i` of the result is dimension `order[i]` of this value.
     pub fn permute(&self, order: &[usize]) -> Result<Self> {
         let _timer = profile::time("permute", self.dims());
-        let isa = fast_path(&[&self.value]);
+        let engine = Engine::of(Family::Copy, &[&self.value]);
         let permute = move |tensor: &Tensor, order: &[usize]| {
             let view = tensor.permute(order)?;
-            match isa {
-                Some(isa) if !view.is_contiguous() => cpu::copy::permute(isa, tensor, order),
+            match engine {
+                Some(engine) if !view.is_contiguous() => on!(engine, copy::permute(tensor, order)),
                 _ => view.contiguous(),
             }
         };
@@ -60,8 +65,9 @@ impl Traced {
 
         let _timer = profile::time("concat", first.dims());
         let values: Vec<&Tensor> = parts.iter().map(|part| &part.value).collect();
-        let joined = match fast_path(&values) {
-            Some(_) => cpu::copy::concat(&values, dim)?,
+        let joined = match Engine::of(Family::Copy, &values) {
+            Some(Engine::Cpu(_)) => cpu::copy::concat(&values, dim)?,
+            Some(Engine::Gpu(gpu)) => gpu::ops::copy::concat(gpu, &values, dim)?,
             None => Tensor::cat(&values, dim)?,
         };
         let sizes: Vec<usize> = parts.iter().map(|part| part.dims()[dim]).collect();
@@ -134,15 +140,19 @@ fn window(tensor: &Tensor, dim: usize, start: isize, len: usize) -> Result<Tenso
     let (first, before) = (start.max(0) as usize, (-start).max(0) as usize);
     let inside = (len - before).min(tensor.dim(dim)? - first);
     let view = tensor.narrow(dim, first, inside)?;
-    match fast_path(&[&view]) {
-        Some(_) => cpu::copy::window(tensor, dim, first..first + inside, before, len),
+    let taken = first..first + inside;
+    match Engine::of(Family::Copy, &[&view]) {
+        Some(Engine::Cpu(_)) => cpu::copy::window(tensor, dim, taken, before, len),
+        Some(Engine::Gpu(gpu)) => gpu::ops::copy::window(gpu, tensor, dim, taken, before, len),
         None => view.pad_with_zeros(dim, before, len - before - inside),
     }
 }
 
 fn rearrange(tensor: &Tensor, dim: usize, moves: &[(usize, usize)], len: usize) -> Result<Tensor> {
-    if fast_path(&[tensor]).is_some() {
-        return cpu::copy::rearrange(tensor, dim, moves, len);
+    match Engine::of(Family::Copy, &[tensor]) {
+        Some(Engine::Cpu(_)) => return cpu::copy::rearrange(tensor, dim, moves, len),
+        Some(Engine::Gpu(gpu)) => return gpu::ops::copy::rearrange(gpu, tensor, dim, moves, len),
+        None => {}
     }
     let indices = |side: fn(&(usize, usize)) -> usize| {
         Tensor::from_iter(moves.iter().map(|pair| side(pair) as u32), tensor.device())

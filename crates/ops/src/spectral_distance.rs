@@ -3,8 +3,8 @@
 use candle_core::{D, Result, Tensor};
 
 use crate::{
-    Stft, Traced, Window, cpu, distance::check_comparable, kernels::fast_path, magnitudes, profile,
-    refuse,
+    Distance, Stft, Traced, Window, cpu, distance::check_comparable, kernels::fast_path,
+    magnitudes, profile, refuse, row_means, scaled,
 };
 
 /// Several STFTs of one hop, each with a Hann window and centred frames.
@@ -71,15 +71,18 @@ pub fn spectral_error_means(
     })
 }
 
+/// In other ops, so that a GPU takes their kernels.
 fn plain(estimate: &Traced, target: &Tensor, resolutions: &Resolutions) -> Result<Traced> {
-    let error = estimate.map(|estimate| estimate - target)?;
-    let mut total = estimate.tape().trace(&target.sum(D::Minus1)?.zeros_like()?)?;
+    let (tape, leading) = (estimate.tape(), &target.dims()[..target.rank() - 1]);
+    let error = estimate.add(&tape.trace(&scaled(target, -1.0)?)?)?;
+    let mut total = tape.trace(&Tensor::zeros(leading, target.dtype(), target.device())?)?;
     for (window, n_fft) in resolutions.sizes() {
         let stft = Stft::new(n_fft, resolutions.hop_samples, n_fft / 2 + 1)?
             .window(Window::Hann(window))?
             .normalized(resolutions.is_normalized);
         let moduli = magnitudes(&stft.forward(&error)?, 0.0)?;
-        total = total.add(&moduli.map(|moduli| moduli.mean(D::Minus1)?.mean(D::Minus1))?)?;
+        total =
+            total.add(&row_means(&row_means(&moduli, Distance::Absolute)?, Distance::Absolute)?)?;
     }
     Ok(total)
 }

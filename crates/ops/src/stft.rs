@@ -1,12 +1,17 @@
 //! The short-time Fourier transform and its inverse.
 
-use std::{f64::consts::TAU, fmt, sync::Arc};
+use std::{
+    f64::consts::TAU,
+    fmt,
+    sync::{Arc, Mutex},
+};
 
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, Device, Result, Tensor};
 
 use crate::{
     Traced,
     cpu::stft::{Framing, mirrored},
+    gpu::{Family, Gpu, ops::stft::Transform},
     kernels::fast_path,
     profile, refuse,
 };
@@ -27,6 +32,15 @@ pub enum Window {
 #[derive(Clone)]
 pub struct Stft {
     framing: Arc<Framing>,
+    /// Those of the last inverse, since a model asks for one length again and again.
+    gains: Arc<Mutex<Option<Gains>>>,
+}
+
+/// One over the sum of the squared windows at each sample, and its copy on a device.
+#[derive(Clone)]
+struct Gains {
+    values: Arc<[f64]>,
+    tensor: Tensor,
 }
 
 impl Stft {
@@ -39,7 +53,7 @@ impl Stft {
             refuse!("an STFT of {n_fft} samples has 1 to {} bins, not {bins}", n_fft / 2 + 1);
         }
         let framing = Arc::new(Framing::new(n_fft, hop_samples, bins));
-        Self { framing }.window(Window::Hann(n_fft))
+        Self { framing, gains: Arc::default() }.window(Window::Hann(n_fft))
     }
 
     /// The same transform with another window.
@@ -49,7 +63,7 @@ impl Stft {
         if !(1..=framing.n_fft).contains(&len) {
             refuse!("a window of {len} samples does not fit an STFT of {}", framing.n_fft);
         }
-        framing.window = vec![0.0; framing.n_fft];
+        (framing.window, self.gains) = (vec![0.0; framing.n_fft], Arc::default());
         for time in 0..len {
             framing.window[(framing.n_fft - len) / 2 + time] = match window {
                 Window::Hann(2..) => (0.5 - 0.5 * (TAU * time as f64 / len as f64).cos()) as f32,
@@ -76,7 +90,14 @@ impl Stft {
         let _timer = profile::time("stft", signal.dims());
         let leading = &signal.dims()[..signal.dims().len() - 1];
         let rows = signal.reshape(&[leading.iter().product(), samples])?;
-        let spectrogram = if fast_path(&[&rows.value]).is_some() {
+        let spectrogram = if let Some(gpu) = Gpu::of(Family::Stft, &[&rows.value]) {
+            let (transform, [there, back]) =
+                (self.on(gpu, &rows, samples, None)?, self.framing.bin_weights(false));
+            let output = transform.analyse(&rows.value, there)?;
+            rows.tape().record(&[&rows], output, move |gradient, _| {
+                Ok(vec![Some(transform.synthesise(gradient, back)?)])
+            })?
+        } else if fast_path(&[&rows.value]).is_some() {
             let framing = self.framing.clone();
             rows.tape().record(&[&rows], framing.forward(&rows.value)?, move |gradient, _| {
                 Ok(vec![Some(framing.forward_adjoint(gradient, samples)?)])
@@ -97,13 +118,16 @@ impl Stft {
             refuse!("a spectrogram of {samples} samples ends in {expected:?}; this is {found:?}");
         };
         let _timer = profile::time("inverse_stft", spectrogram.dims());
-        let Some(gains) = self.framing.overlap_gains(samples) else {
-            refuse!(
-                "frames {hop} apart leave some of {samples} samples uncovered; shorten the hop"
-            );
-        };
+        let Gains { values: gains, tensor } = self.gains(samples, spectrogram.device())?;
         let rows = spectrogram.reshape(&[&[leading.iter().product()], &expected[..]].concat())?;
-        let signal = if fast_path(&[&rows.value]).is_some() {
+        let signal = if let Some(gpu) = Gpu::of(Family::Stft, &[&rows.value]) {
+            let (transform, [there, back]) =
+                (self.on(gpu, &rows, samples, Some(tensor))?, self.framing.bin_weights(true));
+            let output = transform.synthesise(&rows.value, there)?;
+            rows.tape().record(&[&rows], output, move |gradient, _| {
+                Ok(vec![Some(transform.analyse(gradient, back)?)])
+            })?
+        } else if fast_path(&[&rows.value]).is_some() {
             let framing = self.framing.clone();
             let signal = framing.inverse(&rows.value, &gains)?;
             rows.tape().record(&[&rows], signal, move |gradient, _| {
@@ -113,6 +137,34 @@ impl Stft {
             rows.map(|rows| self.plain_inverse(rows, &gains))?
         };
         signal.reshape(&[leading, &[samples]].concat())
+    }
+
+    fn gains(&self, samples: usize, device: &Device) -> Result<Gains> {
+        let mut last = self.gains.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let suits =
+            |it: &&Gains| it.values.len() == samples && it.tensor.device().same_device(device);
+        if let Some(gains) = last.as_ref().filter(suits) {
+            return Ok(gains.clone());
+        }
+        let Some(values) = self.framing.overlap_gains(samples) else {
+            let hop = self.framing.hop;
+            refuse!(
+                "frames {hop} apart leave some of {samples} samples uncovered; shorten the hop"
+            );
+        };
+        let tensor = Tensor::from_iter(values.iter().map(|&gain| gain as f32), device)?;
+        Ok(last.insert(Gains { values: values.into(), tensor }).clone())
+    }
+
+    fn on(
+        &self,
+        gpu: Gpu,
+        like: &Traced,
+        samples: usize,
+        gains: Option<Tensor>,
+    ) -> Result<Transform> {
+        let window = Tensor::new(&self.framing.window[..], like.device())?;
+        Ok(Transform { gpu, framing: self.framing.clone(), samples, window, gains })
     }
 
     fn plain(&self, rows: &Tensor) -> Result<Tensor> {

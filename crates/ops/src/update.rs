@@ -5,9 +5,9 @@ use std::{
     ops::{Add, Div, Mul, Sub},
 };
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{Result, Tensor, Var};
 
-use crate::{cpu, kernels::fast_path, refuse};
+use crate::{Tally, cpu, kernels::fast_path, refuse};
 
 /// What an [`UpdateRule`] computes with: some elements of a tensor, or all of them.
 pub trait Elements:
@@ -70,12 +70,12 @@ pub fn update_in_place<const CHANGED: usize, const READ: usize, const SUMS: usiz
     rule: &impl UpdateRule<CHANGED, READ, SUMS>,
     changed: [&Var; CHANGED],
     read: [&Tensor; READ],
-) -> Result<[f64; SUMS]> {
+) -> Result<[Tally; SUMS]> {
     const { assert!(CHANGED > 0, "a rule must change something") };
     let tensors: Vec<&Tensor> = changed.into_iter().map(Var::as_tensor).chain(read).collect();
     check(&tensors, CHANGED)?;
     if let Some(isa) = fast_path(&tensors) {
-        return cpu::update::run(isa, rule, changed.map(Var::as_tensor), read);
+        return Ok(cpu::update::run(isa, rule, changed.map(Var::as_tensor), read)?.map(Tally::from));
     }
 
     let values = RefCell::new(Ok(tensors.iter().map(|tensor| tensor.detach()).collect()));
@@ -83,7 +83,7 @@ pub fn update_in_place<const CHANGED: usize, const READ: usize, const SUMS: usiz
     let mut results = std::array::from_fn(whole);
     let terms = rule.apply(&mut results, std::array::from_fn(|index| whole(CHANGED + index)));
     let (results, terms) = (results.map(|each| each.index), terms.map(|each| each.index));
-    let mut sums = [0.0; SUMS];
+    let mut sums = std::array::from_fn(|_| Tally::default());
     finish(&values.into_inner()?, tensors.len(), (&changed, &results), (&mut sums, &terms))?;
     Ok(sums)
 }
@@ -107,18 +107,14 @@ fn finish(
     values: &[Tensor],
     inputs: usize,
     (changed, results): (&[&Var], &[usize]),
-    (sums, terms): (&mut [f64], &[usize]),
+    (sums, terms): (&mut [Tally], &[usize]),
 ) -> Result<()> {
-    for (sum, &term) in sums.iter_mut().zip(terms) {
-        // Not every device has double precision.
-        let term = values[term].to_device(&Device::Cpu)?;
-        *sum = term.to_dtype(DType::F64)?.sum_all()?.to_scalar()?;
-    }
     // A result that is one of the inputs may be overwritten before it is stored.
     let own = |&index: &usize| match index < inputs {
         true => values[index].copy(),
         false => Ok(values[index].clone()),
     };
+    sums.iter_mut().zip(terms).try_for_each(|(sum, term)| sum.add(&own(term)?, 1.0))?;
     let results = results.iter().map(own).collect::<Result<Vec<_>>>()?;
     changed.iter().zip(results).try_for_each(|(var, result)| var.set(&result))
 }

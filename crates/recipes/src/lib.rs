@@ -10,7 +10,7 @@
 //! let config = separation::Config::for_training(&layers)?.into_config();
 //! assert_eq!(config.trainer.train.steps, 500);
 //!
-//! let model = separation::Model::new(&config)?;
+//! let model = separation::Model::new(&config, &config.runtime.device(&consort_dist::Solo)?)?;
 //! let stems = model.separate(ndarray::Array2::zeros((2, 1000)).view())?;
 //! assert_eq!(stems.dim(), (2, 2, 1000));
 //! # Ok::<(), consort_recipes::Error>(())
@@ -29,7 +29,7 @@ mod trained;
 pub use consort_data::FileType;
 pub use error::{Error, Result};
 pub use inspection::{Inspection, inspect};
-pub use runtime::Runtime;
+pub use runtime::{DeviceKind, Runtime};
 pub use storage::PROGRESS_TARGET;
 pub use trained::Trained;
 

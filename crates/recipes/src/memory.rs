@@ -1,8 +1,10 @@
-//! The memory that this process has and may still take, as Linux tells it.
+//! The memory that this process has and may still take, as Linux or its card tells it.
 
 use std::{fs, path::Path};
 
+use candle_core::Device;
 use consort_dist::Collective;
+use consort_ops::gpu;
 
 use crate::{Result, Runtime};
 
@@ -43,12 +45,23 @@ pub(crate) fn spare_mib(runtime: &Runtime, devices: usize) -> Option<f64> {
     given_mib(runtime).map(|each| each * devices as f64).or_else(found)
 }
 
+/// What this process's tensors may take of its card, if it has one.
+pub(crate) fn card_room_mib(runtime: &Runtime, device: &Device) -> Option<f64> {
+    let found = gpu::memory(device)?.room as f64 / MIB;
+    Some(given_mib(runtime).map_or(found, |given| given.min(found)))
+}
+
 fn given_mib(runtime: &Runtime) -> Option<f64> {
     runtime.memory_gb.map(|gigabytes| gigabytes * 1e9 / MIB)
 }
 
-/// The resident size that this rank may reach: it shares each pool with the ranks that are in it.
-pub(crate) fn room_mib(runtime: &Runtime, world: &dyn Collective) -> Result<Option<f64>> {
+/// The room on this rank's card, or else the resident size that it may reach: it shares each pool
+/// with the ranks that are in it.
+pub(crate) fn room_mib(
+    runtime: &Runtime,
+    device: &Device,
+    world: &dyn Collective,
+) -> Result<Option<f64>> {
     // So that no rank counts as spare what another is about to take for its weights.
     world.barrier().map_err(consort_train::Error::from)?;
     let pools = pools();
@@ -58,7 +71,8 @@ pub(crate) fn room_mib(runtime: &Runtime, world: &dyn Collective) -> Result<Opti
         spare / all.iter().filter(|other| *other == name).count() as f64
     };
     let found = pools.iter().map(share).reduce(f64::min).zip(resident_mib());
-    Ok(given_mib(runtime).or(found.map(|(spare, resident)| spare + resident)))
+    let of_host = given_mib(runtime).or(found.map(|(spare, resident)| spare + resident));
+    Ok(if device.is_cpu() { of_host } else { card_room_mib(runtime, device) })
 }
 
 /// The machine and each cgroup that limits this process: a name that all in it share, and its

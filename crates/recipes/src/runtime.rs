@@ -1,7 +1,11 @@
-//! The threads and kernels of a process.
+//! The device, threads and kernels of a process.
 
+use candle_core::Device;
 use consort_dist::Collective;
-use consort_ops::Kernels;
+use consort_ops::{
+    Kernels,
+    gpu::{self, Unavailable},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -11,14 +15,30 @@ use crate::{Error, Result};
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Runtime {
+    /// Unset, a card if the program was built for them and there is one, and otherwise the CPU.
+    pub device: Option<DeviceKind>,
+    /// The card of each rank of a host, or one for all. Unset, they count up from 0.
+    pub cards: Vec<usize>,
     /// The thread budget of kernels and loader. Unset, the process's share of the usable cores.
     pub threads: Option<usize>,
     /// `avx512`, `avx2`, `portable` or `plain`. Unset, the fastest that the processor has.
     pub kernels: Option<String>,
-    /// The gigabytes that a training process may take. Unset, its share of what is spare.
+    /// The gigabytes that a training process may take, of its card if it has one.
+    /// Unset, its share of what is spare.
     pub memory_gb: Option<f64>,
     /// Whether training times each op, and writes a trace. A run does not record it.
     pub profile: bool,
+}
+
+/// What a job computes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The processor.
+    Cpu,
+    /// An NVIDIA card for each rank.
+    Cuda,
 }
 
 impl Runtime {
@@ -41,9 +61,46 @@ impl Runtime {
         pool.install(|| kernels.scope(job))?
     }
 
+    /// The device of this rank of `world`.
+    pub fn device(&self, world: &dyn Collective) -> Result<Device> {
+        let Some(card) = self.card(world.local_rank(), gpu::count)? else { return Ok(Device::Cpu) };
+        gpu::open(card).map_err(unavailable)
+    }
+
+    /// `None` for the CPU.
+    fn card(
+        &self,
+        local_rank: usize,
+        count: impl FnOnce() -> Result<usize, Unavailable>,
+    ) -> Result<Option<usize>> {
+        if self.device == Some(DeviceKind::Cpu) {
+            return Ok(None);
+        }
+        let count = match (count(), self.device) {
+            (Err(Unavailable::Feature), None) => return Ok(None),
+            (found @ (Ok(0) | Err(_)), None) => {
+                let reason = found.map_or_else(|it| it.to_string(), |_| "there is no card".into());
+                tracing::warn!("running on the CPU, since {reason}; --device cpu says so quietly");
+                return Ok(None);
+            }
+            (found, _) => found.map_err(unavailable)?,
+        };
+        let wanted = match self.cards[..] {
+            [] => local_rank,
+            [only] => only,
+            ref all => *all.get(local_rank).ok_or_else(|| {
+                Error::Config(format!("runtime.cards is {all:?}, but this host has more ranks"))
+            })?,
+        };
+        (wanted < count)
+            .then_some(Some(wanted))
+            .ok_or_else(|| unavailable(Unavailable::Card { wanted, count }))
+    }
+
     fn kernels(&self) -> Result<Kernels> {
         let Some(name) = &self.kernels else { return Ok(Kernels::current()) };
-        Kernels::available().find(|kernels| kernels.to_string() == *name).ok_or_else(|| {
+        let mut all = Kernels::available().chain([Kernels::SimulatedGpu]);
+        all.find(|kernels| kernels.to_string() == *name).ok_or_else(|| {
             let available: Vec<_> =
                 Kernels::available().map(|kernels| kernels.to_string()).collect();
             let available = available.join(", ");
@@ -51,5 +108,49 @@ impl Runtime {
                 "runtime.kernels is `{name}`, but this processor has {available}"
             ))
         })
+    }
+}
+
+fn unavailable(reason: Unavailable) -> Error {
+    Error::Config(format!("cannot run on a GPU: {reason}. --device cpu runs without one"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{DeviceKind::*, *};
+
+    fn card(
+        device: Option<DeviceKind>,
+        cards: &[usize],
+        rank: usize,
+        count: Result<usize, Unavailable>,
+    ) -> Result<Option<usize>, String> {
+        let runtime = Runtime { device, cards: cards.to_vec(), ..Runtime::default() };
+        runtime.card(rank, || count).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_card_is_the_default_just_when_there_is_one() {
+        for count in [Ok(0), Err(Unavailable::Feature), Err(Unavailable::Driver("none".into()))] {
+            assert_eq!(card(None, &[1], 0, count), Ok(None));
+        }
+        assert_eq!(card(Some(Cpu), &[], 0, Ok(4)), Ok(None));
+        assert_eq!(card(None, &[], 2, Ok(4)), Ok(Some(2)));
+        assert_eq!(card(None, &[3, 1], 1, Ok(4)), Ok(Some(1)));
+        assert_eq!(card(Some(Cuda), &[0], 3, Ok(1)), Ok(Some(0)));
+    }
+
+    #[test]
+    fn what_is_missing_is_named() {
+        let cases = [
+            (card(Some(Cuda), &[], 0, Err(Unavailable::Feature)), "--features cuda"),
+            (card(Some(Cuda), &[], 0, Err(Unavailable::Driver("none".into()))), "NVIDIA driver"),
+            (card(Some(Cuda), &[], 0, Ok(0)), "no card 0: the driver shows 0"),
+            (card(None, &[], 2, Ok(2)), "no card 2: the driver shows 2"),
+            (card(None, &[0, 1], 2, Ok(4)), "runtime.cards"),
+        ];
+        cases
+            .iter()
+            .for_each(|(it, text)| assert!(it.clone().unwrap_err().contains(text), "{it:?}"));
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use candle_core::{Tensor, TensorId};
 use consort_dist::Collective;
-use consort_ops::{Gradients, Parameter, Parameters, scaled, sum_of_squares};
+use consort_ops::{Gradients, Parameter, Parameters, Tally, scaled};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -19,10 +19,12 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct Accumulator {
     gradients: Gradients,
-    loss: f64,
-    terms: Metrics,
+    loss: Tally,
+    terms: BTreeMap<String, Tally>,
     weight: f64,
     examples: usize,
+    /// Of further values, the same on every rank, without which the step must not be applied.
+    pub(crate) must_be_finite: Tally,
 }
 
 /// What the ranks tell each other beside their gradients.
@@ -87,12 +89,14 @@ impl Accumulator {
         last.iter().try_for_each(|loss| self.count(loss))?;
 
         // Alone, a rank's gradient is the sum, so it is squared while it is still in cache.
-        let (is_alone, mut known_squares) =
-            (collective.world_size() == 1, vec![None; parameters.len()]);
+        let (is_alone, mut squares) =
+            (collective.world_size() == 1, vec![Tally::default(); parameters.len()]);
         let mut sums = buckets::sum_over_ranks(&parameters, &order, collective, |hand_over| {
             let mut finish = |gradients: &mut Gradients, index: usize| {
                 let Some(total) = gradients.take(&parameters[index].var) else { return Ok(()) };
-                known_squares[index] = is_alone.then(|| sum_of_squares(&total)).transpose()?;
+                if is_alone {
+                    squares[index].add_squares(&total)?;
+                }
                 hand_over(index, total)
             };
             if let Some(loss) = last {
@@ -105,9 +109,25 @@ impl Accumulator {
             (0..parameters.len()).try_for_each(|index| finish(&mut self.gradients, index))
         })?;
 
+        // In the order of the parameters, whichever order their gradients came in.
+        let mut all_squares = Tally::default();
+        for (own, sum) in squares.into_iter().zip(&sums.tensors) {
+            match sum.as_ref().filter(|_| !is_alone) {
+                Some(sum) => all_squares.add_squares(sum)?,
+                None => all_squares.merge(own),
+            }
+        }
+        // On a GPU, this is the step's one trip to the host.
+        let tallies = [&all_squares, &self.must_be_finite, &self.loss].into_iter();
+        let values = Tally::read(&Vec::from_iter(tallies.chain(self.terms.values())))?;
+        let (squares, is_all_else_finite) = (values[0], values[1].is_finite());
         let totals = Totals {
-            loss: Float::new(self.loss),
-            terms: self.terms.into_iter().map(|(name, sum)| (name, Float::new(sum))).collect(),
+            loss: Float::new(values[2]),
+            terms: self
+                .terms
+                .into_keys()
+                .zip(values[3..].iter().copied().map(Float::new))
+                .collect(),
             weight: Float::new(self.weight),
             examples: self.examples,
             unreached: sums.unreached,
@@ -122,15 +142,12 @@ impl Accumulator {
         for (name, sum) in ranks.iter().flat_map(|rank| &rank.terms) {
             *terms.entry(name.clone()).or_default() += sum.get() / weight;
         }
-        let (mut reached, mut unreached, mut squares) = (Vec::new(), Vec::new(), 0.0);
+        let (mut reached, mut unreached) = (Vec::new(), Vec::new());
         for (index, (parameter, sum)) in parameters.into_iter().zip(sums.tensors).enumerate() {
             match sum
                 .filter(|_| ranks.iter().any(|rank| rank.unreached.binary_search(&index).is_err()))
             {
-                Some(sum) => {
-                    squares += known_squares[index].map_or_else(|| sum_of_squares(&sum), Ok)?;
-                    reached.push((parameter.clone(), sum));
-                }
+                Some(sum) => reached.push((parameter.clone(), sum)),
                 None => unreached.push(parameter.name.clone()),
             }
         }
@@ -138,7 +155,9 @@ impl Accumulator {
         // The small term is PyTorch's.
         let clip = max_norm.map_or(1.0, |max_norm| (max_norm / (grad_norm + 1e-6)).min(1.0));
         // Optimizers square gradients in single precision, so the squares must be finite too.
-        let is_finite = loss.is_finite() && ((grad_norm * clip) as f32).powi(2).is_finite();
+        let is_finite = is_all_else_finite
+            && loss.is_finite()
+            && ((grad_norm * clip) as f32).powi(2).is_finite();
         Ok(Reduced {
             loss,
             terms,
@@ -152,8 +171,8 @@ impl Accumulator {
 
     fn count(&mut self, loss: &Loss) -> Result<()> {
         let (sum, terms) = loss.sums()?;
-        self.loss += sum;
-        terms.into_iter().for_each(|(name, sum)| *self.terms.entry(name).or_default() += sum);
+        self.loss.merge(sum);
+        terms.into_iter().for_each(|(name, sum)| self.terms.entry(name).or_default().merge(sum));
         self.weight += loss.weight;
         self.examples += loss.examples;
         Ok(())

@@ -13,7 +13,7 @@ use std::{
 
 use candle_core::Tensor;
 use consort_dist::Collective;
-use consort_ops::Parameter;
+use consort_ops::{Parameter, gpu};
 
 use crate::{Result, exchange::broadcast};
 
@@ -57,8 +57,7 @@ pub(crate) fn sum_over_ranks(
         let summer = scope.spawn(move || sum_buckets(parameters, order, collective, &ready));
         let (mut bucket, mut len) = (Vec::new(), 0);
         let send = |bucket: Vec<(usize, Tensor)>| {
-            // A GPU may still be computing them, on a stream that only this thread can wait for.
-            bucket.last().map_or(Ok(()), |(_, gradient)| gradient.device().synchronize())?;
+            bucket.last().map_or(Ok(()), |(_, gradient)| gpu::hand_over(gradient.device()))?;
             // If the other thread has failed, joining it tells why.
             let _ = sender.send(bucket);
             candle_core::Result::Ok(())

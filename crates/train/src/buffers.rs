@@ -4,9 +4,9 @@
 //! mean of what the passes of all ranks made of them. So the result does not depend on which rank
 //! ran which pass, and a step that is skipped leaves no trace.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use consort_dist::Collective;
-use consort_ops::{Parameter, Parameters, sum_of_squares};
+use consort_ops::{Parameter, Parameters, Tally, sum_of_squares};
 
 use crate::Result;
 
@@ -49,24 +49,21 @@ impl<'a> BufferUpdate<'a> {
         Ok(None)
     }
 
-    /// Each buffer with its value after the step; `None` if a change is not finite.
+    /// Each buffer with its value after the step. The squares of the changes go to `changes`.
     pub(crate) fn reduce(
         mut self,
         collective: &dyn Collective,
-    ) -> Result<Option<Vec<(&'a Parameter, Tensor)>>> {
-        if self.buffers.is_empty() {
-            return Ok(Some(Vec::new()));
-        }
-        self.changes.push(Tensor::new(self.passes as f32, &Device::Cpu)?);
+        changes: &mut Tally,
+    ) -> Result<Vec<(&'a Parameter, Tensor)>> {
+        let Some(first) = self.changes.first() else { return Ok(Vec::new()) };
+        self.changes.push(Tensor::new(self.passes as f32, first.device())?);
         collective.all_reduce(&mut self.changes)?;
         let passes = &self.changes[self.buffers.len()];
         for ((_, value), sum) in self.buffers.iter_mut().zip(&self.changes) {
             let mean = sum.broadcast_div(&passes.to_device(sum.device())?)?;
-            if !sum_of_squares(&mean)?.is_finite() {
-                return Ok(None);
-            }
+            changes.add_squares(&mean)?;
             *value = (&*value + mean.to_dtype(value.dtype())?)?;
         }
-        Ok(Some(self.buffers))
+        Ok(self.buffers)
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt};
 
 use candle_core::Tensor;
 use consort_dist::Collective;
-use consort_ops::sum_of_squares;
+use consort_ops::{Tally, sum_of_squares};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, Task, buffers::BufferUpdate, exchange::gather, objective::Trainee};
@@ -70,7 +70,8 @@ fn search<T: Task>(
     let loss = task.loss(&trainee.pass(step), batch).map_err(Error::Task)?;
     buffers.collect()?;
     let (sum, terms) = loss.sums()?;
-    let term = terms.iter().find(|(_, sum)| !sum.is_finite());
+    let (sum, values) = (sum.value()?, Tally::read(&Vec::from_iter(terms.iter().map(|it| &it.1)))?);
+    let term = terms.iter().zip(values).find(|(_, sum)| !sum.is_finite()).map(|(term, _)| term);
     let mut first = (term.map(|(name, _)| format!("the loss term `{name}`")))
         .or_else(|| (!sum.is_finite()).then(|| "the loss".to_owned()));
     if first.is_none() {

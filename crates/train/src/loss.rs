@@ -1,7 +1,7 @@
 //! A micro-batch's loss, with what is needed to average it exactly.
 
-use candle_core::{DType, Result, Tensor, TensorId};
-use consort_ops::Traced;
+use candle_core::{Result, Tensor, TensorId};
+use consort_ops::{Tally, Traced};
 
 /// A micro-batch's loss with its weight, so that micro-batches of any sizes add up to the exact
 /// mean of the global batch.
@@ -34,9 +34,10 @@ impl Loss {
     }
 
     /// The loss and each of its terms, as sums.
-    pub(crate) fn sums(&self) -> Result<(f64, Vec<(String, f64)>)> {
-        let sum = |value: &Tensor| -> Result<f64> {
-            Ok(self.factor * value.to_dtype(DType::F64)?.reshape(())?.to_scalar::<f64>()?)
+    pub(crate) fn sums(&self) -> Result<(Tally, Vec<(String, Tally)>)> {
+        let sum = |value: &Tensor| {
+            let mut tally = Tally::default();
+            tally.add(&value.reshape(())?, self.factor).map(|()| tally)
         };
         let terms = self.terms.iter().map(|(name, value)| Ok((name.clone(), sum(value)?)));
         Ok((sum(&self.value.detach())?, terms.collect::<Result<_>>()?))

@@ -63,7 +63,7 @@ impl<'a> Objective<'a> {
         Ok(Trainee {
             name: self.name,
             parameters,
-            precision: settings.train.precision.here(),
+            precision: settings.train.precision.on(all.device()),
             base_lr: optimizer.lr,
             max_norm: Some(optimizer.grad_clip).filter(|&norm| norm > 0.0),
             follows_run_length: self.schedule.is_none() && schedule.depends_on_run_length(),

@@ -35,7 +35,7 @@ pub struct Profile {
     pub ops: BTreeMap<&'static str, [OpCost; 2]>,
     /// The seconds of each phase that belong to no op.
     pub outside_ops: BTreeMap<&'static str, f64>,
-    /// The operations a second that this rank's threads reach at best, if it has kernels.
+    /// The operations a second that this rank's threads reach at best, if it runs CPU kernels.
     pub peak_flops: Option<f64>,
     /// The trace's file, if it could be written.
     pub trace: Option<PathBuf>,
@@ -61,17 +61,15 @@ pub(crate) struct Profiling {
     is_trace_complete: bool,
     origin: Instant,
     rank: usize,
-    precision: Precision,
+    /// That of the peak, which is measured only on a CPU.
+    precision: Option<Precision>,
     path: PathBuf,
 }
 
 impl Profiling {
-    pub(crate) fn start(run: &Path, rank: usize, precision: Precision) -> Self {
+    pub(crate) fn start(run: &Path, rank: usize, precision: Option<Precision>) -> Self {
         Self {
-            profile: Profile {
-                peak_flops: precision.scope(Profiler::peak_flops),
-                ..Profile::default()
-            },
+            profile: Profile { peak_flops: peak_flops(precision), ..Profile::default() },
             spans: Vec::new(),
             is_trace_complete: false,
             origin: Instant::now(),
@@ -142,7 +140,7 @@ impl Profiling {
             self.write_trace();
         }
         // Again, since other work on the machine may have spoilt the first measurement.
-        let peaks = self.profile.peak_flops.zip(self.precision.scope(Profiler::peak_flops));
+        let peaks = self.profile.peak_flops.zip(peak_flops(self.precision));
         Some(Profile { peak_flops: peaks.map(|(first, last)| first.max(last)), ..self.profile })
     }
 
@@ -167,6 +165,10 @@ impl Profiling {
             Err(error) => tracing::warn!("cannot write {}: {error}", self.path.display()),
         }
     }
+}
+
+fn peak_flops(precision: Option<Precision>) -> Option<f64> {
+    precision?.scope(Profiler::peak_flops)
 }
 
 fn microseconds(duration: Duration) -> f64 {

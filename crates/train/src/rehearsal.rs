@@ -21,7 +21,7 @@ pub fn rehearse<T: Task>(task: &T, settings: &Settings, batch: &T::Batch) -> Res
     let trained = parameters.trainable().filter(|each| !frozen.contains(each.name.as_str()));
     let tape = Tape::recording_for(trained.map(|each| &each.var));
     let mut buffers = BufferUpdate::begin(parameters)?;
-    let precision = settings.train.precision.here();
+    let precision = settings.train.precision.on(parameters.device());
     let loss = task.loss(&Pass { step: 1, objective: "", precision, tape }, batch);
     buffers.collect()?;
     let mut gradient_bytes = 0;

@@ -1,5 +1,6 @@
 //! The settings of the loop, one struct for each section of a config.
 
+use candle_core::Device;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -70,17 +71,24 @@ section! {
 pub enum Precision {
     /// Single precision throughout.
     F32,
+    /// On a GPU that has TensorFloat-32, the factors of matrix products are rounded to that.
+    Tf32,
     /// The factors of matrix products are rounded to `bfloat16`; all else is single precision.
     Bf16,
-    /// `Bf16` where the processor makes it faster, and otherwise `F32`.
+    /// `Bf16` where the device makes it faster, and otherwise `F32`.
     Auto,
 }
 
 impl Precision {
-    /// What it stands for with this thread's kernels.
-    pub fn here(self) -> consort_ops::Precision {
-        use consort_ops::Precision::{Bf16, F32};
-        if self == Self::Bf16 || (self == Self::Auto && Bf16.is_native()) { Bf16 } else { F32 }
+    /// What it stands for on `device`, with this thread's kernels. Only a CPU emulates `Bf16`.
+    pub fn on(self, device: &Device) -> consort_ops::Precision {
+        use consort_ops::Precision::{Bf16, F32, Tf32};
+        match self {
+            Self::Tf32 if Tf32.is_native(device) => Tf32,
+            Self::Bf16 | Self::Auto if Bf16.is_native(device) => Bf16,
+            Self::Bf16 if device.is_cpu() => Bf16,
+            _ => F32,
+        }
     }
 }
 

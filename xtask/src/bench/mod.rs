@@ -122,7 +122,9 @@ impl Options {
     /// Consort's settings for these threads and kernels.
     fn runtime(&self) -> impl Iterator<Item = String> {
         let kernels = self.avx2.then(|| "runtime.kernels=avx2".to_owned());
-        kernels.into_iter().chain([format!("runtime.threads={}", self.threads)])
+        kernels
+            .into_iter()
+            .chain(["runtime.device=cpu".into(), format!("runtime.threads={}", self.threads)])
     }
 
     fn python(&self) -> Result<Command> {

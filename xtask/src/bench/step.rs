@@ -3,6 +3,7 @@
 use std::{env, path::Path, process::Command, time::Instant};
 
 use anyhow::{Context, Result};
+use candle_core::Device;
 use consort_dist::Solo;
 use consort_recipes::{
     config::Layer,
@@ -15,7 +16,10 @@ use super::{
     Options,
     run::{Run, TIMED_STEPS, resident_mib},
 };
-use crate::consort::{Binary, output_of};
+use crate::{
+    consort::{Binary, output_of},
+    peer::upstream_type,
+};
 
 const AVX2_ONLY: [(&str, &str); 3] = [
     ("ATEN_CPU_CAPABILITY", "avx2"),
@@ -99,7 +103,7 @@ pub(crate) fn time_separation(config: &Path, settings: &[String]) -> Result<()> 
     let shape = (config.audio.channels, SONG_SAMPLES);
     let song = Array2::from_shape_simple_fn(shape, || 0.35 * (random.f32() - 0.5));
     let seconds = config.runtime.run(&Solo, || {
-        let (model, began) = (Model::new(&config)?, Instant::now());
+        let (model, began) = (Model::new(&config, &Device::Cpu)?, Instant::now());
         model.separate(song.view()).map(|_| began.elapsed().as_secs_f64())
     })?;
     let peak_mib = resident_mib(std::process::id(), "VmHWM");
@@ -108,14 +112,11 @@ pub(crate) fn time_separation(config: &Path, settings: &[String]) -> Result<()> 
 }
 
 fn peer(job: &str, config: &Path, options: &Options) -> Result<Command> {
-    let resolved = Config::for_inference(&[Layer::file(config)?])?;
-    let kind = match resolved.settings()["model.type"].value.as_str().unwrap_or_default() {
-        // MSST has one type for both, and reads the variant from the config.
-        "hdemucs" => "htdemucs",
-        kind => kind,
-    };
     let mut python = options.python()?;
-    python.arg(options.shared().join("peer/peer.py")).args([job, kind]).arg(config);
+    python
+        .arg(options.shared().join("peer/peer.py"))
+        .args([job, &upstream_type(config)?])
+        .arg(config);
     python.args([format!("--threads={}", options.threads), format!("--steps={TIMED_STEPS}")]);
     python.envs(AVX2_ONLY.into_iter().filter(|_| options.avx2));
     Ok(python)

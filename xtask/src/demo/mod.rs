@@ -24,7 +24,7 @@ pub(crate) fn is_wanted(arguments: &[OsString]) -> bool {
             argument.split_once('=').map_or((&*argument, None), |(f, v)| (f, Some(v.into())));
         match flag {
             "--json" | "--init-partial" => {}
-            "--out" | "--set" | "--model" | "--init" | "--devices" => {
+            "--out" | "--set" | "--model" | "--init" | "--devices" | "--device" => {
                 if value
                     .or_else(|| arguments.next())
                     .is_none_or(|value| value.starts_with("data.train"))

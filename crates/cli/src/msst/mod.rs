@@ -68,10 +68,9 @@ const IDLE_IN_TRAINING: [Idle; 6] = [
 const IDLE_IN_CHECKING: Idle =
     ("the doctor always runs every check", &[("--mode", One), ("--memory_headroom", One)]);
 
-const IDLE_IN_SCORING: [Idle; 3] = [
+const IDLE_IN_SCORING: [Idle; 2] = [
     ("songs may be in any audio format", &[("--extension", One)]),
     ("every song's scores are always shown", &[("--verbose", Nothing)]),
-    ("scoring is one process, on all cores", &[("--device_ids", Many), ("--force_cpu", Nothing)]),
 ];
 
 /// The loss flags of `train_accelerate.py`.
@@ -235,6 +234,7 @@ impl Translator {
         self.inferring()?;
         self.line.replace("--valid_path", Many, "--valid=")?;
         self.line.replace("--metrics", Many, "--metrics=")?;
+        self.devices()?;
         self.pass_over(&IDLE_IN_SCORING)
     }
 
@@ -251,9 +251,6 @@ impl Translator {
             if self.switch(flag)? && !self.line.has(own) {
                 self.line.prepend(own);
             }
-        }
-        if self.switch("--force_cpu")? {
-            self.pass_over(&[("--force_cpu leaves one device", &[("--device_ids", Many)])])?;
         }
         self.devices()?;
         self.file_type()?;
@@ -332,17 +329,20 @@ impl Translator {
 
     fn devices(&mut self) -> Result<()> {
         let flag = "--device_ids";
+        if self.switch("--force_cpu")? {
+            self.settings.flags.push(Layer::flag("--force_cpu", "runtime.device", "cpu")?);
+            self.pass_over(&[("--force_cpu leaves one device", &[("--device_ids", Many)])])?;
+        }
         let Some(ids) = self.texts(flag, Many)? else { return Ok(()) };
-        let numbers = BTreeSet::from_iter(ids.iter().filter_map(|id| id.parse::<u32>().ok()));
-        if numbers.len() != ids.len() {
+        let cards = Vec::from_iter(ids.iter().filter_map(|id| id.parse::<u32>().ok()));
+        if BTreeSet::from_iter(&cards).len() != ids.len() {
             let ids = ids.join(" ");
             return Err(Error::Config(format!(
                 "{flag} is `{ids}`; give distinct numbers, as in 0 1"
             )));
         }
-        let count = ids.len();
-        self.notes.push(format!("Consort runs on CPUs, so {flag} stands for --devices {count}"));
-        self.settings.flags.push(Layer::flag(flag, "dist.devices", count)?);
+        self.settings.flags.push(Layer::flag(flag, "dist.devices", cards.len())?);
+        self.settings.flags.push(Layer::flag(flag, "runtime.cards", cards)?);
         Ok(())
     }
 

@@ -73,6 +73,7 @@ fn training_flags_become_settings_that_name_them() {
         ("data.valid", json!(["d"]), "--valid"),
         ("data.layout", json!("aligned"), "--dataset-type"),
         ("dist.devices", json!(3), "--device_ids"),
+        ("runtime.cards", json!([2, 0, 3]), "--device_ids"),
         ("batch.global", json!(6), "tiny.yaml: training.batch_size"),
         ("loss.names", json!(["l1", "mse"]), "--loss"),
         ("loss.weights.mse", json!(0.01), "--mse_loss_coef"),
@@ -139,8 +140,8 @@ fn each_flag_without_a_meaning_is_named_in_a_line_and_its_value_is_not() {
              --each_metrics_in_name --set_per_process_memory_fraction --launcher ddp",
         ),
         (
-            "valid run",
-            "--draw_spectro 3 --device_ids 0 1 --force_cpu --num_workers 1 --pin_memory \
+            "valid run --force_cpu",
+            "--draw_spectro 3 --device_ids 0 1 --num_workers 1 --pin_memory \
              --extension flac --verbose",
         ),
         ("inference run valid --out stems --force_cpu", "--device_ids 0 --disable_detailed_pbar"),

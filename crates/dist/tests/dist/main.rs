@@ -7,3 +7,4 @@ mod launchers;
 mod liveness;
 #[cfg(feature = "cuda")]
 mod nccl;
+mod suite;

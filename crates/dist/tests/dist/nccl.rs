@@ -1,4 +1,4 @@
-//! The NCCL back end against the test double in `tests/double`, which `.ci/nccl` builds and links.
+//! The NCCL back end against the test double in `tests/double`, which `.ci/cuda` builds and links.
 //!
 //! The double refuses calls in an order that NCCL forbids, and logs the others. This shows the
 //! calls and the handling of failures, and nothing about a real GPU.
@@ -7,8 +7,8 @@ use candle_core::{Device, Tensor};
 use consort_dist::{Collective, Failure, Settings};
 
 use crate::{
-    collectives::suite_on,
     job::{Ending, Test, on_ranks},
+    suite::suite_on,
 };
 
 /// `fault` is what the double does to rank 1.

@@ -204,21 +204,32 @@ fn embedding(mut init: Initializer, config: &DemucsConfig) -> Result<Var> {
     let weight =
         init.normal("freq_emb.embedding.weight", &dims, config.emb_scale.recip() as f32)?;
     if config.emb_smooth {
-        let counts = Tensor::arange(1f32, (dims[0] + 1) as f32, init.device())?.unsqueeze(1)?;
-        weight.set(&weight.as_detached_tensor().cumsum(0)?.broadcast_div(&counts.sqrt()?)?)?;
+        let counts = Tensor::arange(1f32, (dims[0] + 1) as f32, &Device::Cpu)?.unsqueeze(1)?;
+        change_on_cpu(&weight, |draws| draws.cumsum(0)?.broadcast_div(&counts.sqrt()?))?;
     }
     Ok(weight)
+}
+
+/// So that initial weights have the same bits on every device.
+fn change_on_cpu(var: &Var, change: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<()> {
+    var.set(&change(var.detach().to_device(&Device::Cpu)?)?.to_device(var.device())?)
 }
 
 /// Moves each convolution's deviation to the geometric mean of itself and `reference`.
 fn rescale_convolutions(parameters: &Parameters, reference: f64) -> Result<()> {
     for weight in parameters.iter().filter(|it| it.var.rank() > 2 && it.var.elem_count() > 1) {
-        let variance = weight.var.as_detached_tensor().flatten_all()?.var(0)?.to_scalar::<f32>()?;
+        let variance = weight
+            .var
+            .detach()
+            .to_device(&Device::Cpu)?
+            .flatten_all()?
+            .var(0)?
+            .to_scalar::<f32>()?;
         let factor = (reference / f64::from(variance).sqrt()).sqrt();
         for scaled in
             [weight].into_iter().chain(parameters.get(&weight.name.replace(".weight", ".bias")))
         {
-            scaled.var.set(&(scaled.var.as_detached_tensor() * factor)?)?;
+            change_on_cpu(&scaled.var, |values| values * factor)?;
         }
     }
     Ok(())

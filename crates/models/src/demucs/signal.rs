@@ -28,8 +28,10 @@ impl Spectra {
     pub(super) fn of(&self, signals: &Traced) -> Result<Traced> {
         let (batch, channels, samples) = candle_core::Shape::from(signals.dims()).dims3()?;
         let ((before, len), last) = (self.padding(samples), samples - 1);
-        let mirrored = (0..len).map(|place| last.abs_diff(last.abs_diff(place.abs_diff(before))));
-        let spectrogram = self.stft.forward(&signals.select(2, &Vec::from_iter(mirrored))?)?;
+        let mirrored = |place: usize| last.abs_diff(last.abs_diff(place.abs_diff(before)));
+        let [head, tail] = [0..before, before + samples..len]
+            .map(|places| signals.select(2, &Vec::from_iter(places.map(mirrored))));
+        let spectrogram = self.stft.forward(&Traced::concat(&[&head?, signals, &tail?], 2)?)?;
         let (frames, bins) = (samples.div_ceil(self.hop), 2 * self.hop);
         let kept = spectrogram.narrow(3, Self::MARGIN, frames)?;
         kept.reshape(&[batch, channels * 2, frames, bins])?.permute(&[0, 1, 3, 2])

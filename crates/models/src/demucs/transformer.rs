@@ -9,7 +9,7 @@ use consort_ops::{
 };
 
 use super::HtDemucsConfig;
-use crate::layers::{LayerNorm, Linear, constant, dims4};
+use crate::layers::{Constant, LayerNorm, Linear, dims4};
 
 /// Upstream's suffixes for the spectrogram's branch and the waveform's.
 const BRANCHES: [&str; 2] = ["", "_t"];
@@ -25,6 +25,7 @@ struct Ends {
     /// To the transformer's features, and back.
     samplers: Option<[Linear; 2]>,
     norm: Option<LayerNorm>,
+    positions: Constant,
 }
 
 impl CrossTransformer {
@@ -49,7 +50,7 @@ impl CrossTransformer {
                 (1.., false, true) => Some(LayerNorm::of_example(init, features)?),
                 _ => None,
             };
-            ends.push(Ends { samplers, norm });
+            ends.push(Ends { samplers, norm, positions: Constant::default() });
         }
         let mut layers = Vec::new();
         for index in 0..config.t_layers {
@@ -100,12 +101,14 @@ impl CrossTransformer {
             x = norm.forward(&x)?;
         }
         let (features, period) = (x.dims()[2], self.config.t_max_period);
-        let mut positions = match branch {
-            0 => grid_positions([bins, steps], features, period),
-            _ => line_positions(steps, features, period),
-        };
-        positions.iter_mut().for_each(|it| *it *= self.config.t_weight_pos_embed as f32);
-        scale_shift(&x, 1, ScaleShift::default().shift(&constant(&x, positions, &x.dims()[1..])?))
+        let positions = ends.positions.get(&x, &[bins, steps, features], || {
+            let positions = match branch {
+                0 => grid_positions([bins, steps], features, period),
+                _ => line_positions(steps, features, period),
+            };
+            positions.into_iter().map(|it| it * self.config.t_weight_pos_embed as f32).collect()
+        })?;
+        scale_shift(&x, 1, ScaleShift::default().shift(&positions.reshape(&x.dims()[1..])?))
     }
 }
 

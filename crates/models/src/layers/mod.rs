@@ -1,5 +1,6 @@
 //! Layers that own their weights, named and initialised as PyTorch's are.
 
+mod constant;
 mod conv;
 mod linear;
 mod norm;
@@ -9,16 +10,12 @@ use candle_core::{D, Result, Tensor};
 use consort_ops::Traced;
 
 pub(crate) use self::{
+    constant::Constant,
     conv::Conv,
     linear::{Linear, Linears},
     norm::{LayerNorm, NormActivation, NormKind, RmsNorm, affine},
     recurrent::BiLstm,
 };
-
-/// Values without a gradient, on the tape and device of `like`.
-pub(crate) fn constant(like: &Traced, values: Vec<f32>, dims: &[usize]) -> Result<Traced> {
-    like.tape().trace(&Tensor::from_vec(values, dims, like.device())?.to_dtype(like.dtype())?)
-}
 
 /// The batch, channels, height and width of a value.
 pub(crate) fn dims4(value: &Traced) -> Result<[usize; 4]> {

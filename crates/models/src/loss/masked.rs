@@ -1,10 +1,9 @@
 //! Mean squared errors that leave out the largest.
 
 use candle_core::{D, Result, Tensor};
-use consort_ops::{Distance, Traced, error_means, row_means};
-use rayon::prelude::*;
+use consort_ops::{Distance, Traced, error_means, quantile_limits, row_means};
 
-use super::{Targets, as_rows, element_count, error, numbers, weighted_sum};
+use super::{Targets, as_rows, element_count, error, weighted_sum};
 
 /// Which errors a masked loss counts as zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,39 +48,15 @@ impl Trimming {
 
     /// Multiplies by zero the means that reach their group's quantile, so a NaN stays a NaN.
     fn trim_means(self, means: &Traced, group_of: &[Option<usize>]) -> Result<Traced> {
-        let values = numbers(&means.detach())?;
-        let limits = self.limits(&values, group_of);
-        let kept = values.iter().zip(limits).map(|(&value, limit)| f32::from(value < limit));
-        let kept = Tensor::from_iter(kept, means.device())?.to_dtype(means.dtype())?;
-        means.reshape(&[element_count(means)])?.mul(&means.tape().trace(&kept)?)
+        let means = means.reshape(&[element_count(means)])?;
+        let limits = quantile_limits(&means.detach(), group_of, self.quantile)?;
+        let kept = means.detach().lt(&limits)?.to_dtype(means.dtype())?;
+        means.mul(&means.tape().trace(&kept)?)
     }
 
     /// Each row's mean square, without the squares that reach their group's quantile.
     fn trim_squares(self, errors: &Traced, group_of: &[Option<usize>]) -> Result<Traced> {
-        let mut squares = numbers(&errors.detach())?;
-        squares.iter_mut().for_each(|error| *error *= *error);
-        row_means(errors, Distance::SquaredBelow(self.limits(&squares, group_of)))
+        let limits = quantile_limits(&errors.detach().sqr()?, group_of, self.quantile)?;
+        row_means(errors, Distance::SquaredBelow(limits))
     }
-
-    /// The limit of each row of `values`, which is ranked with the other rows of its group.
-    fn limits(self, values: &[f32], group_of: &[Option<usize>]) -> Vec<f32> {
-        let limit_of = |group: usize| {
-            let rows = values.chunks(values.len() / group_of.len()).zip(group_of);
-            let members = rows.filter(|(_, own)| **own == Some(group)).map(|(row, _)| row);
-            exclusive_limit(Vec::from_iter(members).concat(), self.quantile)
-        };
-        let groups = group_of.iter().flatten().max().map_or(0, |last| last + 1);
-        let limits: Vec<f32> = (0..groups).into_par_iter().map(limit_of).collect();
-        group_of.iter().map(|group| group.map_or(f32::INFINITY, |group| limits[group])).collect()
-    }
-}
-
-/// The linearly interpolated quantile, or infinity if no error lies below it.
-fn exclusive_limit(mut errors: Vec<f32>, quantile: f64) -> f32 {
-    let Some(last) = errors.len().checked_sub(1) else { return f32::INFINITY };
-    let position = quantile.clamp(0.0, 1.0) * last as f64;
-    let (_, &mut low, above) = errors.select_nth_unstable_by(position as usize, f32::total_cmp);
-    let high = above.iter().copied().min_by(f32::total_cmp).unwrap_or(low);
-    let limit = low + (high - low) * position.fract() as f32;
-    if errors.iter().any(|&error| error < limit) { limit } else { f32::INFINITY }
 }

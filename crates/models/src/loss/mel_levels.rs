@@ -37,8 +37,8 @@ impl MelLevels {
             let gaps = ((levels - &wanted)? * sign)?;
             &gaps * gaps.detach().gt(0.0)?.to_dtype(gaps.dtype())?
         })?;
-        let count = faults.detach().gt(0.0)?.to_dtype(DType::U32)?.sum_all()?.to_scalar::<u32>()?;
-        let share = f64::from(count.max(1)) / wanted.elem_count() as f64;
+        let count = faults.detach().gt(0.0)?.to_dtype(DType::U32)?.sum_all()?.maximum(1u32)?;
+        let share = (count.to_dtype(wanted.dtype())? / wanted.elem_count() as f64)?;
         row_means(&as_rows(&faults, 3)?, Distance::Absolute)?.map(|means| means.mean_all()? / share)
     }
 

@@ -152,10 +152,6 @@ fn element_count(values: &Traced) -> usize {
     values.dims().iter().product()
 }
 
-fn numbers(values: &Tensor) -> Result<Vec<f32>> {
-    values.flatten_all()?.to_dtype(candle_core::DType::F32)?.to_vec1()
-}
-
 /// For a few values. `weight` gets each one's index.
 fn weighted_sum(values: &Traced, weight: impl Fn(usize) -> f64) -> Result<Traced> {
     let weights = Tensor::from_iter((0..element_count(values)).map(weight), values.device())?;

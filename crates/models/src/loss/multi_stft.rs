@@ -1,10 +1,12 @@
 //! auraloss's multi-resolution STFT loss.
 
+use std::f64::consts::FRAC_PI_2;
+
 use candle_core::{D, Error::Msg, Result, Tensor};
 use consort_ops::{Distance, Stft, Traced, Window, fir_filter, linear, magnitudes, row_means};
 use serde::{Deserialize, Serialize};
 
-use super::{as_rows, element_count, numbers};
+use super::{as_rows, element_count};
 use crate::{
     Error,
     weighting::{a_weighting_taps, filled_bands},
@@ -230,12 +232,12 @@ fn mean_distance([estimate, target]: &[Traced; 2], distance: Distance) -> Result
 
 fn convergence(pair: &[Traced; 2]) -> Result<Traced> {
     let error = mean_distance(pair, Distance::Squared)?;
-    // The slope of a root is infinite at zero, where PyTorch gives a norm none.
-    if numbers(&error.detach())? == [0.0] {
-        return Ok(error);
-    }
     let power = row_means(&pair[1], Distance::Squared)?.map(Tensor::mean_all)?;
-    error.tape().candle([&error, &power], |[error, power]| (error / power)?.sqrt())
+    error.tape().candle([&error, &power], |[error, power]| {
+        // The slope of a root is infinite at zero, where PyTorch gives a norm none.
+        let is_exact = error.detach().eq(0.0)?;
+        is_exact.where_cond(error, &(is_exact.where_cond(power, error)? / power)?.sqrt()?)
+    })
 }
 
 /// Candle has no arctangent, so this adds to the angles a zero that has their slope.
@@ -243,11 +245,40 @@ fn phases(spectrogram: &Traced) -> Result<Traced> {
     as_rows(spectrogram, 4)?.map(|parts| {
         let (real, imaginary) = (parts.narrow(3, 0, 1)?, parts.narrow(3, 1, 1)?);
         let (x, y) = (real.detach(), imaginary.detach());
-        // Adding zero turns a negative zero, whose angle would be -pi, into a positive one.
-        let points = numbers(&y)?.into_iter().zip(numbers(&x)?);
-        let angles = Tensor::from_iter(points.map(|(y, x)| (y + 0.0).atan2(x + 0.0)), x.device())?;
         let per_power = (x.sqr()? + y.sqr()?)?.maximum(1e-30)?.recip()?;
         let turn = (((imaginary * &x)? - (real * &y)?)? * per_power)?;
-        angles.reshape(x.shape())?.to_dtype(x.dtype())? + turn
+        angles(&x, &y)? + turn
     })
+}
+
+/// `atan2(y, x)` on any device, where a zero counts as positive.
+fn angles(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    let size = (x.abs()? + y.abs()?)?;
+    let (is_origin, ones) = (size.eq(0.0)?, size.ones_like()?);
+    let (x, y) =
+        (is_origin.where_cond(&ones, &(x / &size)?)?, is_origin.where_cond(y, &(y / &size)?)?);
+    // The way round a diamond is within 0.08 of the angle, and each round cubes the error.
+    let way = x.affine(-FRAC_PI_2, FRAC_PI_2)?;
+    (0..2).try_fold(y.lt(0.0)?.where_cond(&way.neg()?, &way)?, |angle, _| {
+        let (sine, cosine) = (angle.sin()?, angle.cos()?);
+        angle + (((&y * &cosine)? - (&x * &sine)?)? / ((&x * cosine)? + (&y * sine)?)?)?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Device;
+
+    use super::*;
+
+    #[test]
+    fn angles_are_the_arctangent_all_round_and_at_any_size() {
+        let values = [-3e4f32, -1.0, -0.3, -1e-20, -0.0, 0.0, 1e-20, 0.3, 1.0, 3e4];
+        let (x, y): (Vec<_>, Vec<_>) = values.iter().flat_map(|&x| values.map(|y| (x, y))).unzip();
+        let [xs, ys] = [&x, &y].map(|it| Tensor::new(&it[..], &Device::Cpu).unwrap());
+        for (at, found) in angles(&xs, &ys).unwrap().to_vec1::<f32>().unwrap().iter().enumerate() {
+            let expected = (y[at] + 0.0).atan2(x[at] + 0.0);
+            assert!((found - expected).abs() < 5e-7, "{found} for ({}, {})", x[at], y[at]);
+        }
+    }
 }

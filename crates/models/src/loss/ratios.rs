@@ -5,7 +5,7 @@ use std::f64::consts::LN_10;
 use candle_core::{Error::Msg, Result, Tensor};
 use consort_ops::{Distance, Stft, Traced, error_means, fir_filter, row_means};
 
-use super::{Targets, as_rows, error, numbers, weighted_sum};
+use super::{Targets, as_rows, error};
 use crate::weighting::hearing_taps;
 
 /// Each hop is a quarter.
@@ -34,19 +34,17 @@ pub(super) fn l1_snr(estimate: &Traced, target: &Tensor) -> Result<Traced> {
 
 /// An estimate that is too quiet is penalised up to ten times as much as one that is too loud.
 pub(super) fn l1_snr_db(estimate: &Traced, target: &Tensor) -> Result<Traced> {
-    const SILENT_DB: f32 = -60.0;
+    const SILENT_DB: f64 = -60.0;
     let levels = |signal: &Traced| {
         row_means(&as_rows(signal, 1)?, Distance::Squared)?.map(|it| decibels(&(it + 1e-8)?))
     };
     let wanted = levels(&estimate.tape().trace(target)?)?.detach();
     let excesses = levels(estimate)?.map(|levels| levels - &wanted)?;
-    let (wanted, values) = (numbers(&wanted)?, numbers(&excesses.detach())?);
-    let penalty = weighted_sum(&excesses, |example| {
-        let (excess, headroom) = (values[example], wanted[example] - SILENT_DB);
-        let missing = if headroom > 0.0 { (-excess / headroom).clamp(0.0, 1.0) } else { 0.0 };
-        let sign = f32::from(excess > 0.0) - f32::from(excess < 0.0);
-        f64::from(sign * (0.1 + 0.9 * missing)) / values.len() as f64
-    })?;
+    let (excess, headroom) = (excesses.detach(), (wanted - SILENT_DB)?);
+    let missing = (excess.neg()? / &headroom)?.clamp(0.0, 1.0)?;
+    let missing = headroom.gt(0.0)?.where_cond(&missing, &missing.zeros_like()?)?;
+    let slopes = (excess.sign()? * missing.affine(0.9, 0.1)?)?;
+    let penalty = excesses.map(|excesses| (excesses * slopes)?.mean_all())?;
     l1_snr(estimate, target)?.add(&penalty)
 }
 

@@ -9,7 +9,7 @@ mod transformer;
 
 use std::sync::Arc;
 
-use candle_core::{Device, Result};
+use candle_core::{Device, Result, Tensor};
 use consort_ops::{
     Initializer, Parameters, ScaleShift, Stft, Traced, Window, checkpoint, scale_shift,
 };
@@ -20,8 +20,7 @@ use self::{
     transformer::{Between, Transformer},
 };
 use crate::{
-    MultiResolutionLoss, Separator, SeparatorShape, StemWeights, WaveformLoss,
-    layers::{RmsNorm, constant},
+    MultiResolutionLoss, Separator, SeparatorShape, StemWeights, WaveformLoss, layers::RmsNorm,
 };
 
 /// Transformers along time and across frequency bands, which estimate a complex mask for each stem.
@@ -33,7 +32,7 @@ pub struct Roformer {
     /// The bins of each band in turn, if bands overlap.
     shared_bins: Option<Vec<usize>>,
     /// For each bin, what turns the sum of its bands' masks into its own.
-    bin_weights: Vec<f32>,
+    bin_weights: Tensor,
     band_split: BandSplit,
     blocks: Vec<Block>,
     final_norm: Option<RmsNorm>,
@@ -131,7 +130,7 @@ impl Roformer {
                 .normalized(config.stft_normalized),
             bands: bands.len(),
             shared_bins: is_mel.then(|| bands.concat()),
-            bin_weights,
+            bin_weights: Tensor::new(bin_weights, device)?,
             band_split,
             blocks,
             final_norm,
@@ -189,7 +188,7 @@ impl Separator for Roformer {
         ])?;
         let features = self.transform(self.band_split.forward(&bands)?, [batch, frames])?;
 
-        let weights = constant(mixture, self.bin_weights.clone(), &[bins])?;
+        let weights = mixture.tape().trace(&self.bin_weights.to_dtype(mixture.dtype())?)?;
         let weighted = scale_shift(&spectrogram, 4, ScaleShift::default().scale(&weights))?;
         let mut stems = Vec::new();
         for estimator in &self.mask_estimators {

@@ -6,9 +6,13 @@ use candle_core::Result;
 use consort_ops::{ConvOptions, Initializer, LinearOptions, Traced, checkpoint, conv2d};
 
 use super::ScnetConfig;
-use crate::layers::{BiLstm, LayerNorm, Linear, constant, dims4};
+use crate::layers::{BiLstm, Constant, LayerNorm, Linear, dims4};
 
-pub(super) struct DualPaths(Vec<[Arc<Path>; 2]>);
+pub(super) struct DualPaths {
+    layers: Vec<[Arc<Path>; 2]>,
+    /// Of the Fourier transform after a layer, and of its inverse.
+    bases: [Constant; 2],
+}
 
 struct Path {
     norm: LayerNorm,
@@ -48,13 +52,13 @@ impl DualPaths {
             };
             layers.push([path(0)?, path(1)?]);
         }
-        Ok(Self(layers))
+        Ok(Self { layers, bases: Default::default() })
     }
 
     /// The frames are even.
     pub(super) fn forward(&self, mut x: Traced) -> Result<Traced> {
         let frames = dims4(&x)?[2];
-        for (index, paths) in self.0.iter().enumerate() {
+        for (index, paths) in self.layers.iter().enumerate() {
             let [batch, bins, steps, features] = dims4(&x)?;
             let layouts = [[batch, bins, steps, features], [batch * bins, steps, 1, features]];
             for (path, layout) in paths.iter().cloned().zip(layouts) {
@@ -64,7 +68,7 @@ impl DualPaths {
                     path.linear.forward_with(&states, LinearOptions::default().residual(x))
                 })?;
             }
-            x = fourier(&x, frames, index % 2 == 1)?;
+            x = fourier(&x, &self.bases[index % 2], frames, index % 2 == 1)?;
         }
         Ok(x)
     }
@@ -72,7 +76,7 @@ impl DualPaths {
 
 /// The unitary real Fourier transform along time, with the real and then the imaginary parts as
 /// features, or its inverse. It is a product, which costs little beside the LSTMs.
-fn fourier(input: &Traced, frames: usize, is_inverse: bool) -> Result<Traced> {
+fn fourier(input: &Traced, kept: &Constant, frames: usize, is_inverse: bool) -> Result<Traced> {
     let [batch, bins, _, features] = dims4(input)?;
     let (parts, unit) = (frames + 2, (frames as f64).sqrt().recip());
     let turns = Vec::from_iter((0..frames).map(|it| (TAU * it as f64 / frames as f64).sin_cos()));
@@ -87,7 +91,7 @@ fn fourier(input: &Traced, frames: usize, is_inverse: bool) -> Result<Traced> {
     let pairs = (0..to).flat_map(|row| (0..from).map(move |column| (row, column)));
     let basis =
         pairs.map(|(row, column)| if is_inverse { wave(column, row) } else { wave(row, column) });
-    let basis = constant(input, basis.collect(), &[to, from, 1, 1])?;
+    let basis = kept.get(input, &[to, from, 1, 1], || basis.collect())?;
     let rows = input.reshape(&[batch * bins, from, 1, width])?;
     let (steps, features) = if is_inverse { (frames, width) } else { (parts / 2, 2 * width) };
     conv2d(&rows, &basis, None, ConvOptions::default())?.reshape(&[batch, bins, steps, features])

@@ -48,19 +48,19 @@ pub(crate) fn update(
 
 /// A step's settings, as the loop takes them.
 #[derive(Clone, Copy)]
-struct Terms {
-    factor: f32,
-    pull: f32,
-    kept: f32,
-    shares: [f32; 2],
-    step_size: f32,
-    root_correction: f32,
-    epsilon: f32,
-    average_share: f32,
+pub(crate) struct Terms {
+    pub(crate) factor: f32,
+    pub(crate) pull: f32,
+    pub(crate) kept: f32,
+    pub(crate) shares: [f32; 2],
+    pub(crate) step_size: f32,
+    pub(crate) root_correction: f32,
+    pub(crate) epsilon: f32,
+    pub(crate) average_share: f32,
 }
 
 impl Terms {
-    fn of(step: &AdamStep) -> Self {
+    pub(crate) fn of(step: &AdamStep) -> Self {
         let ((pull, kept), corrections) = (step.decay_terms(), step.corrections());
         Self {
             factor: step.gradient_factor as f32,

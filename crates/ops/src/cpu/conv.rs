@@ -45,6 +45,15 @@ impl Geometry {
         [self.batch, self.out_channels, self.out_size[0], self.out_size[1]]
     }
 
+    /// A plane with its padding before it, and as much after it as the kernel reaches.
+    pub(crate) fn padded_size(&self) -> [usize; 2] {
+        let Self { in_size, out_size, kernel, stride, dilation, padding, .. } = *self;
+        [0, 1].map(|axis| {
+            let span = (kernel[axis] - 1) * dilation[axis] + 1;
+            ((out_size[axis] - 1) * stride[axis] + span).max(padding[axis] + in_size[axis])
+        })
+    }
+
     fn taps(&self) -> usize {
         self.kernel[0] * self.kernel[1]
     }

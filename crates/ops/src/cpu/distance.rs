@@ -13,7 +13,6 @@ use crate::Distance;
 
 /// The errors are worked out again for the gradient, which costs less than keeping them.
 pub(crate) struct Errors {
-    pub(crate) isa: Isa,
     pub(crate) estimate: Tensor,
     pub(crate) target: Option<Tensor>,
     pub(crate) distance: Distance,
@@ -21,53 +20,59 @@ pub(crate) struct Errors {
 
 static ZEROS: [f32; TASK_LEN] = [0.0; TASK_LEN];
 
-impl Errors {
-    pub(crate) fn means(&self) -> Result<Tensor> {
-        let len = self.estimate.dim(D::Minus1)?;
-        let (rows, blocks) = (self.estimate.elem_count() / len, len.div_ceil(TASK_LEN));
-        let sums: Vec<f32> = read(self.both(), |both| {
-            let sum_block = |task: usize| {
-                let (row, start) = (task / blocks, task % blocks * TASK_LEN);
-                let [a, b] = self.spans(both, row * len + start, TASK_LEN.min(len - start));
-                vectorized!(self.isa, |_| match &self.distance {
-                    Distance::Absolute => lane_sum(a, b, |a, b| (a - b).abs()),
-                    Distance::Squared => lane_sum(a, b, |a, b| (a - b) * (a - b)),
-                    Distance::SquaredBelow(limits) => {
-                        let limit = limits[row];
-                        lane_sum(a, b, |a, b| (a - b) * (a - b) * is_below(a - b, limit))
-                    }
-                })
-            };
-            (0..rows * blocks).into_par_iter().map(sum_block).collect()
-        })?;
-        let mean = |sums: &[f32]| sums.iter().copied().map(f64::from).sum::<f64>() / len as f64;
-        tensor(sums.chunks(blocks).map(|sums| mean(sums) as f32).collect(), rows)
-    }
-
-    /// The estimate's gradient, from that of the means.
-    pub(crate) fn gradient(&self, of_means: &Tensor) -> Result<Tensor> {
-        let (len, [estimate, target]) = (self.estimate.dim(D::Minus1)?, self.both());
-        let gradient = read([estimate, target, of_means], |[estimate, target, of_means]| {
-            fill_blocks(estimate.len(), TASK_LEN, |mut start, mut block| {
-                while !block.is_empty() {
-                    let (row, count) = (start / len, block.len().min(len - start % len));
-                    let part;
-                    (part, block) = block.split_at_mut(count);
-                    let (pair, factor) =
-                        (self.spans([estimate, target], start, count), of_means[row] / len as f32);
-                    vectorized!(self.isa, |_| match &self.distance {
-                        Distance::Absolute => fill(part, pair, |error| factor * sign(error)),
-                        Distance::Squared => fill(part, pair, |error| 2.0 * factor * error),
-                        Distance::SquaredBelow(limits) => {
-                            let limit = limits[row];
-                            fill(part, pair, |error| 2.0 * factor * error * is_below(error, limit));
-                        }
-                    });
-                    start += count;
+pub(crate) fn means(isa: Isa, errors: &Errors) -> Result<Tensor> {
+    let limits = errors.limits()?;
+    let len = errors.estimate.dim(D::Minus1)?;
+    let (rows, blocks) = (errors.estimate.elem_count() / len, len.div_ceil(TASK_LEN));
+    let sums: Vec<f32> = read(errors.both(), |both| {
+        let sum_block = |task: usize| {
+            let (row, start) = (task / blocks, task % blocks * TASK_LEN);
+            let [a, b] = errors.spans(both, row * len + start, TASK_LEN.min(len - start));
+            vectorized!(isa, |_| match &errors.distance {
+                Distance::Absolute => lane_sum(a, b, |a, b| (a - b).abs()),
+                Distance::Squared => lane_sum(a, b, |a, b| (a - b) * (a - b)),
+                Distance::SquaredBelow(_) => {
+                    let limit = limits[row];
+                    lane_sum(a, b, |a, b| (a - b) * (a - b) * is_below(a - b, limit))
                 }
             })
-        })?;
-        tensor(gradient, self.estimate.shape())
+        };
+        (0..rows * blocks).into_par_iter().map(sum_block).collect()
+    })?;
+    let mean = |sums: &[f32]| sums.iter().copied().map(f64::from).sum::<f64>() / len as f64;
+    tensor(sums.chunks(blocks).map(|sums| mean(sums) as f32).collect(), rows)
+}
+
+/// The estimate's gradient, from that of the means.
+pub(crate) fn gradient(isa: Isa, errors: &Errors, of_means: &Tensor) -> Result<Tensor> {
+    let limits = errors.limits()?;
+    let (len, [estimate, target]) = (errors.estimate.dim(D::Minus1)?, errors.both());
+    let gradient = read([estimate, target, of_means], |[estimate, target, of_means]| {
+        fill_blocks(estimate.len(), TASK_LEN, |mut start, mut block| {
+            while !block.is_empty() {
+                let (row, count) = (start / len, block.len().min(len - start % len));
+                let part;
+                (part, block) = block.split_at_mut(count);
+                let (pair, factor) =
+                    (errors.spans([estimate, target], start, count), of_means[row] / len as f32);
+                vectorized!(isa, |_| match &errors.distance {
+                    Distance::Absolute => fill(part, pair, |error| factor * sign(error)),
+                    Distance::Squared => fill(part, pair, |error| 2.0 * factor * error),
+                    Distance::SquaredBelow(_) => {
+                        let limit = limits[row];
+                        fill(part, pair, |error| 2.0 * factor * error * is_below(error, limit));
+                    }
+                });
+                start += count;
+            }
+        })
+    })?;
+    tensor(gradient, errors.estimate.shape())
+}
+
+impl Errors {
+    fn limits(&self) -> Result<Vec<f32>> {
+        self.distance.limits().map_or(Ok(Vec::new()), |limits| limits.flatten_all()?.to_vec1())
     }
 
     fn both(&self) -> [&Tensor; 2] {

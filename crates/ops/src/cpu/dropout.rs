@@ -15,12 +15,17 @@ pub(crate) struct Masks {
 }
 
 impl Masks {
+    /// An element whose hash is below the limit is dropped, and any other gets the factor.
+    #[inline(always)]
+    pub(crate) fn limit_and_factor(&self) -> (u32, f32) {
+        ((self.rate * f64::from(u32::MAX)) as u32, (1.0 - self.rate).recip() as f32)
+    }
+
     /// Multiplies `values`, which lie in `plane` from element `first` on, by their factors.
     #[inline(always)]
     pub(crate) fn apply(&self, plane: usize, first: usize, values: &mut [f32]) {
         let [low, high] = [self.keys[plane] as u32, (self.keys[plane] >> 32) as u32];
-        let limit = (self.rate * f64::from(u32::MAX)) as u32;
-        let kept = (1.0 - self.rate).recip() as f32;
+        let (limit, kept) = self.limit_and_factor();
         let low = low.wrapping_add(first as u32);
         for (index, value) in values.iter_mut().enumerate() {
             // Two rounds of shifting and multiplying, with the constants of Wellons's lowbias32.

@@ -43,7 +43,8 @@ impl Isa {
             Kernels::Portable => Some(Vectors::Portable),
             _ => None,
         };
-        Some(Self { vectors: vectors?, precision: Precision::current() })
+        let precision = Some(Precision::current()).filter(|&it| it != Precision::Tf32);
+        Some(Self { vectors: vectors?, precision: precision.unwrap_or_default() })
     }
 
     /// The columns of a register tile, or [`MAX_LANES`] if that is more.

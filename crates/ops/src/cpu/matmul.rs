@@ -36,7 +36,7 @@ pub(super) struct Packed {
 impl Packed {
     pub(super) fn new(isa: Isa, right: Matrix) -> Self {
         match isa.precision {
-            Precision::F32 => Self::as_is(isa, right),
+            Precision::F32 | Precision::Tf32 => Self::as_is(isa, right),
             Precision::Bf16 => {
                 paired(isa, right.transposed(), |it| Self::as_is(isa, it.transposed()))
             }
@@ -72,7 +72,7 @@ impl Packed {
         upcoming: &[Line],
     ) {
         match self.isa.precision {
-            Precision::F32 => self.by_tiles(left, result, store, upcoming),
+            Precision::F32 | Precision::Tf32 => self.by_tiles(left, result, store, upcoming),
             Precision::Bf16 => {
                 paired(self.isa, left, |it| self.by_tiles(it, result, store, upcoming))
             }

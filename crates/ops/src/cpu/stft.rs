@@ -23,9 +23,9 @@ pub(crate) struct Framing {
 
 /// The factors of the two bins that have no negative twin, and of those between them.
 #[derive(Clone, Copy)]
-struct BinWeights {
-    outer: f32,
-    inner: f32,
+pub(crate) struct BinWeights {
+    pub(crate) outer: f32,
+    pub(crate) inner: f32,
 }
 
 /// The sample that stands at `place` once a signal is mirrored by `padding` at each end.
@@ -60,9 +60,16 @@ impl Framing {
         sums[self.n_fft / 2..][..samples].iter().map(gain).collect()
     }
 
+    /// Those of the transform or of its inverse, and then of that one's adjoint. Neither FFT is
+    /// scaled, and the one to frames counts each inner bin twice.
+    pub(crate) fn bin_weights(&self, is_inverse: bool) -> [BinWeights; 2] {
+        let unit = (self.n_fft as f32 * self.gain).recip();
+        let (outer, twins) = if is_inverse { (unit, 2.0) } else { (self.gain, 0.5) };
+        [outer, twins * outer].map(|inner| BinWeights { outer, inner })
+    }
+
     pub(crate) fn forward(&self, signals: &Tensor) -> Result<Tensor> {
-        let weights = BinWeights { outer: self.gain, inner: self.gain };
-        self.analyse(signals, weights, |signal, padded| {
+        self.analyse(signals, self.bin_weights(false)[0], |signal, padded| {
             for (place, sample) in padded.iter_mut().enumerate() {
                 *sample = signal[mirrored(place, self.n_fft / 2, signal.len())];
             }
@@ -70,8 +77,7 @@ impl Framing {
     }
 
     pub(crate) fn forward_adjoint(&self, gradient: &Tensor, samples: usize) -> Result<Tensor> {
-        let weights = BinWeights { outer: self.gain, inner: 0.5 * self.gain };
-        self.synthesise(gradient, samples, weights, |padded, signal| {
+        self.synthesise(gradient, samples, self.bin_weights(false)[1], |padded, signal| {
             signal.fill(0.0);
             for (place, sample) in padded.iter().enumerate() {
                 signal[mirrored(place, self.n_fft / 2, samples)] += sample;
@@ -80,22 +86,18 @@ impl Framing {
     }
 
     pub(crate) fn inverse(&self, spectrograms: &Tensor, gains: &[f64]) -> Result<Tensor> {
-        let unit = (self.n_fft as f32 * self.gain).recip();
-        let weights = BinWeights { outer: unit, inner: unit };
-        self.synthesise(spectrograms, gains.len(), weights, |padded, signal| {
+        self.synthesise(spectrograms, gains.len(), self.bin_weights(true)[0], |padded, signal| {
             amplify(&padded[self.n_fft / 2..], gains, signal);
         })
     }
 
     pub(crate) fn inverse_adjoint(&self, gradient: &Tensor, gains: &[f64]) -> Result<Tensor> {
-        let unit = (self.n_fft as f32 * self.gain).recip();
-        let weights = BinWeights { outer: unit, inner: 2.0 * unit };
-        self.analyse(gradient, weights, |signal, padded| {
+        self.analyse(gradient, self.bin_weights(true)[1], |signal, padded| {
             amplify(signal, gains, &mut padded[self.n_fft / 2..]);
         })
     }
 
-    fn frames(&self, samples: usize) -> usize {
+    pub(crate) fn frames(&self, samples: usize) -> usize {
         1 + samples / self.hop
     }
 

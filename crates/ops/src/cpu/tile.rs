@@ -175,7 +175,7 @@ impl<'a> Product<'a> {
 
     fn on(self, simd: impl Simd, precision: Precision, upcoming: &[Line]) {
         match precision {
-            Precision::F32 => self.all_tiles((simd, Single), upcoming),
+            Precision::F32 | Precision::Tf32 => self.all_tiles((simd, Single), upcoming),
             Precision::Bf16 => self.all_tiles((simd, bf16::Emulated), upcoming),
         }
     }

@@ -29,6 +29,15 @@ macro_rules! checked_ops {
                     super::$case(&mut rng, size).matches_plain_definition(seed);
                 }
             }
+
+            #[test]
+            fn gpu_kernels_match_the_plain_definition() {
+                for seed in 0..16 {
+                    let mut rng = fastrand::Rng::with_seed(seed);
+                    let size = [3, 12, 12, 40][seed as usize % 4];
+                    super::$case(&mut rng, size).matches_on_a_simulated_gpu(seed);
+                }
+            }
         }
     )*};
 }

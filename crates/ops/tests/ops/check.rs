@@ -91,6 +91,16 @@ impl Case {
             assert!(one == three, "{}, {kernels}: the thread count changes the bits", self.label);
         }
     }
+
+    /// The GPU kernels' own source, and the descriptors for NVIDIA's libraries.
+    pub(crate) fn matches_on_a_simulated_gpu(&self, seed: u64) {
+        let inputs = self.inputs(seed);
+        let expected = self.run(Kernels::Plain, &inputs, DType::F64);
+        let found = self.run(Kernels::SimulatedGpu, &inputs, DType::F32);
+        for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+            assert_close(found, expected, 1e-5, &format!("{}, simulated, #{index}", self.label));
+        }
+    }
 }
 
 /// Values between -2 and 2, in f64, that f32 holds exactly.

@@ -1,6 +1,6 @@
 //! Random cases of the ops that losses are made of.
 
-use candle_core::{DType, Tensor, Var};
+use candle_core::{DType, Device, Tensor, Var};
 use consort_ops::{
     Distance, Kernels, Resolutions, Tape, Traced, error_means, fir_filter, magnitudes, row_means,
     spectral_error_means,
@@ -19,7 +19,7 @@ fn target_of(estimate: &Traced) -> Tensor {
 }
 
 fn distance(rng: &mut Rng, size: usize) -> Case {
-    let limits = (0..6).map(|_| 4.0 * rng.f32()).collect();
+    let limits = Tensor::from_iter((0..6).map(|_| 4.0 * rng.f32()), &Device::Cpu).unwrap();
     let all = [Distance::Absolute, Distance::Squared, Distance::SquaredBelow(limits)];
     let (distance, has_target) = (all[rng.usize(..3)].clone(), rng.bool());
     let len = rng.usize(1..=size * size * size);

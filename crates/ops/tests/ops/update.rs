@@ -33,7 +33,7 @@ fn a_rule_gives_its_formula_at_any_length() {
             let (sums, name) = (kernels.scope(update).unwrap().unwrap(), kernels.to_string());
             assert_close(&elements(&new), &expected, 1e-6, &name);
             assert_eq!(elements(&old), a, "{name}");
-            assert_close(&sums, &[(0..len).map(term).sum()], 1e-6, &name);
+            assert_close(&[sums[0].value().unwrap()], &[(0..len).map(term).sum()], 1e-6, &name);
         }
     }
 }

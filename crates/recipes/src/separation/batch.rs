@@ -1,7 +1,7 @@
 //! Joining examples into the tensors of a micro-batch, on the loader's threads.
 //!
 //! An example is copied as soon as those before it have been, while it is still in the processor's
-//! cache, and its memory then serves the next one. The training thread copies nothing.
+//! cache, and its memory then serves the next one. The training thread copies nothing, not even to a GPU.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,6 +10,7 @@ use std::{
 
 use candle_core::{Device, Tensor};
 use consort_data::{Dataset, Key};
+use consort_ops::gpu;
 use ndarray::Array2;
 
 use super::dataset::{Example, Mixtures};
@@ -33,6 +34,7 @@ pub(super) struct Batcher {
     global: usize,
     micro: usize,
     normalizes: bool,
+    device: Device,
     unfinished: Mutex<Drafts>,
 }
 
@@ -56,8 +58,9 @@ impl Batcher {
         global: usize,
         micro: usize,
         normalizes: bool,
+        device: Device,
     ) -> Self {
-        Self { mixtures, global, micro, normalizes, unfinished: Mutex::default() }
+        Self { mixtures, global, micro, normalizes, device, unfinished: Mutex::default() }
     }
 }
 
@@ -79,7 +82,10 @@ impl Dataset for Batcher {
         }
         meter.lap("batching", "");
         self.mixtures.costs().add(meter.costs);
-        Ok(batch.map(|batch| Batch { first_slot: name.1, ..batch }))
+        let Some(batch) = batch else { return Ok(None) };
+        let [mixtures, targets] =
+            [&batch.mixtures, &batch.targets].map(|it| gpu::upload(it, &self.device));
+        Ok(Some(Batch { mixtures: mixtures?, targets: targets?, first_slot: name.1, ..batch }))
     }
 }
 

@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use candle_core::Device;
 use consort_models::adapter_file;
 
 use super::{Config, Model, ModelConfig, tuning};
@@ -51,7 +52,8 @@ pub fn export(trained: &Trained, layers: &[Layer], out: &Path) -> Result<Vec<Pat
 
     // Through the model, so that the two files fit each other.
     let mut loaded = trained.clone();
-    *loaded.weights_mut() = Model::load(&config, trained)?.network().parameters().weights();
+    *loaded.weights_mut() =
+        Model::load(&config, trained, &Device::Cpu)?.network().parameters().weights();
     let text = format!("{HEADER}{}", config.to_msst()?);
     loaded.export(out)?;
     fs::write(&beside, text).map_err(|error| unwritable(error.to_string()))?;
@@ -66,7 +68,7 @@ pub fn export_adapters(trained: &Trained, config: &Config, out: &Path) -> Result
         let path = trained.path().display();
         return Err(Error::Input(format!("{path} is not of a run with lora.enable")));
     };
-    let frozen = tuning::frozen(&tuning::with_lora(Model::new(config)?)?);
+    let frozen = tuning::frozen(&tuning::with_lora(Model::new(config, &Device::Cpu)?)?);
     let mut adapters = trained.clone();
     *adapters.weights_mut() = adapter_file(weights.clone(), &frozen)?;
     adapters.export(out)

@@ -1,5 +1,6 @@
 //! A separator together with the config that says how to run it on songs.
 
+use candle_core::Device;
 use consort_data::{AudioFormat, resample};
 use consort_models::{Separator, SeparatorShape};
 use ndarray::{Array2, Array3, ArrayView2, s};
@@ -15,7 +16,7 @@ pub struct Model {
 
 impl Model {
     /// The model of a config, with initial weights drawn from `train.seed`.
-    pub fn new(config: &Config) -> Result<Self> {
+    pub fn new(config: &Config, device: &Device) -> Result<Self> {
         config.check()?;
         if config.stems.names.is_empty() {
             let advice = "name the stems, as in --set stems.names=vocals,other";
@@ -26,13 +27,13 @@ impl Model {
             stems: config.targets().len(),
             chunk_samples: config.audio.chunk_size,
         };
-        let network = config.model.build(shape, config.trainer.train.seed)?;
+        let network = config.model.build(shape, config.trainer.train.seed, device)?;
         Ok(Self { config: config.clone(), network })
     }
 
     /// The model of a config, with trained weights.
-    pub fn load(config: &Config, trained: &Trained) -> Result<Self> {
-        let model = Self::new(config)?;
+    pub fn load(config: &Config, trained: &Trained, device: &Device) -> Result<Self> {
+        let model = Self::new(config, device)?;
         trained.check_stems(config.targets())?;
         trained.clone().with_adapters(&config.lora)?.load_into(model.network.parameters())?;
         Ok(model)
@@ -59,6 +60,11 @@ impl Model {
     /// The network, which takes one chunk at a time.
     pub fn network(&self) -> &dyn Separator {
         &*self.network
+    }
+
+    /// Where its weights are. [`Runtime::device`](crate::Runtime::device) gives a config's choice.
+    pub fn device(&self) -> &Device {
+        self.network.parameters().device()
     }
 
     /// Takes a song `[channels, samples]` in the model's format to `[stems, channels, samples]`.

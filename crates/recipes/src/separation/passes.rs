@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use ndarray::{Array2, Array3, Array4, Axis, s};
 
 use super::{
@@ -107,7 +107,7 @@ impl<'a> Passes<'a> {
 
     fn forward(&self, batch: &Array3<f32>) -> Result<Array4<f32>> {
         let samples = Vec::from_iter(batch.as_standard_layout().iter().copied());
-        let stems = Tensor::from_vec(samples, batch.dim(), &Device::Cpu)?;
+        let stems = Tensor::from_vec(samples, batch.dim(), self.model.device())?;
         let stems = self.model.network().separate(&stems)?;
         let (examples, channels, samples) = batch.dim();
         let expected = [examples, self.model.config().targets().len(), channels, samples];

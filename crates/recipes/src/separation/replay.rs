@@ -56,9 +56,10 @@ pub fn replay(
     }
     let config = Config::for_training(&[Layer::file(&path)?])?.into_config();
     config.runtime.run(&Solo, || {
+        let device = config.runtime.device(&Solo)?;
         let model = match &options.init {
-            Some(init) => tuning::new_model(&config, Some(init))?,
-            None => tuning::with_lora(Model::new(&config)?)?,
+            Some(init) => tuning::new_model(&config, Some(init), &device)?,
+            None => tuning::with_lora(Model::new(&config, &device)?)?,
         };
         let task = Separation::open(model, &Solo)?;
         let default_out = run.join(format!("replay/step-{step}"));

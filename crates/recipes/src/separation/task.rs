@@ -6,7 +6,7 @@ use candle_core::Tensor;
 use consort_data::{Key, Layout, LoadedStep, Loader, LoaderOptions, Monitor};
 use consort_dist::{Background, Collective};
 use consort_models::{Metric, Targets};
-use consort_ops::{Kernels, Parameters};
+use consort_ops::{Kernels, Parameters, gpu};
 use consort_train::{
     Batches, Clip, Criterion, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult,
 };
@@ -55,8 +55,10 @@ impl Separation {
         options.monitor = self.monitor.clone();
         let seed = self.model.config().trainer.train.seed;
         let sampler = self.mixtures.songs.sampler(seed, global, micro)?;
-        let normalizes = self.model.config().batch.normalize;
-        let batcher = Arc::new(Batcher::new(self.mixtures.clone(), global, micro, normalizes));
+        let (normalizes, device) =
+            (self.model.config().batch.normalize, self.model.device().clone());
+        let batcher =
+            Arc::new(Batcher::new(self.mixtures.clone(), global, micro, normalizes, device));
         Ok(Loader::start(batcher, sampler, steps, options)?.map(|loaded| {
             let LoadedStep { micro_batches, fingerprint, .. } = loaded?;
             let batches = Vec::from_iter(micro_batches.into_iter().flatten().flatten());
@@ -94,7 +96,9 @@ impl Separation {
         );
         let (global, micro) = (config.batch.global, config.batch.micro_size());
         let accumulation = global.div_ceil(micro).div_ceil(devices);
-        tracing::info!("devices: {devices} (CPU, {kernels} kernels), threads on each: {threads}");
+        let kind = gpu::describe(self.model.device())
+            .map_or(format!("CPU, {kernels} kernels"), |card| card.name);
+        tracing::info!("devices: {devices} ({kind}), threads on each: {threads}");
         tracing::info!("batch: global {global}, micro {micro}, accumulation {accumulation}");
         let terms = config.loss.terms().map(|(name, weight)| match (name, weight) {
             (name, 1.0) => self.model.resolved(name).to_string(),

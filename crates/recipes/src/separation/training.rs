@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
+use candle_core::Device;
 use consort_dist::Collective;
+use consort_ops::gpu;
 use consort_train::{
     Checkpoint, CheckpointStore, Event, Observer, Precision, Summary, Trainer, gather,
 };
@@ -35,15 +37,16 @@ pub fn train(
     collective.announce(0, "opening the data");
     let earlier = CheckpointStore::of_run(out).newest()?;
     let devices = collective.world_size();
-    let model = starting_model(config, earlier.as_ref(), init, devices)?;
+    let model = starting_model(config, earlier.as_ref(), init, devices, collective)?;
+    let device = model.device().clone();
     let mut task = Separation::open(model, collective)?;
     let precision = &mut task.model.config_mut().trainer.train.precision;
-    *precision = agreed(*precision, collective)?;
+    *precision = agreed(*precision, &device, collective)?;
     let steps = config.trainer.train.steps;
     let has_steps = earlier.as_ref().is_none_or(|checkpoint| checkpoint.progress().step < steps);
     if has_steps {
         let is_auto = config.batch.micro == Some(Micro::Auto) && earlier.is_none();
-        let room = memory::room_mib(&config.runtime, collective)?;
+        let room = memory::room_mib(&config.runtime, &device, collective)?;
         let micro = fitting::fit(&task, is_auto, room, devices, collective)?;
         if is_auto {
             task.model.config_mut().batch.micro = Some(Micro::Examples(micro));
@@ -67,7 +70,13 @@ pub fn train(
     };
     let trainer = Trainer::new(&task, settings, out).config(text).collective(collective);
     let trainer = trainer.profile(config.runtime.profile);
-    Ok(trainer.observer(observer).observer(&mut waits).observer(&mut hits).run()?)
+    match trainer.observer(observer).observer(&mut waits).observer(&mut hits).run() {
+        Err(error) if device.is_cuda() && gpu::is_out_of_memory(&error) => {
+            collective.announce(0, "measuring memory");
+            Err(fitting::out_of_memory(&task, devices))
+        }
+        outcome => Ok(outcome?),
+    }
 }
 
 /// The model that a run begins with, unless it resumes from `earlier`.
@@ -76,24 +85,35 @@ pub(super) fn starting_model(
     earlier: Option<&Checkpoint>,
     init: Option<&Path>,
     devices: usize,
+    world: &dyn Collective,
 ) -> Result<Model> {
-    let config = complete(config, earlier, devices)?;
-    let Some(checkpoint) = earlier else { return tuning::new_model(&config, init) };
+    let (device, config) = (config.runtime.device(world)?, complete(config, earlier, devices)?);
+    let Some(checkpoint) = earlier else { return tuning::new_model(&config, init, &device) };
     check_same_model(checkpoint, &config, &recorded(&config)?)?;
     if let Some(init) = init {
         tracing::info!("{} is not read, since the run has weights of its own", init.display());
     }
-    tuning::with_lora(Model::new(&config)?)
+    tuning::with_lora(Model::new(&config, &device)?)
 }
 
 /// The precision that all ranks take and the run records, which is never `auto`.
-fn agreed(asked: Precision, world: &dyn Collective) -> Result<Precision> {
-    let is_faster = !gather(world, &consort_ops::Precision::Bf16.is_native())?.contains(&false);
+fn agreed(asked: Precision, device: &Device, world: &dyn Collective) -> Result<Precision> {
+    use consort_ops::Precision::{Bf16, Tf32};
+    let rounded = if asked == Precision::Tf32 { Tf32 } else { Bf16 };
+    let is_faster = !gather(world, &rounded.is_native(device))?.contains(&false);
     let (taken, told) = match (asked, is_faster) {
         (Precision::Auto, true) => (Precision::Bf16, "bf16, which is faster here"),
         (Precision::Auto, false) => (Precision::F32, "f32, since bf16 is no faster here"),
         (Precision::Bf16, true) => (asked, "bf16"),
-        (Precision::Bf16, false) => (asked, "bf16, although it is no faster than f32 here"),
+        (Precision::Bf16, false) if device.is_cpu() => {
+            (asked, "bf16, although it is no faster than f32 here")
+        }
+        (Precision::Bf16, false) => (asked, "f32, since the card has no bf16"),
+        (Precision::Tf32, true) => (asked, "tf32"),
+        (Precision::Tf32, false) => (asked, "f32, since the device has no tf32"),
+        _ if Tf32.is_native(device) => {
+            (asked, "f32; train.precision = tf32 or bf16 is faster here")
+        }
         _ => (asked, "f32"),
     };
     tracing::info!("precision: {told}");
@@ -107,5 +127,6 @@ fn recorded(config: &Config) -> Result<String> {
     config.lora.adapters = None;
     // These are for one start, and not for every one from this file.
     (config.runtime.profile, config.runtime.memory_gb) = (false, None);
+    (config.runtime.device, config.runtime.cards) = (None, Vec::new());
     toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))
 }

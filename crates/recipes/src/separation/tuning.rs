@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, path::Path};
 
+use candle_core::Device;
 use consort_models::{Lora, LoraConfig, StemWeights};
 use consort_ops::matching_names;
 
@@ -9,12 +10,12 @@ use super::{Config, InitConfig, Model};
 use crate::{Error, Result, Trained};
 
 /// The model that a new run begins with: from the weights at `init`, or else from the seed.
-pub(super) fn new_model(config: &Config, init: Option<&Path>) -> Result<Model> {
+pub(super) fn new_model(config: &Config, init: Option<&Path>, device: &Device) -> Result<Model> {
     let Config { lora, .. } = config;
     if !lora.enable && lora.adapters.is_none() && *lora != LoraConfig::default() {
         tracing::info!("the lora section has no effect, since lora.enable is off");
     }
-    let model = Model::new(config)?;
+    let model = Model::new(config, device)?;
     let Some(init) = init else {
         let needs_weights = [
             (config.init != InitConfig::default(), "init.partial, init.skip or init.stems"),

@@ -25,9 +25,14 @@ struct Settings {
 }
 
 impl Architecture for Settings {
-    fn build(&self, shape: SeparatorShape, seed: u64) -> TaskResult<Box<dyn Separator>> {
+    fn build(
+        &self,
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+    ) -> TaskResult<Box<dyn Separator>> {
         let mut parameters = Parameters::new();
-        let mut init = Initializer::new(&mut parameters, seed, &Device::Cpu);
+        let mut init = Initializer::new(&mut parameters, seed, device);
         let gains = init.constant("gains", &[shape.stems, 1, 1], self.start)?;
         Ok(Box::new(Gains(gains, parameters)))
     }

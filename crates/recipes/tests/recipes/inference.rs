@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use candle_core::Device;
 use consort_data::{AudioFile, Key, resample, write_wav};
 use consort_dist::Solo;
 use consort_recipes::{
@@ -18,7 +19,7 @@ const TINY: &str = "audio.sample_rate=8000 audio.chunk_size=8160 model.n_fft=64 
 fn model(assignments: &str) -> Model {
     let words = |text: &str| Layer::assignments(&Vec::from_iter(text.split_whitespace())).unwrap();
     let config = Config::for_inference(&[words(TINY), words(assignments)]).unwrap();
-    Model::new(&config.into_config()).unwrap()
+    Model::new(&config.into_config(), &Device::Cpu).unwrap()
 }
 
 fn noise(seed: u64, frames: usize) -> Array2<f32> {

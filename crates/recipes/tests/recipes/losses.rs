@@ -64,7 +64,7 @@ fn config(settings: &[impl AsRef<str>]) -> Result<Config> {
 }
 
 fn model(settings: &[impl AsRef<str>]) -> Model {
-    Model::new(&config(settings).unwrap()).unwrap()
+    Model::new(&config(settings).unwrap(), &Device::Cpu).unwrap()
 }
 
 fn elements(tensor: &Tensor) -> Vec<f64> {
@@ -136,7 +136,8 @@ fn a_roformer_brings_its_loss_and_an_scnet_its_stft() {
     for (settings, case) in [(roformer, own), (scnet, short)] {
         let all = Vec::from_iter(settings.split_whitespace().chain(["stems.names=a,b"]));
         let config = Config::for_training(&[Layer::assignments(&all).unwrap()]).unwrap();
-        let (model, targets) = (Model::new(&config.into_config()).unwrap(), &tensors["stems"]);
+        let (model, targets) =
+            (Model::new(&config.into_config(), &Device::Cpu).unwrap(), &tensors["stems"]);
         let loss = |estimate: &Traced| model.loss(estimate, targets.into()).unwrap().total;
         let (value, _) = evaluate(&tensors["estimate"], loss);
         assert!((value / case.unwrap().value - 1.0).abs() < BOUND, "{settings}: {value}");

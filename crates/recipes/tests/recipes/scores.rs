@@ -2,6 +2,7 @@
 
 use std::{fs, path::Path};
 
+use candle_core::Device;
 use consort_data::{AudioFile, write_wav};
 use consort_dist::Solo;
 use consort_recipes::{
@@ -36,7 +37,7 @@ fn a_silent_stem_is_left_out_and_each_folder_has_its_means() {
     config.data.valid = vec![studio.clone(), live];
     train(&config, run.path());
 
-    let model = Model::load(&config, &Trained::open(run.path()).unwrap()).unwrap();
+    let model = Model::load(&config, &Trained::open(run.path()).unwrap(), &Device::Cpu).unwrap();
     let mut options = ValidateOptions::default();
     options.out = Some(out.path().into());
     let validation = separation::validate(&model, &options, |_| ()).unwrap();

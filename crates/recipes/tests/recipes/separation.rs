@@ -2,6 +2,7 @@
 
 use std::{f32::consts::TAU, fs, path::Path};
 
+use candle_core::Device;
 use consort_data::write_wav;
 use consort_dist::Solo;
 use consort_recipes::{
@@ -73,7 +74,7 @@ fn saved(run: &Path) -> [Vec<u8>; 2] {
 }
 
 fn scores(config: &Config, run: &Path) -> Metrics {
-    let model = Model::load(config, &Trained::open(run).unwrap()).unwrap();
+    let model = Model::load(config, &Trained::open(run).unwrap(), &Device::Cpu).unwrap();
     separation::validate(&model, &Default::default(), |_| ()).unwrap().record.metrics
 }
 

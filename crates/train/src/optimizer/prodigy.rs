@@ -4,7 +4,7 @@
 //! start: the way travelled along the gradients, over the L1 norm of their sum.
 
 use candle_core::{Device, Tensor, Var};
-use consort_ops::{Elements, Parameters, UpdateRule, Weights, update_in_place};
+use consort_ops::{Elements, Parameters, Tally, UpdateRule, Weights, update_in_place};
 
 use super::{Adam, Groups, Optimizer, OptimizerSettings, State};
 use crate::{Error, Result, StepGradients};
@@ -82,7 +82,7 @@ impl Optimizer for Prodigy {
             pull: 0.0,
         };
 
-        let (mut reached, mut travelled, mut norm) = (Vec::new(), 0.0, 0.0);
+        let (mut reached, mut totals) = (Vec::new(), <[Tally; 2]>::default());
         gradients.consume(|parameter, gradient| {
             let (weight, (lr_factor, decay)) = (&parameter.var, groups.of(&parameter.name));
             if lr * lr_factor == 0.0 {
@@ -94,10 +94,12 @@ impl Optimizer for Prodigy {
             (slots.updates, gather.pull) = (slots.updates + 1, pull);
             let read = [&gradient, weight.as_tensor(), start.as_tensor()];
             let terms = update_in_place(&gather, [&moments.first, &moments.second, &sum], read)?;
-            (travelled, norm) = (travelled + terms[0], norm + terms[1]);
+            totals.iter_mut().zip(terms).for_each(|(total, term)| total.merge(term));
             reached.push((weight.clone(), moments, 1.0 - kept));
             Ok(())
         })?;
+        let totals = Tally::read(&totals.each_ref())?;
+        let (travelled, norm) = (totals[0], totals[1]);
         if norm == 0.0 {
             return Ok(());
         }

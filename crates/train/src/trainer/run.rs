@@ -104,7 +104,8 @@ impl<'a, T: Task> Run<'a, T> {
         let steps_done = self.progress.step;
         self.collective.announce(steps_done, "starting");
         if self.has_work() {
-            let (rank, precision) = (self.collective.rank(), self.settings.train.precision.here());
+            let (rank, device) = (self.collective.rank(), self.task.parameters().device());
+            let precision = device.is_cpu().then(|| self.settings.train.precision.on(device));
             self.profiling = is_profiled.then(|| Profiling::start(&self.folder, rank, precision));
             self.stopwatch = Stopwatch::start();
             self.emit(Event::Started { steps_done, steps: self.settings.train.steps });
@@ -213,15 +214,15 @@ impl<'a, T: Task> Run<'a, T> {
             buffers.collect()?;
             stopwatch.lap(Phase::Forward);
         }
+        let buffers = buffers.reduce(*collective, &mut accumulator.must_be_finite)?;
+        stopwatch.lap(Phase::Communication);
         let reduced =
             accumulator.reduce(last, &trainee.parameters, *collective, trainee.max_norm)?;
         stopwatch.lap(Phase::Backward);
         stopwatch.shift(reduced.communication_secs, Phase::Backward, Phase::Communication);
-        let buffers = buffers.reduce(*collective)?;
-        stopwatch.lap(Phase::Communication);
 
         let lr = trainee.lr(step);
-        if let Some((gradients, buffers)) = reduced.gradients.zip(buffers) {
+        if let Some(gradients) = reduced.gradients {
             if saver.wait_for_tensors(|| collective.announce(step, "saving")) {
                 stopwatch.lap(Phase::Saving);
             }

@@ -1,4 +1,4 @@
-//! Summing over GPUs through NCCL. It has run against a test double of the library, and on no GPU.
+//! Summing over GPUs through NCCL.
 //!
 //! The communicator is non-blocking: every call is started and then polled, so that one that will
 //! never finish can be aborted. cudarc's safe `Comm` cannot do that.
@@ -76,6 +76,7 @@ pub(super) fn all_reduce(
 
 impl Communicator {
     fn join(link: &Link, device: &CudaDevice) -> Result<Self> {
+        consort_cuda::Library::Nccl.load().map_err(|problem| link.fault(problem))?;
         // This also makes the device current on this thread, which is how NCCL learns of it.
         let stream =
             device.cuda_stream().context().new_stream().map_err(|error| link.fault(error))?;

@@ -2,6 +2,7 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc};
 
+use candle_core::Device;
 use consort_models::{Separator, SeparatorShape};
 use consort_train::TaskResult;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -20,8 +21,13 @@ pub(super) const TYPE: &str = "custom";
 ///
 /// Its fields are the keys of the `model` section, and their defaults show the type of each.
 pub trait Architecture: Send + Sync + 'static {
-    /// The network, with initial weights that depend on `seed` alone.
-    fn build(&self, shape: SeparatorShape, seed: u64) -> TaskResult<Box<dyn Separator>>;
+    /// The network on `device`, with initial weights that depend on `seed` alone.
+    fn build(
+        &self,
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+    ) -> TaskResult<Box<dyn Separator>>;
 
     /// Whether the network takes chunks of this many samples.
     fn takes(&self, _samples: usize) -> bool {
@@ -47,8 +53,13 @@ impl CustomModel {
         Ok(Self { settings, architecture: Arc::new(architecture) })
     }
 
-    pub(crate) fn build(&self, shape: SeparatorShape, seed: u64) -> Result<Box<dyn Separator>> {
-        let network = self.architecture.build(shape, seed);
+    pub(crate) fn build(
+        &self,
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+    ) -> Result<Box<dyn Separator>> {
+        let network = self.architecture.build(shape, seed, device);
         network.map_err(|error| Error::Config(format!("the model cannot be built: {error}")))
     }
 }

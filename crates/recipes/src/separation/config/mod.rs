@@ -176,6 +176,8 @@ impl Schema for Purpose {
         config.inference.chunk_size = Some(0);
         config.inference.blend = Some(consort_models::Blend::Fade);
         config.runtime = Runtime {
+            device: Some(crate::DeviceKind::Cpu),
+            cards: vec![0],
             threads: Some(0),
             kernels: Some(String::new()),
             memory_gb: Some(0.0),

@@ -104,8 +104,12 @@ impl ModelConfig {
     }
 
     /// The network, with initial weights that depend on `seed` alone.
-    pub(crate) fn build(&self, shape: SeparatorShape, seed: u64) -> Result<Box<dyn Separator>> {
-        let device = &Device::Cpu;
+    pub(crate) fn build(
+        &self,
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+    ) -> Result<Box<dyn Separator>> {
         Ok(match self {
             Self::Mdx23c(it) => Box::new(Mdx23c::new(it, shape, seed, device)?),
             Self::HtDemucs(it) => Box::new(Demucs::hybrid_transformer(it, shape, seed, device)?),
@@ -113,7 +117,7 @@ impl ModelConfig {
             Self::BsRoformer(it) => Box::new(Roformer::band_split(it, shape, seed, device)?),
             Self::MelBandRoformer(it) => Box::new(Roformer::mel_band(it, shape, seed, device)?),
             Self::Scnet(it) => Box::new(Scnet::new(it, shape, seed, device)?),
-            Self::Custom(it) => it.build(shape, seed)?,
+            Self::Custom(it) => it.build(shape, seed, device)?,
         })
     }
 }

@@ -44,7 +44,7 @@ impl Config {
     }
 
     /// As a YAML file of MSST's. What that has no key for is left out.
-    pub(crate) fn to_msst(&self) -> Result<String> {
+    pub fn to_msst(&self) -> Result<String> {
         let own = self.values()?;
         let is_plain = |key: &str| key.starts_with("audio.") || key.starts_with("training.");
         let names = msst::renamed()

@@ -50,15 +50,18 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
     }
     let earlier = out.map(|out| CheckpointStore::of_run(out).newest()).transpose()?.flatten();
     let mut task = config.runtime.run(&Solo, || {
-        Separation::open(starting_model(&config, earlier.as_ref(), init, devices)?, &Solo)
+        Separation::open(starting_model(&config, earlier.as_ref(), init, devices, &Solo)?, &Solo)
     })?;
 
     let step = as_one_device.run(&Solo, || {
         if config.batch.micro == Some(Micro::Auto) && earlier.is_none() {
             let local = config.dist.devices;
             let room = memory::spare_mib(&config.runtime, local).map(|all| all / local as f64);
+            let room = memory::card_room_mib(&config.runtime, task.model.device()).or(room);
             let micro = fitting::fit(&task, true, room, devices, &Solo)?;
             task.model.config_mut().batch.micro = Some(Micro::Examples(micro));
+        } else if let Some(room) = memory::card_room_mib(&config.runtime, task.model.device()) {
+            fitting::fit(&task, false, Some(room), devices, &Solo)?;
         }
         task.describe(devices);
         tracing::info!("timing a step");
@@ -88,8 +91,11 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
     let examples_per_sec = task.model.config().batch.global as f64 / step.seconds;
     let busy_threads =
         examples_per_sec * (costs.cpu_secs_per_example() + costs.disk_secs_per_example());
-    // Loader and kernels share the threads, so loading adds its own time to a step's.
-    let loading_share = busy_threads / (busy_threads + (threads * devices) as f64);
+    let loading_share = match task.model.device().is_cpu() {
+        // Loader and kernels share the threads, so loading adds its own time to a step's.
+        true => busy_threads / (busy_threads + (threads * devices) as f64),
+        false => (1.0 - (threads * devices) as f64 / busy_threads).max(0.0),
+    };
     let is_bottleneck = loading_share > MAX_WAITING;
     let verdict = format!(
         "{} {:.1}% of the run's time: {}",

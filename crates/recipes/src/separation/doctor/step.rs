@@ -2,9 +2,9 @@
 
 use std::{cell::Cell, time::Instant};
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use consort_data::{Dataset, Key};
-use consort_ops::Parameters;
+use consort_ops::{Parameters, gpu};
 use consort_train::{Batches, Loss, Pass, Share, StepBatches, Task, TaskResult, Trainer};
 use ndarray::Array2;
 
@@ -80,6 +80,13 @@ pub(super) fn measure(task: &Separation, devices: usize, deadline: Instant) -> R
     let lengths = Vec::from_iter(config.model.chunk_sizes(config.audio.chunk_size));
     let examples = global.min(micro * global.div_ceil(micro).div_ceil(devices));
     let full = Size { samples: config.audio.chunk_size, micro, examples };
+    if let Some(room) = memory::card_room_mib(&config.runtime, task.model.device()) {
+        // It is known to fit. The first step pays for the libraries' plans.
+        let seconds = run(task, &example, full).and_then(|_| run(task, &example, full))?.secs;
+        let memory_mib = gpu::memory(task.model.device()).map(|it| it.peak as f64 / memory::MIB);
+        let available_mib = Some(room * config.dist.devices as f64);
+        return Ok(StepReport { seconds, memory_mib, available_mib, estimated: false });
+    }
     let (idle_mib, available_mib) =
         (memory::resident_mib(), memory::spare_mib(&config.runtime, config.dist.devices));
     let room_mib = available_mib.zip(idle_mib).map(|(available, idle)| idle + 0.8 * available);
@@ -152,7 +159,7 @@ impl Task for Probe<'_> {
         let resize = |audio: &Array2<f32>| {
             let rows = audio.rows().into_iter();
             let values = rows.flat_map(|row| row.to_vec().into_iter().cycle().take(samples));
-            Tensor::from_vec(values.collect(), (audio.nrows(), samples), &Device::Cpu)
+            Tensor::from_vec(values.collect(), (audio.nrows(), samples), self.task.model.device())
         };
         let targets = self.example.targets.iter().map(resize).collect::<Result<Vec<_>, _>>()?;
         let (mixture, targets) = (resize(&self.example.mixture)?, Tensor::stack(&targets, 0)?);

@@ -1,21 +1,18 @@
-//! Fitting a run into memory: choosing `batch.micro`, and refusing a run that cannot fit.
+//! Fitting a run into the host's memory, where a trial that is too large would be killed.
 //!
 //! A pass's memory grows in proportion to its samples, so small trial passes bound a large one's.
 //! They grow only while those bounds leave the answer open.
 
-use candle_core::{Device, Tensor};
 use consort_data::LoaderOptions;
-use consort_dist::Collective;
-use consort_train::{Footprint, Task, gather, rehearse};
+use consort_train::{Footprint, Task, rehearse};
 
-use super::{Config, batch::Batch, task::Separation};
+use super::{Judgement, USABLE, batch};
 use crate::{
-    Error, Result,
+    Result,
     memory::{self, MIB},
+    separation::{Config, task::Separation},
 };
 
-/// The share of the room that a choice may fill; the rest is for the allocator's waste.
-const USABLE: f64 = 0.9;
 /// The first trial has this fraction of a chunk, and no fewer samples than the losses' frames need.
 const FIRST_DIVISOR: usize = 8;
 const MIN_SAMPLES: usize = 16_384;
@@ -105,40 +102,18 @@ impl Estimate {
     }
 }
 
-/// The `batch.micro` to run with, the same on every rank: the config's, or with `may_shrink` the
-/// one of the fewest passes that fit in `room` MiB. A run that cannot fit is refused.
-pub(super) fn fit(
+/// This rank's largest micro-batch, or why it has none. `None` if the system does not tell.
+pub(super) fn largest_micro(
     task: &Separation,
     may_shrink: bool,
-    room: Option<f64>,
+    room: f64,
     ranks: usize,
-    world: &dyn Collective,
-) -> Result<usize> {
+) -> Result<Option<Judgement>> {
     let config = task.model.config();
     let full = Size { micro: config.batch.micro_size(), samples: config.audio.chunk_size };
     let lengths = Vec::from_iter(config.model.chunk_sizes(full.samples));
-    world.announce(0, "measuring memory");
-    let own = match room {
-        Some(room) => measure(task, full, &lengths, room, ranks)?.map(|estimate| (estimate, room)),
-        None => None,
-    };
-    let judged = match own {
-        Some((estimate, room)) => judge(config, &estimate, (full, &lengths), may_shrink, room),
-        None if may_shrink => {
-            Err("batch.micro = auto needs Linux to measure memory; set a number".into())
-        }
-        None => Ok(full.micro),
-    };
-    let all: Result<Vec<usize>, String> = gather(world, &judged)?.into_iter().collect();
-    let largest = all.map_err(Error::Config)?.into_iter().min().unwrap_or(full.micro);
-    if !may_shrink {
-        return Ok(largest);
-    }
-    // Even passes take no longer than full ones and a rest, and less memory.
-    let share = config.batch.global.div_ceil(ranks);
-    let micro = share.div_ceil(share.div_ceil(largest));
-    tracing::info!("batch.micro = auto: {micro}, which the run keeps");
-    Ok(micro)
+    let estimate = measure(task, full, &lengths, room, ranks)?;
+    Ok(estimate.map(|estimate| judge(config, &estimate, (full, &lengths), may_shrink, room)))
 }
 
 /// `None` where the system does not tell a process its memory.
@@ -159,15 +134,16 @@ fn measure(
     let samples = lengths.iter().copied().rfind(|&length| length >= shortest);
     let mut trial = Size { micro: 1, samples: samples.unwrap_or(full.samples) };
     loop {
-        let footprint = match rehearse(task, &config.trainer, &batch(config, trial)?) {
-            Ok(footprint) => footprint,
-            // A loss may need more samples than the model does.
-            Err(_) if trial.samples < full.samples => {
-                trial.samples = full.samples;
-                continue;
-            }
-            Err(error) => return Err(error.into()),
-        };
+        let footprint =
+            match rehearse(task, &config.trainer, &batch(task, trial.micro, trial.samples)?) {
+                Ok(footprint) => footprint,
+                // A loss may need more samples than the model does.
+                Err(_) if trial.samples < full.samples => {
+                    trial.samples = full.samples;
+                    continue;
+                }
+                Err(error) => return Err(error.into()),
+            };
         let peak = memory::peak_mib().unwrap_or(idle);
         let estimate = Estimate { trial, idle, peak, weights, footprint, share, audio };
         match estimate.next(full, lengths, room) {
@@ -177,18 +153,6 @@ fn measure(
     }
 }
 
-/// Made up, so that the loader and its count of bad files know nothing of it.
-fn batch(config: &Config, Size { micro, samples }: Size) -> Result<Batch> {
-    let (channels, stems) = (config.audio.channels, config.targets().len());
-    let tone = |dims: &[usize]| {
-        let values = (0..dims.iter().product()).map(|at: usize| 0.1 * ((at % 997) as f32).sin());
-        Tensor::from_vec(values.collect(), dims, &Device::Cpu)
-    };
-    let (mixtures, targets) =
-        (tone(&[micro, channels, samples])?, tone(&[micro, stems, channels, samples])?);
-    Ok(Batch { mixtures, targets, is_present: Vec::new(), origins: Vec::new(), first_slot: 0 })
-}
-
 /// One rank's largest micro-batch, or why it has none.
 fn judge(
     config: &Config,
@@ -196,7 +160,7 @@ fn judge(
     (full, lengths): (Size, &[usize]),
     may_shrink: bool,
     room: f64,
-) -> Result<usize, String> {
+) -> Judgement {
     let largest = estimate.largest_micro(full, room);
     let size = if may_shrink { Size { micro: largest.max(1), ..full } } else { full };
     let [least, most] = estimate.bounds(size);

@@ -1,0 +1,27 @@
+//! Values without a gradient that a model works out from the shape of its input.
+
+use std::sync::Mutex;
+
+use candle_core::{Result, Tensor};
+use consort_ops::Traced;
+
+/// Keeps the last that was made, since a GPU would wait for the host to make it again.
+#[derive(Default)]
+pub(crate) struct Constant(Mutex<Option<Tensor>>);
+
+impl Constant {
+    /// On the tape and device of `like`. The values must depend on `dims` alone.
+    pub(crate) fn get(
+        &self,
+        like: &Traced,
+        dims: &[usize],
+        values: impl FnOnce() -> Vec<f32>,
+    ) -> Result<Traced> {
+        let mut last = self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let tensor = match last.take().filter(|it| it.dims() == dims) {
+            Some(tensor) => tensor.to_device(like.device())?,
+            None => Tensor::from_vec(values(), dims, like.device())?,
+        };
+        like.tape().trace(&last.insert(tensor).to_dtype(like.dtype())?)
+    }
+}

@@ -1,0 +1,47 @@
+//! What the GPU ops need of a card, which the simulator has too.
+
+use candle_core::{Device, Result, Shape, Tensor};
+
+use super::{
+    descriptors::{Convolution, Fft, Gemm},
+    launch::Arguments,
+    sources::Source,
+};
+
+/// Where the elements of a contiguous tensor start.
+pub(super) type Address = u64;
+
+/// Addresses are followed on trust. They come from [`Backend::address`], and their tensors are
+/// alive until the call returns and of the sizes that the kernel or the descriptor is told.
+pub(super) trait Backend: Sync {
+    fn device(&self) -> &Device;
+
+    /// All that could change what a kernel computes, but for its source.
+    fn identity(&self) -> String;
+
+    fn has_tensor_cores(&self) -> bool;
+
+    /// The elements that an op may take for values that it could also compute in batches.
+    fn scratch_len(&self) -> usize;
+
+    fn uninitialised(&self, shape: Shape) -> Result<Tensor>;
+
+    fn address(&self, contiguous: &Tensor) -> Result<Address>;
+
+    fn launch(
+        &self,
+        source: Source,
+        kernel: &'static str,
+        blocks: u32,
+        all: &Arguments,
+    ) -> Result<()>;
+
+    /// Of `A`, `B` and `C`.
+    fn multiply(&self, gemm: &Gemm, addresses: [Address; 3]) -> Result<()>;
+
+    /// Of the input, the filter and the output, whichever of them the pass writes.
+    fn convolve(&self, convolution: &Convolution, addresses: [Address; 3]) -> Result<()>;
+
+    /// Of the input, which may be overwritten, and of the output.
+    fn transform(&self, fft: &Fft, addresses: [Address; 2]) -> Result<()>;
+}

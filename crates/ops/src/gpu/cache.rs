@@ -1,0 +1,54 @@
+//! Verdicts and compiled kernels, kept between runs. Where none can be kept, they are made again.
+
+use std::{env, fs, io::Write, path::PathBuf};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::sources;
+
+/// The files of one card, driver, set of libraries and version of the kernels.
+pub(super) struct Cache(Option<PathBuf>);
+
+impl Cache {
+    pub(super) fn of_user(identity: &str) -> Self {
+        let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let caches = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
+        Self::within(caches.map(|caches| caches.join("consort/gpu")), identity)
+    }
+
+    pub(super) fn within(folder: Option<PathBuf>, identity: &str) -> Self {
+        let mut hasher = Xxh3::new();
+        hasher.update(format!("{} {identity}", env!("CARGO_PKG_VERSION")).as_bytes());
+        sources::ALL.iter().for_each(|source| hasher.update(source.text().as_bytes()));
+        Self(folder.map(|folder| folder.join(format!("{:016x}", hasher.digest()))))
+    }
+
+    pub(super) fn path(&self, name: &str) -> Option<PathBuf> {
+        Some(self.0.as_ref()?.join(name))
+    }
+
+    /// Each file begins with a hash of the rest, so that a damaged one counts as missing.
+    pub(super) fn read(&self, name: &str) -> Option<Vec<u8>> {
+        let bytes = fs::read(self.path(name)?).ok()?;
+        let (header, contents) = bytes.split_at_checked(header_of(&[]).len())?;
+        (header == header_of(contents).as_bytes()).then(|| contents.to_vec())
+    }
+
+    /// By a rename, since all ranks may write it at once.
+    pub(super) fn write(&self, name: &str, contents: &[u8]) {
+        let Some(folder) = &self.0 else { return };
+        let write = || -> std::io::Result<()> {
+            fs::create_dir_all(folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(&[header_of(contents).as_bytes(), contents].concat())?;
+            Ok(file.persist(folder.join(name)).map(drop)?)
+        };
+        if let Err(error) = write() {
+            tracing::debug!("cannot keep {name} in {}: {error}", folder.display());
+        }
+    }
+}
+
+fn header_of(contents: &[u8]) -> String {
+    format!("{:016x}\n", xxhash_rust::xxh3::xxh3_64(contents))
+}

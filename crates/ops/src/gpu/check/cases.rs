@@ -1,0 +1,153 @@
+//! The cases of the self-check. Their sizes are odd, and reach past a warp's piece and a block's.
+
+use candle_core::{Result, Tensor, Var};
+
+use super::Family;
+use crate::*;
+
+pub(super) struct Case {
+    pub(super) name: &'static str,
+    pub(super) shapes: &'static [&'static [usize]],
+    pub(super) op: fn(&[Traced]) -> Result<Traced>,
+}
+
+macro_rules! cases {
+    ($($name:literal, [$($dims:expr),*], $op:expr;)*) => {
+        vec![$(Case { name: $name, shapes: &[$(&$dims),*], op: $op }),*]
+    };
+}
+
+pub(super) fn of(family: Family) -> Vec<Case> {
+    use Activation::{Elu, Gelu, Relu, Silu, Tanh};
+    match family {
+        Family::Elementwise => cases! {
+            "arithmetic", [[3, 777], [3, 777]], |x| x[0].mul(&x[1])?.add(&x[0])?.times(0.3);
+            "the activations", [[2, 777]], |x| {
+                let all = [Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu];
+                all.into_iter().try_fold(x[0].clone(), |sum, it| sum.add(&activate(&x[0], it)?))
+            };
+            "glu", [[3, 6, 191]], |x| glu(&x[0], 1);
+            "dropout", [[4, 777]], |x| dropout(&x[0], Dropout::new(0.3, "check"));
+            "complex_mul", [[3, 2, 7, 65], [3, 2, 7, 65]], |x| x[0].complex_mul(&x[1]);
+            "magnitudes", [[3, 2, 7, 65]], |x| magnitudes(&x[0], 0.5);
+        },
+        Family::Copy => cases! {
+            "a transposition", [[2, 37, 3, 70]], |x| x[0].permute(&[2, 3, 0, 1]);
+            "a permutation", [[5, 3, 2, 77]], |x| x[0].permute(&[3, 0, 2, 1]);
+            "concat", [[3, 5, 77], [3, 9, 77]], |x| Traced::concat(&[&x[0], &x[1]], 1);
+            "narrow and pad", [[3, 9, 77]], |x| x[0].narrow(1, 2, 5)?.pad(2, 3, 1);
+            "select", [[7, 5, 77]], |x| x[0].select(1, &[4, 0, 0, 2]);
+        },
+        Family::Broadcast => cases! {
+            "scale_shift by channel", [[2, 3, 1100], [3], [3], [2, 3, 1100]], |x| scaling(x, 1);
+            "scale_shift by feature", [[300, 37], [37], [37], [300, 37]], |x| scaling(x, 1);
+        },
+        Family::Norm => cases! {
+            "group_norm", [[2, 6, 1100], [6], [6]], |x| {
+                group_norm(&x[0], 2, &x[1], &x[2], NormOptions::default().activation(Gelu))
+            };
+            "batch_norm", [[3, 5, 7, 11], [5], [5]], |x| {
+                let ones = || Var::ones(5, x[0].dtype(), x[0].device());
+                let running = RunningStatistics::new(ones()?, ones()?);
+                batch_norm(&x[0], &running, &x[1], &x[2], NormOptions::default())
+            };
+        },
+        Family::LayerNorm => cases! {
+            "layer_norm", [[3, 7, 150], [150], [150]], |x| {
+                layer_norm(&x[0], 2, &x[1], &x[2], NormOptions::default())
+            };
+            "layer_norm of whole examples", [[3, 9, 150], [150], [150]], |x| {
+                layer_norm(&x[0], 1, &x[1], &x[2], NormOptions::default())
+            };
+            "rms_norm", [[21, 150], [9], [141]], |x| {
+                rms_norm(&x[0], &[&x[1], &x[2]], NormOptions::default())
+            };
+        },
+        Family::Linear => cases! {
+            "linear", [[2, 136, 128], [192, 128]], |x| linear(&x[0], &x[1]);
+            "grouped_linear", [[37, 45], [19, 13], [40, 32], [59], [37, 59]], |x| {
+                let options = LinearOptions::default().input_activation(Gelu);
+                grouped_linear(&x[0], &[&x[1], &x[2]], options.bias(&x[3]).residual(&x[4]))
+            };
+        },
+        Family::Convolution => cases! {
+            "a 3 by 3 conv2d", [[2, 16, 12, 20], [24, 16, 3, 3], [24]], |x| {
+                conv2d(&x[0], &x[1], Some(&x[2]), ConvOptions::default().padding([1, 1]))
+            };
+            "a strided conv2d", [[2, 3, 17, 9], [5, 3, 4, 2]], |x| {
+                let options = ConvOptions::default().stride([2, 1]).dilation([1, 2]);
+                conv2d(&x[0], &x[1], None, options.uneven_padding([0, 1], [3, 0]))
+            };
+            "conv_transpose2d", [[2, 5, 7, 9], [5, 3, 8, 1], [3]], |x| {
+                let options = ConvOptions::default().stride([4, 1]).padding([2, 0]);
+                conv_transpose2d(&x[0], &x[1], Some(&x[2]), options)
+            };
+        },
+        Family::Attention => cases! {
+            "self_attention", [[2, 37, 2, 98]], |x| {
+                let frequencies = Tensor::from_iter((0..8).map(|it| 0.6f32.powi(it)), x[0].device())?;
+                let options = AttentionOptions::heads(2).gated(true).rotary(&frequencies);
+                self_attention(&x[0], options.dropout(Dropout::new(0.2, "check")))
+            };
+            "cross_attention", [[2, 70, 64], [2, 141, 128]], |x| {
+                cross_attention(&x[0], &x[1], AttentionOptions::heads(1))
+            };
+        },
+        Family::Lstm => cases! {
+            "lstm", [[2, 5, 9, 24], [2, 64, 24], [2, 64, 16], [2, 64]], |x| {
+                let direction = |own: usize| {
+                    let part = |of: &Traced| of.narrow(0, own, 1)?.reshape(&of.dims()[1..])?.times(0.2);
+                    Result::Ok(LstmWeights { input: part(&x[1])?, hidden: part(&x[2])?, bias: part(&x[3])? })
+                };
+                lstm(&x[0], &[direction(0)?, direction(1)?])
+            };
+        },
+        Family::Stft => cases! {
+            "the STFT", [[3, 333]], |x| Stft::new(64, 13, 33)?.normalized(true).forward(&x[0]);
+            "the inverse STFT", [[3, 2, 28, 19]], |x| Stft::new(48, 12, 19)?.inverse(&x[0], 333);
+        },
+        Family::Filter => cases! {
+            "depthwise_conv1d", [[3, 5, 150], [5, 1, 3], [5]], |x| depthwise_conv1d(&x[0], &x[1], Some(&x[2]));
+            "fir_filter", [[3, 400]], |x| fir_filter(&x[0], &[0.5, -1.0, 0.25, 2.0], 1, 402);
+        },
+        Family::Distance => cases! {
+            "an absolute error", [[3, 2100]], |x| {
+                error_means(&x[0], &x[0].detach().cos()?, Distance::Absolute)
+            };
+            "a trimmed square", [[3, 2100]], |x| {
+                row_means(&x[0], Distance::SquaredBelow(Tensor::new(&[1f32, 2.0, 9.0], x[0].device())?))
+            };
+        },
+        Family::Quantile => cases! {
+            "quantile_limits", [[4, 300]], |x| {
+                let limits = quantile_limits(&x[0].detach(), &[Some(1), Some(0), None, Some(1)], 0.9)?;
+                x[0].tape().trace(&limits.minimum(9.0)?)
+            };
+        },
+        Family::Adam => cases! { "adam_update", [[5, 1100]], adam; },
+        Family::Tally => cases! { "a tally", [[70_000], [3]], tally; },
+    }
+}
+
+fn scaling(x: &[Traced], dim: usize) -> Result<Traced> {
+    scale_shift(&x[0], dim, ScaleShift::default().scale(&x[1]).shift(&x[2]).residual(&x[3]))
+}
+
+fn adam(x: &[Traced]) -> Result<Traced> {
+    let row = |index| Var::from_tensor(&x[0].detach().get(index)?.abs()?);
+    let (weight, average, moments) =
+        (row(0)?, row(1)?, AdamMoments { first: row(2)?, second: row(3)? });
+    let mut step = AdamStep::new(3, 0.5);
+    (step.gradient_factor, step.weight_decay) = (0.7, WeightDecay::Decoupled(0.1));
+    (step.betas, step.average) = ([0.8, 0.6], Some(Average { value: &average, share: 0.3 }));
+    adam_update(&weight, &moments, &x[0].detach().get(4)?, &step)?;
+    let all = [&weight, &average, &moments.first, &moments.second].map(Var::as_detached_tensor);
+    x[0].tape().trace(&Tensor::cat(&all, 0)?)
+}
+
+fn tally(x: &[Traced]) -> Result<Traced> {
+    let mut tallies = [Tally::default(), Tally::default()];
+    x.iter().try_for_each(|each| tallies[0].add_squares(&each.detach()))?;
+    tallies[1].add(&x[0].detach(), 300.0)?;
+    x[0].tape().trace(&Tensor::new(Tally::read(&tallies.each_ref())?, x[0].device())?)
+}

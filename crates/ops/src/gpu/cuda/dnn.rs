@@ -1,0 +1,241 @@
+//! Convolutions through cuDNN.
+
+use std::{collections::HashMap, mem::MaybeUninit, ptr, sync::Arc};
+
+use candle_core::{
+    Error, Result,
+    cuda::{
+        WrapErr,
+        cudarc::{
+            cudnn::sys::{
+                self, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION,
+                cudnnDataType_t::CUDNN_DATA_FLOAT, cudnnDeterminism_t::CUDNN_DETERMINISTIC,
+                cudnnMathType_t as MathType, cudnnStatus_t::CUDNN_STATUS_SUCCESS,
+                cudnnTensorFormat_t::CUDNN_TENSOR_NCHW,
+            },
+            driver::{CudaStream, DevicePtr},
+        },
+    },
+};
+use consort_cuda::Library;
+
+use crate::{
+    gpu::{
+        backend::Address,
+        descriptors::{Algorithm, Convolution, Math, Pass},
+    },
+    refuse,
+};
+
+/// Data of ever new lengths would otherwise fill the host with plans.
+const MAX_PLANS: usize = 4096;
+/// More than any pass has, with each kind of arithmetic.
+const MAX_ALGORITHMS: usize = 32;
+const MATHS: [(Math, MathType); 4] = [
+    (Math::Fma, MathType::CUDNN_FMA_MATH),
+    (Math::Default, MathType::CUDNN_DEFAULT_MATH),
+    (Math::TensorOp, MathType::CUDNN_TENSOR_OP_MATH),
+    (Math::Converting, MathType::CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION),
+];
+
+#[derive(Default)]
+pub(super) struct Dnn {
+    handle: Option<sys::cudnnHandle_t>,
+    plans: HashMap<Convolution, Plan>,
+}
+
+// SAFETY: cuDNN's handles may be used on any thread, by one at a time.
+unsafe impl Send for Dnn {}
+
+/// Runs a pass on the addresses of the input, the filter, the output and the workspace.
+type Run = Box<dyn Fn(&Descriptors, [Address; 4]) -> sys::cudnnStatus_t>;
+
+struct Plan {
+    descriptors: Descriptors,
+    workspace_bytes: usize,
+    run: Run,
+}
+
+fn check(status: sys::cudnnStatus_t) -> Result<()> {
+    status.result().map_err(|_| Error::Msg(format!("cuDNN failed: {status:?}")))
+}
+
+impl Dnn {
+    /// The addresses must hold all that `convolution` describes.
+    pub(super) unsafe fn convolve(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        convolution: &Convolution,
+        [x, w, y]: [Address; 3],
+    ) -> Result<()> {
+        if !self.plans.contains_key(convolution) {
+            if self.plans.len() >= MAX_PLANS {
+                self.plans.clear();
+            }
+            let plan = Plan::new(self.handle(stream)?, convolution)?;
+            self.plans.insert(*convolution, plan);
+        }
+        let plan = &self.plans[convolution];
+        // SAFETY: only cuDNN reads it.
+        let workspace = unsafe { stream.alloc::<u8>(plan.workspace_bytes.max(1)) }.w()?;
+        check((plan.run)(&plan.descriptors, [x, w, y, workspace.device_ptr(stream).0]))
+    }
+
+    fn handle(&mut self, stream: &CudaStream) -> Result<sys::cudnnHandle_t> {
+        if let Some(handle) = self.handle {
+            return Ok(handle);
+        }
+        Library::Cudnn.load().map_err(Error::Msg)?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the handle is made here, and the stream outlives it.
+        unsafe {
+            check(sys::cudnnCreate(&mut handle))?;
+            check(sys::cudnnSetStream(handle, stream.cu_stream().cast()))?;
+        }
+        Ok(*self.handle.insert(handle))
+    }
+}
+
+impl Plan {
+    fn new(handle: sys::cudnnHandle_t, convolution: &Convolution) -> Result<Self> {
+        let descriptors = Descriptors::new(convolution)?;
+        // The passes' functions differ in their types, and in the order of these three descriptors.
+        macro_rules! plan {
+            ($rank:ident, $size:ident, $run:ident, $($name:ident $at:literal),* => $result:ident $result_at:literal) => {{
+                let (mut found, mut count) = ([const { MaybeUninit::uninit() }; MAX_ALGORITHMS], 0);
+                let Descriptors { $($name,)* $result, conv } = descriptors;
+                // SAFETY: the descriptors are live, and cuDNN fills as many results as it counts.
+                let found = unsafe {
+                    let (most, results) = (MAX_ALGORITHMS as i32, found.as_mut_ptr().cast());
+                    check(sys::$rank(handle, $($name,)* conv, $result, most, &mut count, results))?;
+                    Vec::from_iter(found[..count as usize].iter().map(|it| it.assume_init_read()))
+                };
+                (found, move |algorithm, bytes: &mut usize| {
+                    // SAFETY: the descriptors are live.
+                    unsafe { sys::$size(handle, $($name,)* conv, $result, algorithm, bytes) }
+                }, move |algorithm, bytes| -> Run {
+                    Box::new(move |it, at| {
+                        let [one, zero] = [&1f32, &0f32].map(|factor| ptr::from_ref(factor).cast());
+                        // SAFETY: that of `Dnn::convolve`, which alone calls this.
+                        unsafe {
+                            sys::$run(
+                                handle, one, $(it.$name, at[$at] as _,)* it.conv, algorithm, at[3] as _, bytes,
+                                zero, it.$result, at[$result_at] as _,
+                            )
+                        }
+                    })
+                })
+            }};
+        }
+        macro_rules! choose {
+            ($results:ty, $plan:expr) => {{
+                let (found, size, run): (Vec<$results>, _, _) = $plan;
+                let mut ranked = Vec::new();
+                for (it, number) in
+                    found.iter().zip(0..).filter(|(it, _)| it.status == CUDNN_STATUS_SUCCESS)
+                {
+                    // The heuristics name the fastest arithmetic, whatever the descriptor says.
+                    let named = MATHS
+                        .iter()
+                        .find(|math| math.1 == it.mathType)
+                        .map_or(Math::Converting, |it| it.0);
+                    let math = if named == Math::Default && !convolution.allows_tf32 {
+                        Math::Fma
+                    } else {
+                        named
+                    };
+                    descriptors.set_math(math)?;
+                    let (mut workspace_bytes, is_deterministic) =
+                        (0, it.determinism == CUDNN_DETERMINISTIC);
+                    if size(it.algo, &mut workspace_bytes) == CUDNN_STATUS_SUCCESS {
+                        ranked.push(Algorithm { number, math, is_deterministic, workspace_bytes });
+                    }
+                }
+                let Some(chosen) = convolution.choose(&ranked) else {
+                    refuse!("cuDNN has no repeatable algorithm for {convolution:?}");
+                };
+                (chosen, run(found[chosen.number as usize].algo, chosen.workspace_bytes))
+            }};
+        }
+        let (chosen, run) = match convolution.pass {
+            Pass::Forward => choose!(
+                sys::cudnnConvolutionFwdAlgoPerf_t,
+                plan!(
+                    cudnnGetConvolutionForwardAlgorithm_v7, cudnnGetConvolutionForwardWorkspaceSize,
+                    cudnnConvolutionForward, x 0, w 1 => y 2
+                )
+            ),
+            Pass::BackwardData => choose!(
+                sys::cudnnConvolutionBwdDataAlgoPerf_t,
+                plan!(
+                    cudnnGetConvolutionBackwardDataAlgorithm_v7, cudnnGetConvolutionBackwardDataWorkspaceSize,
+                    cudnnConvolutionBackwardData, w 1, y 2 => x 0
+                )
+            ),
+            Pass::BackwardFilter => choose!(
+                sys::cudnnConvolutionBwdFilterAlgoPerf_t,
+                plan!(
+                    cudnnGetConvolutionBackwardFilterAlgorithm_v7, cudnnGetConvolutionBackwardFilterWorkspaceSize,
+                    cudnnConvolutionBackwardFilter, x 0, y 2 => w 1
+                )
+            ),
+        };
+        descriptors.set_math(chosen.math)?;
+        Ok(Self { descriptors, workspace_bytes: chosen.workspace_bytes, run })
+    }
+}
+
+/// Each is null or live.
+struct Descriptors {
+    x: sys::cudnnTensorDescriptor_t,
+    w: sys::cudnnFilterDescriptor_t,
+    y: sys::cudnnTensorDescriptor_t,
+    conv: sys::cudnnConvolutionDescriptor_t,
+}
+
+impl Descriptors {
+    #[rustfmt::skip]
+    fn new(convolution: &Convolution) -> Result<Self> {
+        let Convolution { dims, padding, stride, dilation, allows_tf32, .. } = *convolution;
+        let (float, strides) = (CUDNN_DATA_FLOAT, convolution.strides());
+        let mut all = Self {
+            x: ptr::null_mut(), w: ptr::null_mut(), y: ptr::null_mut(), conv: ptr::null_mut(),
+        };
+        // SAFETY: each descriptor is made before it is set.
+        unsafe {
+            for (tensor, operand) in [(&mut all.x, 0), (&mut all.y, 2)] {
+                let ([n, c, h, w], [of_n, of_c, of_h, of_w]) = (dims[operand], strides[operand]);
+                check(sys::cudnnCreateTensorDescriptor(tensor))?;
+                check(sys::cudnnSetTensor4dDescriptorEx(
+                    *tensor, float, n, c, h, w, of_n, of_c, of_h, of_w,
+                ))?;
+            }
+            let [k, c, h, w] = dims[1];
+            check(sys::cudnnCreateFilterDescriptor(&mut all.w))?;
+            check(sys::cudnnSetFilter4dDescriptor(all.w, float, CUDNN_TENSOR_NCHW, k, c, h, w))?;
+            check(sys::cudnnCreateConvolutionDescriptor(&mut all.conv))?;
+            check(sys::cudnnSetConvolution2dDescriptor(
+                all.conv, padding[0], padding[1], stride[0], stride[1], dilation[0], dilation[1],
+                CUDNN_CROSS_CORRELATION, float,
+            ))?;
+        }
+        all.set_math(if allows_tf32 { Math::Default } else { Math::Fma }).map(|()| all)
+    }
+
+    fn set_math(&self, math: Math) -> Result<()> {
+        // SAFETY: the descriptor is live.
+        check(unsafe { sys::cudnnSetConvolutionMathType(self.conv, MATHS[math as usize].1) })
+    }
+}
+
+impl Drop for Descriptors {
+    fn drop(&mut self) {
+        // SAFETY: none is used again, and cuDNN takes a null one too.
+        unsafe {
+            sys::cudnnDestroyTensorDescriptor(self.x);
+            sys::cudnnDestroyFilterDescriptor(self.w);
+            sys::cudnnDestroyTensorDescriptor(self.y);
+            sys::cudnnDestroyConvolutionDescriptor(self.conv);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Real cards, through cudarc.
+
+mod blas;
+mod card;
+mod dnn;
+mod fft;
+mod modules;
+mod upload;
+
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+
+use candle_core::{
+    CudaDevice, CudaStorage, Device, Result, Shape, Storage, Tensor,
+    cuda::{
+        CudaStorageSlice, WrapErr,
+        cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result},
+    },
+    op::BackpropOp,
+};
+
+pub use self::{
+    card::{count, describe, hand_over, memory, open, traffic},
+    upload::upload,
+};
+use super::{
+    Card,
+    backend::{Address, Backend},
+    check::Trust,
+    descriptors::{Convolution, Fft, Gemm},
+    launch::{Arguments, THREADS},
+    sources::Source,
+};
+use crate::refuse;
+
+/// The first compute capability with TF32 and `bfloat16`.
+const AMPERE: (i32, i32) = (8, 0);
+
+/// What goes with one of Candle's devices. All its work is on that one's stream.
+struct Cuda {
+    device: Device,
+    candle: CudaDevice,
+    stream: Arc<CudaStream>,
+    capability: (i32, i32),
+    modules: Mutex<modules::Modules>,
+    dnn: Mutex<dnn::Dnn>,
+    fft: Mutex<fft::Plans>,
+    staging: Mutex<Option<upload::Staging>>,
+}
+
+static KNOWN: RwLock<Vec<(&'static Cuda, &'static Card)>> = RwLock::new(Vec::new());
+
+fn known(device: &Device) -> Option<(&'static Cuda, &'static Card)> {
+    let candle = device.as_cuda_device().ok()?;
+    let find =
+        |all: &[(&'static Cuda, _)]| all.iter().find(|it| it.0.candle.id() == candle.id()).copied();
+    if let Some(found) = find(&KNOWN.read().ok()?) {
+        return Some(found);
+    }
+    let (mut all, stream) = (KNOWN.write().ok()?, candle.cuda_stream());
+    if find(&all).is_none() {
+        let backend = &*Box::leak(Box::new(Cuda {
+            device: device.clone(),
+            candle: candle.clone(),
+            capability: stream.context().compute_capability().ok()?,
+            stream,
+            modules: Mutex::default(),
+            dnn: Mutex::default(),
+            fft: Mutex::default(),
+            staging: Mutex::default(),
+        }));
+        all.push((backend, Box::leak(Box::new(Card { backend, trust: Trust::default() }))));
+    }
+    find(&all)
+}
+
+pub(super) fn card_of(device: &Device) -> Option<&'static Card> {
+    known(device).map(|(_, card)| card)
+}
+
+/// An error stays with its stream, for the next op to report.
+pub(crate) fn wait_for_cards() {
+    for (cuda, _) in KNOWN.read().iter().flat_map(|all| all.iter()) {
+        let _ = cuda.stream.synchronize();
+    }
+}
+
+impl Cuda {
+    /// The libraries work on whichever card is current on the calling thread.
+    fn with<'a, T>(&self, state: &'a Mutex<T>) -> Result<MutexGuard<'a, T>> {
+        self.stream.context().bind_to_thread().w()?;
+        Ok(state.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+    }
+
+    fn tensor(&self, elements: CudaSlice<f32>, shape: Shape) -> Tensor {
+        let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(elements, self.candle.clone()));
+        Tensor::from_storage(storage, shape, BackpropOp::none(), false)
+    }
+}
+
+impl Backend for Cuda {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn identity(&self) -> String {
+        format!("{:?}", describe(&self.device))
+    }
+
+    fn has_tensor_cores(&self) -> bool {
+        self.capability >= AMPERE
+    }
+
+    fn scratch_len(&self) -> usize {
+        1 << 26
+    }
+
+    fn uninitialised(&self, shape: Shape) -> Result<Tensor> {
+        // SAFETY: any bits are a float, and the memory is only ever read by the card.
+        Ok(self.tensor(unsafe { self.candle.alloc(shape.elem_count()) }?, shape))
+    }
+
+    fn address(&self, tensor: &Tensor) -> Result<Address> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let Storage::Cuda(storage) = &*storage else { refuse!("the tensor is not on a card") };
+        let start = match &storage.slice {
+            CudaStorageSlice::F32(all) => all.device_ptr(&self.stream).0,
+            CudaStorageSlice::F64(all) => all.device_ptr(&self.stream).0,
+            CudaStorageSlice::U32(all) => all.device_ptr(&self.stream).0,
+            _ => refuse!("no GPU kernel takes {:?}", tensor.dtype()),
+        };
+        Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as Address)
+    }
+
+    fn launch(
+        &self,
+        source: Source,
+        kernel: &'static str,
+        blocks: u32,
+        all: &Arguments,
+    ) -> Result<()> {
+        let function = self.with(&self.modules)?.function(self, source, kernel)?;
+        let (grid, block, stream) =
+            ((blocks, 1, 1), (THREADS as u32, 1, 1), self.stream.cu_stream());
+        // SAFETY: the simulator's tests check each launch's arguments against its kernel's
+        // parameters. The addresses among them hold by the trait's contract, and memory is freed
+        // in the order of this stream.
+        unsafe { result::launch_kernel(function, grid, block, 0, stream, &mut all.pointers()) }.w()
+    }
+
+    fn multiply(&self, gemm: &Gemm, addresses: [Address; 3]) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: by the trait's contract.
+        unsafe { blas::multiply(&self.candle.cublas_handle(), gemm, addresses) }
+    }
+
+    fn convolve(&self, convolution: &Convolution, addresses: [Address; 3]) -> Result<()> {
+        let mut dnn = self.with(&self.dnn)?;
+        // SAFETY: by the trait's contract.
+        unsafe { dnn.convolve(&self.stream, convolution, addresses) }
+    }
+
+    fn transform(&self, fft: &Fft, addresses: [Address; 2]) -> Result<()> {
+        let mut plans = self.with(&self.fft)?;
+        // SAFETY: by the trait's contract.
+        unsafe { plans.transform(&self.stream, fft, addresses) }
+    }
+}

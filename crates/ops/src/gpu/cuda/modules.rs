@@ -1,0 +1,113 @@
+//! Compiling Consort's kernels for a card with NVRTC, and loading them.
+
+use std::{
+    collections::HashMap,
+    ffi::{CStr, CString},
+};
+
+use candle_core::{
+    Error, Result,
+    cuda::{
+        WrapErr,
+        cudarc::{
+            driver::{result::module, sys::CUfunction},
+            nvrtc::{result as nvrtc, sys},
+        },
+    },
+};
+use consort_cuda::Library;
+
+use super::Cuda;
+use crate::{
+    gpu::{backend::Backend, cache::Cache, sources::Source},
+    refuse,
+};
+
+/// By their names. Their modules stay loaded for as long as the process lives.
+#[derive(Default)]
+pub(super) struct Modules(HashMap<&'static str, CUfunction>);
+
+// SAFETY: the driver's handles may be used on any thread.
+unsafe impl Send for Modules {}
+
+impl Modules {
+    pub(super) fn function(
+        &mut self,
+        cuda: &Cuda,
+        source: Source,
+        kernel: &str,
+    ) -> Result<CUfunction> {
+        if let Some(&function) = self.0.get(kernel) {
+            return Ok(function);
+        }
+        let (cache, name) = (Cache::of_user(&cuda.identity()), format!("{}bin", source.name));
+        let image = match cache.read(&name) {
+            Some(image) => image,
+            None => compile(source, cuda.capability).inspect(|image| cache.write(&name, image))?,
+        };
+        // SAFETY: the image is NVRTC's for this card, and the driver copies it.
+        let loaded = unsafe { module::load_data(image.as_ptr().cast()) }.w()?;
+        for kernel in source.kernels() {
+            let name = CString::new(kernel).map_err(Error::wrap)?;
+            // SAFETY: the module is loaded, and stays so.
+            self.0.insert(kernel, unsafe { module::get_function(loaded, name) }.w()?);
+        }
+        self.0
+            .get(kernel)
+            .copied()
+            .ok_or_else(|| Error::Msg(format!("{} has no {kernel}", source.name)))
+    }
+}
+
+/// To machine code, since a driver refuses the PTX of a toolkit that is newer than itself.
+fn compile(source: Source, (major, minor): (i32, i32)) -> Result<Vec<u8>> {
+    Library::Nvrtc.load().map_err(Error::Msg)?;
+    let text = CString::new(source.text()).map_err(Error::wrap)?;
+    let program = nvrtc::create_program(&text, None).map_err(Error::wrap)?;
+    let options = [format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".to_owned()];
+    // SAFETY: the program lives until the last line, and the image has the size that NVRTC asks for.
+    let (image, log) = unsafe {
+        let image = nvrtc::compile_program(program, &options).and_then(|()| {
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            let mut image = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast()).result().map(|()| image)
+        });
+        let log = nvrtc::get_program_log(program).unwrap_or_default();
+        nvrtc::destroy_program(program).map_err(Error::wrap)?;
+        (image, Vec::from_iter(log.into_iter().map(|byte| byte as u8)))
+    };
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+    image.or_else(|error| {
+        refuse!("{} does not compile for sm_{major}{minor} ({error}): {log}", source.name)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use crate::gpu::sources;
+
+    #[test]
+    fn nvrtc_compiles_every_kernel_for_each_architecture() {
+        let mut names = HashSet::new();
+        for &source in sources::ALL {
+            assert!(
+                source.kernels().all(|kernel| names.insert(kernel)),
+                "{} repeats a name",
+                source.name
+            );
+            for capability in [(7, 5), (8, 0), (8, 9), (9, 0)] {
+                let image =
+                    super::compile(source, capability).unwrap_or_else(|error| panic!("{error}"));
+                for section in source.kernels().map(|kernel| format!(".text.{kernel}\0")) {
+                    assert!(
+                        image.windows(section.len()).any(|it| it == section.as_bytes()),
+                        "{section}"
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+// What lies between the products of attention. A plane is one head of one sequence.
+
+// Finds an element of [planes, len, size] in [outer, len, inner, features].
+struct Heads {
+    Divisor size, len, heads, inner;
+    Index features, first;
+};
+
+struct Place {
+    Index feature, step, head, row, index;
+
+    INLINE Place(Heads layout, Index rest) {
+        feature = layout.size.take(rest), step = layout.len.take(rest), head = layout.heads.take(rest);
+        Index within = layout.inner.take(rest);
+        row = (rest * layout.len.value + step) * layout.inner.value + within;
+        index = row * layout.features + layout.first + head * layout.size.value + feature;
+    }
+
+    // The gates are the last features of rows of `pitch`.
+    INLINE Index gate_index(Heads layout, Index pitch) const { return (row + 1) * pitch - layout.heads.value + head; }
+
+    // Turns an element with its neighbour. A direction of -1 turns them back.
+    INLINE float turned(IN own, IN turns, Index size, float direction) const {
+        if (!turns) return *own;
+        const float *turn = turns + step * size + (feature & ~1u);
+        return *own * turn[0] + direction * turn[1] * (feature & 1 ? own[-1] : -own[1]);
+    }
+};
+
+// The cosine and the sine for each step and frequency.
+KERNEL rotary_turns(IN frequencies, OUT turns, Divisor pairs, Index count) {
+    for_each(count, [&](Index i) {
+        Index step = i, pair = pairs.take(step);
+        float angle = (float)step * frequencies[pair];
+        turns[2 * i] = cosf(angle), turns[2 * i + 1] = sinf(angle);
+    });
+}
+
+KERNEL split_heads(IN rows, IN turns, IN gates, OUT planes, Heads layout, Index gate_pitch, float factor, Index count) {
+    for_each(count, [&](Index i) {
+        Place at(layout, i);
+        float gate = gates ? sigmoid(gates[at.gate_index(layout, gate_pitch)]) : 1;
+        planes[i] = factor * gate * at.turned(rows + at.index, turns, layout.size.value, 1);
+    });
+}
+
+// The adjoint of split_heads.
+KERNEL merge_heads(IN planes, IN turns, IN gates, OUT rows, Heads layout, Index gate_pitch, float factor, Index count) {
+    for_each(count, [&](Index i) {
+        Place at(layout, i);
+        float gate = gates ? sigmoid(gates[at.gate_index(layout, gate_pitch)]) : 1;
+        rows[at.index] = factor * gate * at.turned(planes + i, turns, layout.size.value, -1);
+    });
+}
+
+// For each query, its result times that result's gradient, which also gives its gate's gradient.
+KERNEL result_slopes(IN output, IN gradient, IN gates, OUT slopes, OUT of_gates, Heads layout, Index gate_pitch, Index count) {
+    if (warp() >= count) return;
+    Place at(layout, warp() * layout.size.value);
+    float sum = 0;
+    by_lanes(at.index, at.index + layout.size.value, [&](Index i) { sum += output[i] * gradient[i]; });
+    sum = warp_sum(sum);
+    if (lane() > 0) return;
+    slopes[warp()] = sum;
+    Index gate = at.gate_index(layout, gate_pitch);
+    if (gates) of_gates[gate] = sum * (1 - sigmoid(gates[gate]));
+}
+
+// Some planes' scores, a row for each query. The first of these is query `first_row` of all.
+struct Scores {
+    Divisor queries;
+    Index columns, pitch, first_row;
+};
+
+// A warp turns one row into weights, in place.
+KERNEL softmax(OUT scores, INDICES keys, OUT log_sums, Scores shape, Dropout dropout, Index count) {
+    if (warp() >= count) return;
+    float *row = scores + warp() * shape.pitch, largest = -3.4e38f, sum = 0;
+    by_lanes(0, shape.columns, [&](Index i) { largest = fmaxf(largest, row[i]); });
+    for (int distance = LANES / 2; distance; distance /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
+    by_lanes(0, shape.columns, [&](Index i) { sum += expf(row[i] - largest); });
+    sum = warp_sum(sum);
+    Index plane = shape.first_row + warp(), query = shape.queries.take(plane);
+    float inverse = 1 / sum;
+    by_lanes(0, shape.columns, [&](Index i) {
+        row[i] = expf(row[i] - largest) * inverse * dropout.factor(keys, plane, query * shape.columns + i);
+    });
+    if (lane() == 0) log_sums[shape.first_row + warp()] = largest + logf(sum);
+}
+
+// Turns scores into weights again, and the weights' gradient into that of the scores.
+KERNEL softmax_backward(OUT scores, OUT gradient, INDICES keys, IN log_sums, IN slopes, Scores shape, Dropout dropout,
+                        Divisor pitch, Index count) {
+    for_each(count, [&](Index i) {
+        Index row = i, column = pitch.take(row);
+        if (column >= shape.columns) return;
+        row += shape.first_row;
+        Index plane = row, query = shape.queries.take(plane);
+        float weight = expf(scores[i] - log_sums[row]), kept = dropout.factor(keys, plane, query * shape.columns + column);
+        scores[i] = weight * kept;
+        gradient[i] = weight * (gradient[i] * kept - slopes[row]);
+    });
+}

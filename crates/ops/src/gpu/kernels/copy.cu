@@ -1,0 +1,76 @@
+// Ops that move elements without changing them.
+
+const Index MAX_AXES = 6;
+
+// Dimensions from the innermost on, with their strides in the input and in the result.
+struct Axes {
+    Index count;
+    Divisor sizes[MAX_AXES];
+    Index from[MAX_AXES], to[MAX_AXES];
+
+    INLINE void locate(Index index, Index &source, Index &target) const {
+        source = target = 0;
+#pragma unroll
+        for (Index axis = 0; axis < MAX_AXES; axis++) {
+            if (axis >= count) break;
+            Index place = sizes[axis].take(index);
+            source += place * from[axis], target += place * to[axis];
+        }
+    }
+};
+
+KERNEL permute(IN input, OUT output, Axes axes, Index count) {
+    for_each(count, [&](Index i) {
+        Index source, target;
+        axes.locate(i, source, target);
+        output[i] = input[source];
+    });
+}
+
+// A block takes one square through shared memory, so that it both reads and writes along rows.
+KERNEL transpose(IN input, OUT output, Axes others, Index rows, Index columns, Index in_pitch, Index out_pitch) {
+    __shared__ float square[LANES][LANES + 1];
+    Index across = (columns + LANES - 1) / LANES, down = (rows + LANES - 1) / LANES, source, target;
+    Index left = blockIdx.x % across * LANES, top = blockIdx.x / across % down * LANES;
+    others.locate(blockIdx.x / across / down, source, target);
+#pragma unroll
+    for (Index turn = 0; turn < LANES / WARPS; turn++) {
+        Index row = threadIdx.x / LANES + turn * WARPS;
+        if (top + row < rows && left + lane() < columns)
+            square[row][lane()] = input[source + (top + row) * in_pitch + left + lane()];
+    }
+    __syncthreads();
+#pragma unroll
+    for (Index turn = 0; turn < LANES / WARPS; turn++) {
+        Index column = threadIdx.x / LANES + turn * WARPS;
+        if (left + column < columns && top + lane() < rows)
+            output[target + (left + column) * out_pitch + top + lane()] = square[lane()][column];
+    }
+}
+
+// Writes rows of `width` into longer ones, from column `first` on.
+KERNEL place(IN input, OUT output, Divisor width, Index pitch, Index first, Index count) {
+    for_each(count, [&](Index i) {
+        Index row = i, column = width.take(row);
+        output[row * pitch + first + column] = input[i];
+    });
+}
+
+// Each row of the result is `before` zeros, `inside` elements from column `first` on, and zeros.
+KERNEL window(IN input, OUT output, Divisor width, Index pitch, Index first, Index before, Index inside, Index count) {
+    for_each(count, [&](Index i) {
+        Index row = i, column = width.take(row) - before;
+        output[i] = column < inside ? input[row * pitch + first + column] : 0;
+    });
+}
+
+// Index n of the result's middle dimension sums the input's from sources[starts[n]..starts[n + 1]].
+KERNEL rearrange(IN input, INDICES starts, INDICES sources, OUT output, Divisor inner, Divisor len, Index in_len, Index count) {
+    for_each(count, [&](Index i) {
+        Index outer = i, column = inner.take(outer), target = len.take(outer);
+        float sum = 0;
+        for (Index move = starts[target]; move < starts[target + 1]; move++)
+            sum += input[(outer * in_len + sources[move]) * inner.value + column];
+        output[i] = sum;
+    });
+}

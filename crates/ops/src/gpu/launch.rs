@@ -1,0 +1,185 @@
+//! Starting one of Consort's own kernels: its blocks, and its arguments as C lays them out.
+
+use std::ffi::c_void;
+
+use candle_core::{Result, Tensor};
+
+use super::{Gpu, backend::Address, sources::Source};
+use crate::refuse;
+
+/// Those of `prelude.cu`.
+pub(super) const THREADS: usize = 256;
+pub(super) const LANES: usize = 32;
+const PER_THREAD: usize = 4;
+/// The kernels' indices have 32 bits, and their division needs one of those spare.
+const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+/// How a kernel shares out its work. But for `Blocks`, the count is its last argument.
+#[derive(Clone, Copy)]
+pub(super) enum Grid {
+    /// Through `for_each`.
+    Elements(usize),
+    Threads(usize),
+    Warps(usize),
+    Blocks(usize),
+}
+
+/// The members of a C structure, which all have 32 bits.
+#[derive(Clone, Default)]
+pub(super) struct Fields(Vec<u32>);
+
+impl Fields {
+    pub(super) fn index(mut self, index: usize) -> Self {
+        self.0.push(index as u32);
+        self
+    }
+
+    pub(super) fn float(mut self, value: f32) -> Self {
+        self.0.push(value.to_bits());
+        self
+    }
+
+    /// Granlund and Montgomery's division by an invariant integer.
+    pub(super) fn divisor(self, value: usize) -> Self {
+        let value = value.max(1) as u64;
+        let shift = value.next_power_of_two().ilog2();
+        let magic = (((1 << shift) - value) << 32) / value + 1;
+        self.index(value as usize).index(magic as usize).index(shift as usize)
+    }
+}
+
+pub(super) fn divisor(value: usize) -> Fields {
+    Fields::default().divisor(value)
+}
+
+pub(super) enum Argument<'a> {
+    Tensor(Option<&'a Tensor>),
+    Float(f32),
+    Index(usize),
+    Fields(&'a Fields),
+}
+
+macro_rules! conversions {
+    ($($type:ty: $value:ident => $argument:expr;)*) => {$(
+        impl<'a> From<$type> for Argument<'a> {
+            fn from($value: $type) -> Self {
+                $argument
+            }
+        }
+    )*};
+}
+
+conversions! {
+    &'a Tensor: tensor => Self::Tensor(Some(tensor));
+    Option<&'a Tensor>: tensor => Self::Tensor(tensor);
+    &'a Option<Tensor>: tensor => Self::Tensor(tensor.as_ref());
+    f32: value => Self::Float(value);
+    usize: index => Self::Index(index);
+    bool: flag => Self::Index(flag.into());
+    &'a Fields: fields => Self::Fields(fields);
+}
+
+/// `launch!(gpu, SOURCE::kernel(arguments), grid)`.
+macro_rules! launch {
+    ($gpu:expr, $source:ident :: $kernel:ident($($argument:expr),*), $grid:expr) => {
+        $gpu.launch(
+            $crate::gpu::sources::$source,
+            stringify!($kernel),
+            $grid,
+            &[$($crate::gpu::launch::Argument::from($argument)),*],
+        )
+    };
+}
+pub(super) use launch;
+
+/// The values of a kernel's parameters.
+#[derive(Default)]
+pub(super) struct Arguments {
+    words: Vec<u64>,
+    starts: Vec<usize>,
+    /// 1 for a pointer, 2 for a float, 3 for an index, and its size for a structure.
+    pub(super) kinds: Vec<u32>,
+}
+
+impl Arguments {
+    fn push(&mut self, kind: u32, halves: &[u32]) {
+        let word = |pair: &[u32]| pair.iter().rfold(0, |word, &half| word << 32 | u64::from(half));
+        self.starts.push(self.words.len());
+        self.words.extend(halves.chunks(2).map(word));
+        self.kinds.push(kind);
+    }
+
+    pub(super) fn pointers(&self) -> Vec<*mut c_void> {
+        self.starts.iter().map(|&start| self.words[start..].as_ptr().cast_mut().cast()).collect()
+    }
+}
+
+pub(super) fn halves(word: u64) -> [u32; 2] {
+    [word as u32, (word >> 32) as u32]
+}
+
+impl Gpu {
+    /// A tensor that is not contiguous is passed as a copy, so the kernel must only read it.
+    pub(super) fn launch(
+        self,
+        source: Source,
+        kernel: &'static str,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()> {
+        let (blocks, count) = match grid {
+            Grid::Elements(count) => (count.div_ceil(THREADS * PER_THREAD), Some(count)),
+            Grid::Threads(count) => (count.div_ceil(THREADS), Some(count)),
+            Grid::Warps(count) => (count.div_ceil(THREADS / LANES), Some(count)),
+            Grid::Blocks(blocks) => (blocks, None),
+        };
+        let (mut all, mut copies) = (Arguments::default(), Vec::new());
+        for argument in arguments.iter().chain(&count.map(Argument::Index)) {
+            match *argument {
+                Argument::Tensor(None) => all.push(1, &[0, 0]),
+                Argument::Tensor(Some(tensor)) if tensor.is_contiguous() => {
+                    all.push(1, &halves(self.address(tensor)?));
+                }
+                Argument::Tensor(Some(tensor)) => {
+                    let copy = tensor.detach().contiguous()?;
+                    all.push(1, &halves(self.address(&copy)?));
+                    copies.push(copy);
+                }
+                Argument::Float(value) => all.push(2, &[value.to_bits()]),
+                Argument::Index(index) => all.push(3, &[index as u32]),
+                Argument::Fields(fields) => all.push(4 * fields.0.len() as u32, &fields.0),
+            }
+        }
+        self.backend.launch(source, kernel, blocks as u32, &all)
+    }
+
+    pub(super) fn address(self, tensor: &Tensor) -> Result<Address> {
+        if tensor.elem_count() > MAX_ELEMENTS {
+            let dims = tensor.dims();
+            refuse!("{dims:?} is out of memory that a kernel can index; use a smaller micro-batch");
+        }
+        if !tensor.is_contiguous() || !tensor.device().same_device(self.backend.device()) {
+            refuse!("a GPU kernel was given a tensor that is not contiguous on its card");
+        }
+        self.backend.address(tensor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_divisor_divides_every_index_exactly() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let edges = [1, 2, 3, 7, 1 << 30, (1 << 30) + 1, MAX_ELEMENTS];
+        for value in edges.into_iter().chain((0..999).map(|at| rng.usize(1..2 << (at % 30)))) {
+            let [_, magic, shift] = divisor(value).0[..] else { panic!("three members") };
+            let top = MAX_ELEMENTS / value * value;
+            for n in [0, value - 1, value, top - 1, top, MAX_ELEMENTS] {
+                let high = ((n as u64 * u64::from(magic)) >> 32) as u32;
+                assert_eq!(((high + n as u32) >> shift) as usize, n / value, "{n} / {value}");
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Attention as batches of products, a bounded number of scores at a time. The backward pass
+//! computes the scores again, from the logarithms of their sums.
+
+use candle_core::{Result, Tensor};
+
+use super::{dropout, product::Products};
+use crate::{
+    Traced,
+    cpu::{attention::Shape, dropout::Masks, sequences::Sequences},
+    gpu::{
+        Gpu,
+        descriptors::Matrix,
+        launch::{Fields, Grid, divisor, launch},
+    },
+};
+
+/// Tensor cores read rows whose pitch is a multiple of this.
+const PITCH_UNIT: usize = 8;
+
+/// `inputs` are the queries' input, and the context if that is another.
+pub(crate) fn attend(
+    gpu: Gpu,
+    inputs: &[&Traced],
+    shape: Shape,
+    (frequencies, masks): (Option<&Tensor>, Option<Masks>),
+    dims: &[usize],
+) -> Result<Traced> {
+    let turns = frequencies.map(|frequencies| {
+        let (steps, pairs) = (shape.queries.len.max(shape.context.len), divisor(shape.size / 2));
+        let (turns, grid) =
+            (gpu.output((steps, shape.size))?, Grid::Elements(steps * shape.size / 2));
+        let frequencies =
+            frequencies.detach().to_dtype(turns.dtype())?.to_device(turns.device())?;
+        launch!(gpu, ATTENTION::rotary_turns(&frequencies, &turns, &pairs), grid).map(|()| turns)
+    });
+    let (keys, dropout) = dropout::arguments(gpu, masks.as_ref())?;
+    let values = inputs.iter().map(|it| it.value.contiguous()).collect::<Result<_>>()?;
+    let attention =
+        Attention { gpu, shape, inputs: values, turns: turns.transpose()?, keys, dropout };
+    let output = gpu.output(dims)?;
+    let log_sums = attention.forward(&output)?;
+    inputs[0].tape().record(inputs, output.clone(), move |gradient, _| {
+        Ok(attention.backward(&output, &log_sums, gradient)?.into_iter().map(Some).collect())
+    })
+}
+
+struct Attention {
+    gpu: Gpu,
+    shape: Shape,
+    inputs: Vec<Tensor>,
+    turns: Option<Tensor>,
+    keys: Option<Tensor>,
+    dropout: Fields,
+}
+
+/// Where one of the queries, the keys, the values and the results lies, and what is done to it on
+/// its way between there and `[planes, steps, size]`.
+struct Part<'a> {
+    /// The `Heads` of `attention.cu`.
+    layout: Fields,
+    steps: usize,
+    turns: Option<&'a Tensor>,
+    gates: Option<&'a Tensor>,
+    factor: f32,
+}
+
+impl Attention {
+    fn forward(&self, output: &Tensor) -> Result<Tensor> {
+        let (Self { gpu, keys, dropout, .. }, [of_queries, of_keys, s]) = (self, self.matrices());
+        let ([q, k, v], steps) = (self.planes_of_inputs()?, self.shape.queries.len);
+        let (results, log_sums) = (gpu.output(q.shape())?, gpu.output(self.planes() * steps)?);
+        let scores = self.scores()?;
+        for (first, count, fields) in self.batches() {
+            let (products, own, other) =
+                (Products::new(*gpu, count), of_queries.skip(first), of_keys.skip(first));
+            products.run([(&q, own), (&k, other.t()), (&scores, s)])?;
+            let grid = Grid::Warps(count * steps);
+            launch!(gpu, ATTENTION::softmax(&scores, keys, &log_sums, &fields, dropout), grid)?;
+            products.run([(&scores, s), (&v, other), (&results, own)])?;
+        }
+        self.merge(&self.parts()[3], &results, output)?;
+        Ok(log_sums)
+    }
+
+    fn backward(
+        &self,
+        output: &Tensor,
+        log_sums: &Tensor,
+        gradient: &Tensor,
+    ) -> Result<Vec<Tensor>> {
+        let (Self { gpu, keys, dropout, .. }, [of_queries, of_keys, s]) = (self, self.matrices());
+        let (parts, gradient) = (self.parts(), &gradient.contiguous()?);
+        let gradients =
+            self.inputs.iter().map(|it| gpu.output(it.shape())).collect::<Result<Vec<_>>>()?;
+        let (slopes, Part { layout, gates, .. }) = (&gpu.output(log_sums.shape())?, &parts[3]);
+        let (of_gates, width) = (&gradients[0], self.shape.queries.features);
+        launch!(
+            gpu,
+            ATTENTION::result_slopes(output, gradient, *gates, slopes, of_gates, layout, width),
+            Grid::Warps(slopes.elem_count())
+        )?;
+
+        let ([q, k, v], of_results) = (self.planes_of_inputs()?, self.split(&parts[3], gradient)?);
+        let (scores, of_scores, of_q) = (&self.scores()?, &self.scores()?, gpu.output(q.shape())?);
+        for (first, count, fields) in self.batches() {
+            let (products, own, other) =
+                (Products::new(*gpu, count), of_queries.skip(first), of_keys.skip(first));
+            products.run([(&q, own), (&k, other.t()), (scores, s)])?;
+            products.run([(&of_results, own), (&v, other.t()), (of_scores, s)])?;
+            let (shape, pitch) = (&fields, &divisor(self.pitch()));
+            launch!(
+                gpu,
+                ATTENTION::softmax_backward(
+                    scores, of_scores, keys, log_sums, slopes, shape, dropout, pitch
+                ),
+                Grid::Elements(count * self.shape.queries.len * self.pitch())
+            )?;
+            products.run([(of_scores, s), (&k, other), (&of_q, own)])?;
+            // These planes' keys and values have had their last use, and make way for their gradients.
+            products.run([(of_scores, s.t()), (&q, own), (&k, other)])?;
+            products.run([(scores, s.t()), (&of_results, own), (&v, other)])?;
+        }
+        let of_context = &gradients[gradients.len() - 1];
+        self.merge(&parts[0], &of_q, &gradients[0])?;
+        self.merge(&parts[1], &k, of_context)?;
+        self.merge(&parts[2], &v, of_context)?;
+        Ok(gradients)
+    }
+
+    /// The queries, the keys, the values and the results.
+    fn parts(&self) -> [Part<'_>; 4] {
+        let Shape { queries, context, heads, size, first_key, is_gated } = self.shape;
+        let part = |of: Sequences, first: usize| Part {
+            layout: divisor(size)
+                .divisor(of.len)
+                .divisor(heads)
+                .divisor(of.inner)
+                .index(of.features)
+                .index(first),
+            steps: of.len,
+            turns: None,
+            gates: None,
+            factor: 1.0,
+        };
+        let (turns, gates) = (self.turns.as_ref(), is_gated.then(|| &self.inputs[0]));
+        [
+            Part { turns, factor: (size as f32).sqrt().recip(), ..part(queries, 0) },
+            Part { turns, ..part(context, first_key) },
+            part(context, first_key + heads * size),
+            Part { gates, ..part(Sequences { features: heads * size, ..queries }, 0) },
+        ]
+    }
+
+    fn planes_of_inputs(&self) -> Result<[Tensor; 3]> {
+        let ([queries, keys, values, _], context) =
+            (self.parts(), &self.inputs[self.inputs.len() - 1]);
+        Ok([
+            self.split(&queries, &self.inputs[0])?,
+            self.split(&keys, context)?,
+            self.split(&values, context)?,
+        ])
+    }
+
+    fn split(&self, part: &Part, rows: &Tensor) -> Result<Tensor> {
+        let (&Part { ref layout, steps, turns, gates, factor }, width) =
+            (part, self.shape.queries.features);
+        let planes = self.gpu.output((self.planes(), steps, self.shape.size))?;
+        launch!(
+            self.gpu,
+            ATTENTION::split_heads(rows, turns, gates, &planes, layout, width, factor),
+            Grid::Elements(planes.elem_count())
+        )?;
+        Ok(planes)
+    }
+
+    fn merge(&self, part: &Part, planes: &Tensor, rows: &Tensor) -> Result<()> {
+        let (&Part { ref layout, turns, gates, factor, .. }, width) =
+            (part, self.shape.queries.features);
+        launch!(
+            self.gpu,
+            ATTENTION::merge_heads(planes, turns, gates, rows, layout, width, factor),
+            Grid::Elements(planes.elem_count())
+        )
+    }
+
+    fn planes(&self) -> usize {
+        self.shape.queries.count() * self.shape.heads
+    }
+
+    fn pitch(&self) -> usize {
+        self.shape.context.len.next_multiple_of(PITCH_UNIT)
+    }
+
+    /// Of one plane: its queries or results, its keys or values, and its scores.
+    fn matrices(&self) -> [Matrix; 3] {
+        let Shape { queries, context, size, .. } = self.shape;
+        let scores = Matrix::dense(queries.len, self.pitch()).columns(0, context.len);
+        [Matrix::dense(queries.len, size), Matrix::dense(context.len, size), scores]
+    }
+
+    fn batch_planes(&self) -> usize {
+        let most =
+            (self.gpu.backend.scratch_len() / (self.shape.queries.len * self.pitch())).max(1);
+        self.planes().div_ceil(self.planes().div_ceil(most))
+    }
+
+    fn scores(&self) -> Result<Tensor> {
+        self.gpu.output((self.batch_planes(), self.shape.queries.len, self.pitch()))
+    }
+
+    /// Each batch's first plane, its number of planes, and the `Scores` of `attention.cu`.
+    fn batches(&self) -> impl Iterator<Item = (usize, usize, Fields)> {
+        let (Shape { queries, context, .. }, each) = (self.shape, self.batch_planes());
+        (0..self.planes()).step_by(each).map(move |first| {
+            let fields = divisor(queries.len).index(context.len).index(self.pitch());
+            (first, each.min(self.planes() - first), fields.index(first * queries.len))
+        })
+    }
+}

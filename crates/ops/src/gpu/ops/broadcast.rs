@@ -1,0 +1,82 @@
+//! Values that are repeated along a tensor's outer and inner dimensions, and sums over those.
+
+use candle_core::{Result, Tensor};
+
+use super::PIECE_LEN;
+use crate::{
+    cpu::broadcast::Span,
+    gpu::{
+        Gpu,
+        launch::{Grid, LANES, divisor, launch},
+    },
+};
+
+/// `others` are the scale, the shift and the residual.
+pub(crate) fn scale_shift(
+    gpu: Gpu,
+    span: Span,
+    input: &Tensor,
+    others: [Option<&Tensor>; 3],
+) -> Result<Tensor> {
+    let ((_, middle, inner), [scale, shift, residual]) = (span.dims(), others);
+    let (output, inner, middle) = (gpu.output(input.shape())?, &divisor(inner), &divisor(middle));
+    launch!(
+        gpu,
+        BROADCAST::scale_shift(input, scale, shift, residual, &output, inner, middle),
+        Grid::Elements(input.elem_count())
+    )?;
+    Ok(output)
+}
+
+/// The sums of `values`, or of their products with `factors`, as `[middle]`.
+pub(crate) fn sum(
+    gpu: Gpu,
+    span: Span,
+    values: &Tensor,
+    factors: Option<&Tensor>,
+) -> Result<Tensor> {
+    let (outer, middle, inner) = span.dims();
+    let sums = if inner == 1 {
+        sum_columns(gpu, values, factors, middle)?
+    } else if outer == 1 {
+        sum_rows(gpu, values, factors, inner)?
+    } else if inner < LANES {
+        sum_rows(gpu, &sum_columns(gpu, values, factors, middle * inner)?, None, inner)?
+    } else {
+        sum_columns(gpu, &sum_rows(gpu, values, factors, inner)?, None, middle)?
+    };
+    sums.reshape(middle)
+}
+
+/// The sum of each row of `width`.
+pub(super) fn sum_rows(
+    gpu: Gpu,
+    values: &Tensor,
+    factors: Option<&Tensor>,
+    width: usize,
+) -> Result<Tensor> {
+    let pieces = width.div_ceil(PIECE_LEN);
+    let sums = gpu.output(values.elem_count() / width * pieces)?;
+    launch!(
+        gpu,
+        BROADCAST::sum_pieces(values, factors, &sums, width, PIECE_LEN, &divisor(pieces)),
+        Grid::Warps(sums.elem_count())
+    )?;
+    if pieces == 1 { Ok(sums) } else { sum_rows(gpu, &sums, None, pieces) }
+}
+
+/// The sum of each of `columns` over all rows.
+pub(super) fn sum_columns(
+    gpu: Gpu,
+    values: &Tensor,
+    factors: Option<&Tensor>,
+    columns: usize,
+) -> Result<Tensor> {
+    const BAND_ROWS: usize = 256;
+    let rows = values.elem_count() / columns;
+    let bands = rows.div_ceil(BAND_ROWS);
+    let (sums, grid) =
+        (gpu.output(bands * columns)?, Grid::Blocks(bands * columns.div_ceil(LANES)));
+    launch!(gpu, BROADCAST::sum_bands(values, factors, &sums, rows, columns, BAND_ROWS), grid)?;
+    if bands == 1 { Ok(sums) } else { sum_columns(gpu, &sums, None, columns) }
+}

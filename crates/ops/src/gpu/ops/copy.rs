@@ -1,0 +1,125 @@
+//! Ops that move elements without changing them.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use crate::gpu::{
+    Gpu,
+    launch::{Fields, Grid, LANES, divisor, launch},
+};
+
+const MAX_AXES: usize = 6;
+
+/// A dimension, with its stride in the input and in the result.
+#[derive(Clone, Copy)]
+struct Axis {
+    size: usize,
+    from: usize,
+    to: usize,
+}
+
+/// The `Axes` of `copy.cu`.
+fn fields(axes: &[Axis]) -> Fields {
+    let all = || axes.iter().chain([&Axis { size: 1, from: 0, to: 0 }; MAX_AXES]).take(MAX_AXES);
+    let sizes =
+        all().map(|axis| axis.size).fold(Fields::default().index(axes.len()), Fields::divisor);
+    all().map(|axis| axis.from).chain(all().map(|axis| axis.to)).fold(sizes, Fields::index)
+}
+
+pub(crate) fn permute(gpu: Gpu, input: &Tensor, order: &[usize]) -> Result<Tensor> {
+    let input = input.contiguous()?;
+    let (view, mut axes, mut to) = (input.permute(order)?, Vec::<Axis>::new(), 1);
+    for (&size, &from) in view.dims().iter().zip(view.stride()).rev().filter(|it| *it.0 > 1) {
+        match axes.last_mut() {
+            Some(inner) if inner.from * inner.size == from => inner.size *= size,
+            _ => axes.push(Axis { size, from, to }),
+        }
+        to *= size;
+    }
+    if axes.len() > MAX_AXES {
+        return view.contiguous();
+    }
+    let (input, output) = (&input, gpu.output(view.shape())?);
+    // Rows that are shorter would leave most of a square empty, and lie together in the cache.
+    let is_long = |axis: &Axis| axis.size >= LANES / 2;
+    match axes.iter().position(|axis| axis.from == 1 && is_long(axis)) {
+        Some(along @ 1..) if is_long(&axes[0]) => {
+            let (columns, rows) = (axes.remove(along), axes.remove(0));
+            let (height, width, others) = (rows.size, columns.size, &fields(&axes));
+            let squares = height.div_ceil(LANES) * width.div_ceil(LANES);
+            launch!(
+                gpu,
+                COPY::transpose(input, &output, others, height, width, rows.from, columns.to),
+                Grid::Blocks(input.elem_count() / (height * width) * squares)
+            )?;
+        }
+        _ => launch!(gpu, COPY::permute(input, &output, &fields(&axes)), Grid::Elements(to))?,
+    }
+    Ok(output)
+}
+
+pub(crate) fn concat(gpu: Gpu, parts: &[&Tensor], dim: usize) -> Result<Tensor> {
+    let mut dims = parts[0].dims().to_vec();
+    dims[dim] = parts.iter().map(|part| part.dims()[dim]).sum();
+    let (pitch, output, mut first) = (run(&dims, dim), gpu.output(dims)?, 0);
+    for &part in parts {
+        let (width, grid) = (run(part.dims(), dim), Grid::Elements(part.elem_count()));
+        launch!(gpu, COPY::place(part, &output, &divisor(width), pitch, first), grid)?;
+        first += width;
+    }
+    Ok(output)
+}
+
+/// `len` indices of `dim`: `before` of zeros, the input's that are `taken`, and zeros.
+pub(crate) fn window(
+    gpu: Gpu,
+    input: &Tensor,
+    dim: usize,
+    taken: Range<usize>,
+    before: usize,
+    len: usize,
+) -> Result<Tensor> {
+    let view = input.narrow(dim, taken.start, taken.len())?;
+    if taken.len() == len && view.is_contiguous() {
+        return Ok(view);
+    }
+    let mut dims = input.dims().to_vec();
+    dims[dim] = len;
+    let [first, before, inside] =
+        [taken.start, before, taken.len()].map(|it| it * run(&dims, dim + 1));
+    let (width, pitch, output) =
+        (divisor(run(&dims, dim)), run(input.dims(), dim), gpu.output(dims)?);
+    let grid = Grid::Elements(output.elem_count());
+    launch!(gpu, COPY::window(input, &output, &width, pitch, first, before, inside), grid)?;
+    Ok(output)
+}
+
+/// Each of `moves` adds an index of `dim` to one of the result's `len`.
+pub(crate) fn rearrange(
+    gpu: Gpu,
+    input: &Tensor,
+    dim: usize,
+    moves: &[(usize, usize)],
+    len: usize,
+) -> Result<Tensor> {
+    // By target, so that each element is one thread's sum.
+    let mut moves = moves.to_vec();
+    moves.sort_by_key(|&(_, to)| to);
+    let starts = gpu.indices((0..=len).map(|to| moves.partition_point(|it| it.1 < to) as u32))?;
+    let sources = gpu.indices(moves.iter().map(|&(from, _)| from as u32))?;
+    let mut dims = input.dims().to_vec();
+    let (in_len, inner) = (std::mem::replace(&mut dims[dim], len), divisor(run(&dims, dim + 1)));
+    let output = gpu.output(dims)?;
+    launch!(
+        gpu,
+        COPY::rearrange(input, &starts, &sources, &output, &inner, &divisor(len), in_len),
+        Grid::Elements(output.elem_count())
+    )?;
+    Ok(output)
+}
+
+/// The elements of the dimensions from `dim` on.
+fn run(dims: &[usize], dim: usize) -> usize {
+    dims[dim..].iter().product()
+}

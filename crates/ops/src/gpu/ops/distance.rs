@@ -1,0 +1,46 @@
+//! The mean size of each row's error, and its gradient.
+
+use candle_core::{D, Result, Tensor};
+
+use super::{PIECE_LEN, broadcast::sum_rows};
+use crate::{
+    Distance,
+    cpu::distance::Errors,
+    gpu::{
+        Gpu,
+        launch::{Grid, divisor, launch},
+    },
+};
+
+pub(crate) fn means(gpu: Gpu, errors: &Errors) -> Result<Tensor> {
+    let Errors { estimate, target, distance } = errors;
+    let (width, limits, is_squared) =
+        (estimate.dim(D::Minus1)?, distance.limits(), is_squared(distance));
+    let count = width.div_ceil(PIECE_LEN);
+    let (parts, pieces) = (&gpu.output(estimate.elem_count() / width * count)?, &divisor(count));
+    launch!(
+        gpu,
+        DISTANCE::error_pieces(
+            estimate, target, limits, parts, is_squared, width, PIECE_LEN, pieces
+        ),
+        Grid::Warps(parts.elem_count())
+    )?;
+    sum_rows(gpu, parts, None, count)
+}
+
+/// The estimate's gradient, from that of the means.
+pub(crate) fn gradient(gpu: Gpu, errors: &Errors, of_means: &Tensor) -> Result<Tensor> {
+    let Errors { estimate, target, distance } = errors;
+    let (limits, is_squared) = (distance.limits(), is_squared(distance));
+    let (output, width) = (gpu.output(estimate.shape())?, &divisor(estimate.dim(D::Minus1)?));
+    launch!(
+        gpu,
+        DISTANCE::error_slopes(estimate, target, limits, of_means, &output, is_squared, width),
+        Grid::Elements(estimate.elem_count())
+    )?;
+    Ok(output)
+}
+
+fn is_squared(distance: &Distance) -> bool {
+    !matches!(distance, Distance::Absolute)
+}

@@ -1,0 +1,73 @@
+//! Convolution of each row by itself: depthwise layers, and filters with fixed taps.
+
+use candle_core::{D, Result, Tensor};
+
+use super::broadcast;
+use crate::{
+    cpu::broadcast::Span,
+    gpu::{
+        Gpu,
+        launch::{Grid, divisor, launch},
+    },
+};
+
+/// A depthwise layer. Without a bias it is the adjoint, whose taps are reversed.
+pub(crate) fn convolve(
+    gpu: Gpu,
+    input: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    filter(gpu, input, (weight, bias), weight.dim(2)? / 2, input.dim(2)?)
+}
+
+/// Those of the weight and of the bias.
+pub(crate) fn weight_gradients(
+    gpu: Gpu,
+    input: &Tensor,
+    gradient: &Tensor,
+    taps: usize,
+) -> Result<[Tensor; 2]> {
+    let (batch, channels, steps) = input.dims3()?;
+    let (slopes, grid) =
+        (gpu.output((batch, channels, taps))?, Grid::Warps(batch * channels * taps));
+    launch!(gpu, FILTER::tap_slopes(input, gradient, &slopes, &divisor(taps), steps), grid)?;
+    Ok([
+        broadcast::sum_columns(gpu, &slopes, None, channels * taps)?
+            .reshape((channels, 1, taps))?,
+        broadcast::sum(gpu, Span::of(input.dims(), 1..2), gradient, None)?,
+    ])
+}
+
+/// `len` samples of each row's convolution with `taps`, after the first `delay`.
+pub(crate) fn fir(
+    gpu: Gpu,
+    signal: &Tensor,
+    taps: &[f32],
+    delay: usize,
+    len: usize,
+) -> Result<Tensor> {
+    filter(gpu, signal, (&Tensor::new(taps, signal.device())?, None), delay, len)
+}
+
+/// With a bias the weights are a layer's, which correlates.
+fn filter(
+    gpu: Gpu,
+    input: &Tensor,
+    (weights, bias): (&Tensor, Option<&Tensor>),
+    delay: usize,
+    len: usize,
+) -> Result<Tensor> {
+    let (samples, taps, is_layer) =
+        (input.dim(D::Minus1)?, weights.dim(D::Minus1)?, bias.is_some());
+    let output = gpu.output([&input.dims()[..input.rank() - 1], &[len]].concat())?;
+    let (len, rows) = (&divisor(len), &divisor(weights.elem_count() / taps));
+    launch!(
+        gpu,
+        FILTER::filter_rows(
+            input, weights, bias, &output, len, rows, samples, taps, delay, is_layer
+        ),
+        Grid::Elements(output.elem_count())
+    )?;
+    Ok(output)
+}

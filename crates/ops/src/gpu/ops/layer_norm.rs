@@ -1,0 +1,96 @@
+//! Norms over the last dimensions.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::{broadcast::sum_columns, norm};
+use crate::{
+    NormOptions, ScaleShift, Traced,
+    cpu::{layer_norm::Pools, norm::Pooling},
+    gpu::{
+        Gpu,
+        launch::{Grid, divisor, launch},
+    },
+    scale_shift,
+};
+
+/// `all` are the input, the weight, and the bias if there is one.
+pub(crate) fn normalise(gpu: Gpu, all: &[&Traced], pools: &Pools, epsilon: f64) -> Result<Traced> {
+    if let (&[input, weight, bias], 2..) = (all, pools.rows) {
+        let normal = of_whole_pools(gpu, input, pools.rows * pools.widths[0], epsilon)?;
+        let operands = ScaleShift::default().scale(weight).shift(bias);
+        return scale_shift(&normal, input.dims().len() - 1, operands);
+    }
+    let ends = pools.widths.iter().scan(0, |end, &width| {
+        *end += width as u32;
+        Some(*end)
+    });
+    let edges = (pools.widths.len() > 1).then(|| gpu.indices([0].into_iter().chain(ends)));
+    let norm = Norm {
+        gpu,
+        input: all[0].detach(),
+        weight: all[1].detach(),
+        bias: all.get(2).map(|bias| bias.detach()),
+        edges: edges.transpose()?,
+        runs: pools.widths.len(),
+        epsilon: epsilon as f32,
+    };
+    let (output, again) = (norm.forward()?, norm.clone());
+    let output = all[0].tape().record(all, output, move |gradient, _| norm.backward(gradient))?;
+    Ok(output.remade_by(move || again.forward()))
+}
+
+/// A pool of several rows is too long for one warp, and is a plane to the other norms' kernels.
+fn of_whole_pools(gpu: Gpu, input: &Traced, len: usize, epsilon: f64) -> Result<Traced> {
+    let planes = input.reshape(&[input.value.elem_count() / len, 1, len])?;
+    let one = Tensor::ones(1, DType::F32, input.device())?;
+    let [zero, one] = [one.zeros_like()?, one].map(|value| input.tape().constant(value));
+    let options = NormOptions::default().epsilon(epsilon);
+    let (normal, _) =
+        norm::normalise(gpu, [&planes, &one, &zero], Pooling::Groups(1), None, options)?;
+    normal.reshape(input.dims())
+}
+
+#[derive(Clone)]
+struct Norm {
+    gpu: Gpu,
+    input: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+    edges: Option<Tensor>,
+    runs: usize,
+    epsilon: f32,
+}
+
+impl Norm {
+    fn grid(&self) -> Grid {
+        Grid::Warps(self.input.elem_count() / self.weight.elem_count() * self.runs)
+    }
+
+    fn forward(&self) -> Result<Tensor> {
+        let &Self { gpu, ref input, ref weight, ref bias, ref edges, runs, epsilon } = self;
+        let (output, runs, width) =
+            (gpu.output(input.shape())?, &divisor(runs), weight.elem_count());
+        launch!(
+            gpu,
+            LAYER_NORM::layer_norm(input, weight, bias, edges, &output, runs, width, epsilon),
+            self.grid()
+        )?;
+        Ok(output)
+    }
+
+    fn backward(&self, slope: &Tensor) -> Result<Vec<Option<Tensor>>> {
+        let &Self { gpu, input: ref x, weight: ref w, bias: ref b, ref edges, runs, epsilon } =
+            self;
+        let (of_x, of_w) = (gpu.output(x.shape())?, &gpu.output(x.shape())?);
+        let (runs, width) = (&divisor(runs), w.elem_count());
+        launch!(
+            gpu,
+            LAYER_NORM::layer_norm_backward(
+                x, w, b, edges, slope, &of_x, of_w, runs, width, epsilon
+            ),
+            self.grid()
+        )?;
+        let of_bias = b.as_ref().map(|_| sum_columns(gpu, slope, None, width)).transpose()?;
+        Ok(vec![Some(of_x), Some(sum_columns(gpu, of_w, None, width)?), of_bias])
+    }
+}

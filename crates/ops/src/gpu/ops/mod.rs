@@ -1,0 +1,27 @@
+//! Each op's GPU kernels and library calls, for `f32`. A module that has a namesake among the CPU
+//! kernels has that one's signatures.
+
+pub(crate) mod activation;
+pub(crate) mod adam;
+pub(crate) mod attention;
+pub(crate) mod broadcast;
+pub(crate) mod conv;
+pub(crate) mod copy;
+pub(crate) mod distance;
+pub(crate) mod dropout;
+pub(crate) mod elementwise;
+pub(crate) mod filter;
+pub(crate) mod layer_norm;
+pub(crate) mod linear;
+pub(crate) mod lstm;
+pub(crate) mod magnitudes;
+pub(crate) mod norm;
+mod product;
+pub(crate) mod quantile;
+pub(crate) mod stft;
+pub(crate) mod tally;
+
+pub(crate) use filter as depthwise;
+
+/// The most elements that one warp sums.
+const PIECE_LEN: usize = 1024;

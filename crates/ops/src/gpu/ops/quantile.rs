@@ -1,0 +1,31 @@
+//! Quantiles of groups of rows.
+
+use candle_core::{Result, Tensor};
+
+use crate::{
+    gpu::{
+        Gpu,
+        launch::{Grid, launch},
+    },
+    quantile::Position,
+};
+
+/// `positions` has one for each group.
+pub(crate) fn limits(
+    gpu: Gpu,
+    values: &Tensor,
+    group_of: &[Option<usize>],
+    positions: &[Position],
+) -> Result<Tensor> {
+    let (rows, groups) = (group_of.len(), positions.len());
+    let group_of = &gpu.indices(group_of.iter().map(|group| group.unwrap_or(groups) as u32))?;
+    let words = |it: &Position| [it.low as u32, it.high as u32, it.share.to_bits()];
+    let positions = &gpu.indices(positions.iter().flat_map(words))?;
+    let (limits, width) = (gpu.output(rows)?, values.elem_count() / rows);
+    launch!(
+        gpu,
+        QUANTILE::quantile_limits(values, group_of, positions, &limits, rows, width, groups),
+        Grid::Blocks(groups + 1)
+    )?;
+    Ok(limits)
+}

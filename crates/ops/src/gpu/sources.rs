@@ -1,0 +1,56 @@
+//! The source of Consort's own kernels, which is compiled when it is first used.
+
+/// One file of kernels.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub(super) name: &'static str,
+    body: &'static str,
+}
+
+macro_rules! sources {
+    ($($constant:ident $name:literal,)*) => {
+        $(pub(super) const $constant: Source =
+            Source { name: $name, body: include_str!(concat!("kernels/", $name)) };)*
+        pub(super) const ALL: &[Source] = &[$($constant),*];
+    };
+}
+
+sources! {
+    ADAM "adam.cu",
+    ATTENTION "attention.cu",
+    BROADCAST "broadcast.cu",
+    COPY "copy.cu",
+    DISTANCE "distance.cu",
+    ELEMENTWISE "elementwise.cu",
+    FILTER "filter.cu",
+    LAYER_NORM "layer_norm.cu",
+    LINEAR "linear.cu",
+    LSTM "lstm.cu",
+    NORM "norm.cu",
+    QUANTILE "quantile.cu",
+    STFT "stft.cu",
+    TALLY "tally.cu",
+}
+
+impl Source {
+    /// All that a compiler is given.
+    pub(super) fn text(self) -> String {
+        format!("{}#line 1 \"{}\"\n{}", include_str!("kernels/prelude.cu"), self.name, self.body)
+    }
+
+    pub(super) fn kernels(self) -> impl Iterator<Item = &'static str> {
+        self.body.lines().filter_map(|line| line.strip_prefix("KERNEL ")?.split('(').next())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_file_of_kernels_is_listed() {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/gpu/kernels"));
+        let mut files = Vec::from_iter(folder.unwrap().map(|file| file.unwrap().file_name()));
+        files.retain(|name| name != "prelude.cu");
+        files.sort();
+        assert_eq!(files, Vec::from_iter(super::ALL.iter().map(|source| source.name)));
+    }
+}

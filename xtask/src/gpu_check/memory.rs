@@ -1,0 +1,62 @@
+//! A run whose card fills up, before it starts and while it trains.
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Tensor};
+use consort_dist::Solo;
+use consort_ops::gpu;
+use consort_train::{CheckpointStore, Event};
+
+use super::{
+    Findings,
+    runs::{On, Runs, train},
+};
+
+/// A pass of all 64 takes about 2 GiB.
+const LARGE: &str = "audio.chunk_size=32640 model.num_channels=64 batch.global=64 batch.micro=64 \
+    checkpoint.every=1 train.steps=4";
+/// What the run is left with.
+const SPARE_BYTES: usize = 1 << 30;
+const ADVICE: &str = "--set batch.micro=";
+
+pub(super) fn check(runs: &Runs) -> Result<()> {
+    let (device, mut findings) = (runs.setup.device()?, Findings::default());
+    if device.is_cpu() {
+        println!("NOT RUN: only a card can be filled");
+        return Ok(());
+    }
+    let fill = || {
+        let memory = gpu::memory(&device).context("the card does not tell its memory")?;
+        let bytes = (memory.room - memory.used).saturating_sub(SPARE_BYTES);
+        anyhow::Ok(Tensor::zeros(bytes, DType::U8, &device)?)
+    };
+    let folder = runs.new_folder();
+    let config = |more: &str| runs.config("mdx23c", On::Card, &format!("{LARGE} {more}"));
+    let advice_of = |outcome: Result<_>| {
+        let message = outcome.err().context("the run did not run out")?.to_string();
+        let micro = message.split(ADVICE).nth(1).and_then(|rest| rest.split(',').next());
+        micro.map(str::to_owned).with_context(|| format!("no micro-batch is named in: {message}"))
+    };
+
+    let mut ballast = None;
+    let outcome = train(&config("")?, &folder, &Solo, |event| {
+        if matches!(event, Event::Step(record) if record.step == 2) {
+            ballast = Some(fill());
+        }
+    });
+    let _ballast =
+        ballast.with_context(|| format!("the run ended early: {:?}", outcome.as_ref().err()))??;
+    let micro = advice_of(outcome)?;
+    let saved = CheckpointStore::of_run(&folder).newest()?.map(|it| it.progress().step);
+    ensure!(saved == Some(2), "the newest checkpoint is of step {saved:?}, and not of 2");
+    findings.add("filled in step 3", Ok(format!("the run ends, and names batch.micro = {micro}")));
+
+    let refused = advice_of(train(&config("")?, &folder, &Solo, |_| {}));
+    findings.add(
+        "started again",
+        refused.map(|micro| format!("refused, naming batch.micro = {micro}")),
+    );
+    let resumed = train(&config(&format!("batch.micro={micro}"))?, &folder, &Solo, |_| {});
+    findings
+        .add("with that micro-batch", resumed.map(|it| format!("{} more steps", it.losses.len())));
+    findings.finish()
+}

@@ -1,0 +1,73 @@
+//! The collectives' suite and a run, on one rank for each card.
+
+#[path = "../../../crates/dist/tests/dist/suite.rs"]
+mod suite;
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use consort_dist::Failure;
+use consort_ops::gpu;
+
+use super::{
+    Findings, Section,
+    runs::{On, Runs, compare, train},
+    training::EXACT_BOUND,
+};
+
+const FAMILY: &str = "bs_roformer";
+const SHARES_CARD: &str = "GPU_CHECK_SHARES_CARD";
+const LOSSES: &str = "losses-of-ranks.json";
+
+/// How many ranks there are, and whether they must share one card.
+fn world(runs: &Runs) -> Result<(usize, bool)> {
+    let cards = if runs.setup.stand_in { 2 } else { gpu::count()? };
+    Ok((cards.max(2), cards == 1))
+}
+
+fn settings(ranks: usize) -> String {
+    format!("train.steps=5 batch.global={}", 2 * ranks)
+}
+
+pub(super) fn check(runs: &Runs) -> Result<()> {
+    let ((ranks, is_shared), mut findings) = (world(runs)?, Findings::default());
+    let mut job = runs.setup.command(Section::OneOfRanks, runs.scratch)?;
+    if is_shared {
+        println!("there is one card, which two ranks share as if each were on a host of its own");
+        job.envs([(SHARES_CARD, "1"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+    }
+    ensure!(job.status()?.success(), "the job of {ranks} ranks failed");
+    let found: Vec<f64> = serde_json::from_slice(&fs::read(runs.scratch.join(LOSSES))?)?;
+    let expected = runs.train(FAMILY, On::Card, &settings(ranks))?.losses;
+    findings.add(&format!("{ranks} ranks against 1"), compare(&found, &expected, EXACT_BOUND));
+    findings.finish()
+}
+
+/// Runs in the supervisor and again in each rank.
+#[allow(unsafe_code)]
+pub(super) fn launch(runs: &Runs) -> Result<()> {
+    // NCCL refuses two ranks of one host on one card.
+    if std::env::var_os(SHARES_CARD).is_some() {
+        // SAFETY: this process has started no other thread.
+        unsafe { std::env::set_var("NCCL_HOSTID", std::process::id().to_string()) };
+    }
+    let (ranks, is_shared) = world(runs)?;
+    let cards = if is_shared { "runtime.cards=0" } else { "" };
+    let config = runs.config(
+        FAMILY,
+        On::Card,
+        &format!("{} dist.devices={ranks} {cards}", settings(ranks)),
+    )?;
+    Ok(consort_dist::launch(&config.dist, |world| {
+        suite::suite_on(world, &config.runtime.device(world)?)?;
+        if world.rank() == 0 {
+            Findings::default().add("the collectives' suite", Ok(format!("on {ranks} ranks")));
+        }
+        let outcome = train(&config, &runs.scratch.join("run-of-ranks"), world, |_| {});
+        let losses = outcome.map_err(|error| Failure::new(format!("{error:#}")))?.losses;
+        if world.rank() == 0 {
+            fs::write(runs.scratch.join(LOSSES), serde_json::to_vec(&losses)?)?;
+        }
+        Ok(())
+    })?)
+}

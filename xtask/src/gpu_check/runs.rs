@@ -1,0 +1,167 @@
+//! Short runs of small models on synthesised songs, through the recipe that `consort train` calls.
+
+use std::{
+    cell::Cell,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+use consort_dist::{Collective, Solo};
+use consort_ops::gpu;
+use consort_recipes::{
+    config::Layer,
+    separation::{self, Config},
+};
+use consort_train::Event;
+
+use super::Setup;
+use crate::demo::songs;
+
+const RATE: u32 = 16_000;
+const COMMON: &str = "stems.names=drums,bass audio.sample_rate=16000 audio.chunk_size=3968 \
+    batch.global=4 batch.micro=2 optimizer.lr=0.001 optimizer.grad_clip=1 train.steps=20 \
+    loss.names=mse inference.batch_size=4 inference.num_overlap=1";
+
+const ROFORMER: &str = "model.dim=16 model.depth=2 model.heads=2 model.dim_head=8 loss.names=own \
+    model.time_transformer_depth=1 model.freq_transformer_depth=1 model.attn_dropout=0.1 \
+    model.ff_dropout=0.1 model.stft_n_fft=256 model.stft_win_length=256 model.stft_hop_length=110 \
+    model.multi_stft_resolutions_window_sizes=512,128";
+const DEMUCS: &str = "model.channels=8 model.nfft=1024 model.dconv_mode=3";
+
+/// Each family's name, and the settings that make it small.
+pub(super) const FAMILIES: [(&str, [&str; 2]); 6] = [
+    (
+        "mdx23c",
+        [
+            "model.n_fft=512 model.hop_length=128 model.dim_f=192 model.num_scales=2",
+            "model.num_blocks_per_scale=1 model.num_channels=16 model.growth=8 loss.names=masked",
+        ],
+    ),
+    (
+        "htdemucs",
+        [DEMUCS, "model.depth=3 model.bottom_channels=32 model.t_layers=2 model.t_heads=2"],
+    ),
+    ("hdemucs", [DEMUCS, "model.depth=5 model.dconv_lstm=3 model.dconv_attn=3"]),
+    ("bs_roformer", [ROFORMER, "model.freqs_per_bands=2,2,4,8,16,32,65"]),
+    ("mel_band_roformer", [ROFORMER, "model.num_bands=8 model.sample_rate=16000"]),
+    (
+        "scnet",
+        [
+            "model.dims=4,8,12,16 model.nfft=1024 model.win_size=1024",
+            "model.hop_size=256 model.compress=2 model.num_dplayer=2",
+        ],
+    ),
+];
+
+pub(super) struct Runs<'a> {
+    pub(super) setup: &'a Setup,
+    pub(super) scratch: &'a Path,
+    count: Cell<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum On {
+    Cpu,
+    Card,
+}
+
+/// What one start of a run did.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub(super) losses: Vec<f64>,
+    pub(super) sdr: Option<f64>,
+    /// The copies to the host and the launches of its third step, where they are counted.
+    pub(super) traffic: Option<[u64; 2]>,
+}
+
+impl<'a> Runs<'a> {
+    pub(super) fn new(setup: &'a Setup, scratch: &'a Path) -> Result<Self> {
+        if !scratch.join("valid").exists() {
+            let stems = ["drums", "bass"].map(String::from);
+            songs::write(&scratch.join("train"), 0..4, &stems, RATE, 2)?;
+            songs::write(&scratch.join("valid"), 9..10, &stems, RATE, 1)?;
+        }
+        Ok(Self { setup, scratch, count: Cell::new(0) })
+    }
+
+    pub(super) fn new_folder(&self) -> PathBuf {
+        self.count.set(self.count.get() + 1);
+        self.scratch.join(format!("run-{}-{}", std::process::id(), self.count.get()))
+    }
+
+    /// `settings` are assignments with spaces between them.
+    pub(super) fn config(&self, family: &str, on: On, settings: &str) -> Result<Config> {
+        let own = FAMILIES.iter().filter(|it| it.0 == family).flat_map(|it| it.1);
+        let device = match (on, self.setup.stand_in) {
+            (On::Cpu, _) => "runtime.device=cpu",
+            // Whole runs would take the simulator too long.
+            (On::Card, true) => "runtime.device=cpu runtime.kernels=portable",
+            (On::Card, false) => "runtime.device=cuda",
+        };
+        let mut layers = vec![Layer::flag("the check", "model.type", family)?];
+        for (key, folder) in [("data.train", "train"), ("data.valid", "valid")] {
+            layers.push(Layer::flag("the check", key, [self.scratch.join(folder)])?);
+        }
+        for line in [COMMON].into_iter().chain(own).chain([device, settings]) {
+            layers.push(Layer::assignments(&Vec::from_iter(line.split_whitespace()))?);
+        }
+        Ok(Config::for_training(&layers)?.into_config())
+    }
+
+    pub(super) fn train(&self, family: &str, on: On, settings: &str) -> Result<Outcome> {
+        train(&self.config(family, on, settings)?, &self.new_folder(), &Solo, |_| {})
+    }
+}
+
+/// `watch` hears each event too.
+pub(super) fn train(
+    config: &Config,
+    folder: &Path,
+    world: &dyn Collective,
+    mut watch: impl FnMut(&Event) + Send,
+) -> Result<Outcome> {
+    let (mut outcome, mut traffic) = (Outcome::default(), Vec::new());
+    let mut observer = |event: &Event| {
+        watch(event);
+        match event {
+            Event::Step(record) => {
+                outcome.losses.push(record.loss);
+                traffic.extend(gpu::traffic().map(|it| [it.downloads, it.launches]));
+            }
+            Event::Validated { record, .. } => outcome.sdr = record.metrics.get("sdr").copied(),
+            _ => {}
+        }
+    };
+    config.runtime.run(world, || separation::train(config, folder, None, world, &mut observer))?;
+    outcome.traffic =
+        traffic.get(1..3).map(|steps| [0, 1].map(|kind| steps[1][kind] - steps[0][kind]));
+    Ok(outcome)
+}
+
+/// The largest relative difference between two runs' losses, which must be within `bound`.
+pub(super) fn compare(found: &[f64], expected: &[f64], bound: f64) -> Result<String> {
+    ensure!(
+        found.len() == expected.len() && !found.is_empty(),
+        "{found:?} in the place of {expected:?}"
+    );
+    let mut worst = 0f64;
+    for ((found, expected), step) in found.iter().zip(expected).zip(1..) {
+        let error = (found / expected - 1.0).abs();
+        ensure!(error <= bound, "loss {step} is {found} and not {expected}, beyond {bound:e}");
+        worst = worst.max(error);
+    }
+    Ok(format!("{} losses within {worst:.1e}", found.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::compare;
+
+    #[test]
+    fn losses_that_stray_are_missing_or_are_no_numbers_fail() {
+        assert!(compare(&[1.0, 2.001], &[1.0, 2.0], 1e-3).is_ok());
+        for found in [&[1.0, 2.01][..], &[1.0], &[1.0, f64::NAN]] {
+            assert!(compare(found, &[1.0, 2.0], 1e-3).is_err(), "{found:?}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Training on the card against training on the CPU.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use consort_dist::Solo;
+use consort_ops::Precision;
+
+use super::{
+    Findings,
+    runs::{FAMILIES, On, Outcome, Runs, compare, train},
+};
+
+/// Of a loss. Rounding grows from step to step, so they are wider than one op's.
+pub(super) const EXACT_BOUND: f64 = 1e-3;
+const ROUNDED_BOUND: f64 = 3e-2;
+/// In decibels for each unit of a loss's bound.
+const SDR_SCALE: f64 = 20.0;
+
+pub(super) fn families(runs: &Runs) -> Result<()> {
+    let (mut findings, device) = (Findings::default(), runs.setup.device()?);
+    for (family, _) in FAMILIES {
+        let expected = runs.train(family, On::Cpu, "")?;
+        for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
+            if precision.is_native(&device) {
+                let bound = if precision == Precision::F32 { EXACT_BOUND } else { ROUNDED_BOUND };
+                let found = runs.train(family, On::Card, &format!("train.precision={precision}"));
+                findings.add(
+                    &format!("{family} {precision}"),
+                    found.and_then(|it| judge(runs, &it, &expected, bound, 1)),
+                );
+            }
+        }
+    }
+    findings.finish()
+}
+
+pub(super) fn options(runs: &Runs) -> Result<()> {
+    let losses = "l1 multistft spec_rmse spec_masked log_wmse multi_l1_snr_db fullness_penalty bleedless_penalty";
+    let losses = losses.split(' ').map(|name| ("mdx23c", format!("loss.names={name}")));
+    let optimizers = ["adamw", "sgd", "radam", "rmsprop", "muon", "prodigy optimizer.lr=1"];
+    let optimizers = optimizers.map(|name| ("mdx23c", format!("optimizer.name={name}")));
+    let others = [
+        ("mdx23c", "loss.coarse=false"),
+        ("mdx23c", "model.norm=BatchNorm"),
+        ("mdx23c", "ema.decay=0.9"),
+        ("bs_roformer", "batch.recompute=true"),
+        ("bs_roformer", "model.linear_transformer_depth=1"),
+    ];
+    let mut findings = Findings::default();
+    for (family, settings) in losses.chain(optimizers).chain(others.map(|it| (it.0, it.1.into()))) {
+        let run = |on| runs.train(family, on, &format!("train.steps=4 {settings}"));
+        // Prodigy needs two sums on the host between its two passes.
+        let trips = 1 + u64::from(settings.contains("prodigy"));
+        let outcome =
+            run(On::Cpu).and_then(|it| judge(runs, &run(On::Card)?, &it, EXACT_BOUND, trips));
+        findings.add(settings.split(' ').next().unwrap_or_default(), outcome);
+    }
+    findings.finish()
+}
+
+fn judge(
+    runs: &Runs,
+    found: &Outcome,
+    expected: &Outcome,
+    bound: f64,
+    trips: u64,
+) -> Result<String> {
+    let mut detail = compare(&found.losses, &expected.losses, bound)?;
+    let (sdr, on_cpu) = found.sdr.zip(expected.sdr).context("a run was not validated")?;
+    ensure!(
+        (sdr - on_cpu).abs() <= SDR_SCALE * bound,
+        "SDR {sdr:.3} dB, but {on_cpu:.3} on the CPU"
+    );
+    detail += &format!(", SDR within {:.4} dB", (sdr - on_cpu).abs());
+    if let Some([downloads, launches]) = found.traffic.filter(|_| !runs.setup.stand_in) {
+        ensure!(downloads == trips, "a step copies to the host {downloads} times");
+        detail += &format!(", {launches} launches and {downloads} copy to the host a step");
+    }
+    Ok(detail)
+}
+
+pub(super) fn checkpoints(runs: &Runs) -> Result<()> {
+    let mut findings = Findings::default();
+    for family in ["mdx23c", "htdemucs", "bs_roformer", "scnet"] {
+        // The losses and the weights of six steps, in equal parts on these devices.
+        let run = |devices: &[On]| -> Result<_> {
+            let (folder, mut losses) = (runs.new_folder(), Vec::new());
+            for (&on, part) in devices.iter().zip(1..) {
+                let settings = format!(
+                    "ema.decay=0.9 validation.every=3 train.steps={}",
+                    6 * part / devices.len()
+                );
+                losses.extend(
+                    train(&runs.config(family, on, &settings)?, &folder, &Solo, |_| {})?.losses,
+                );
+            }
+            Ok((losses, fs::read(folder.join("checkpoints/step-6/model.safetensors"))?))
+        };
+        let (losses, weights) = run(&[On::Card])?;
+        let resumed = run(&[On::Card, On::Card]).and_then(|found| {
+            ensure!(found.1 == weights, "the weights differ from an unbroken run's");
+            Ok("the same weights to the bit".into())
+        });
+        findings.add(&format!("{family} resumed"), resumed);
+        for (way, devices) in
+            [("card to CPU", [On::Card, On::Cpu]), ("CPU to card", [On::Cpu, On::Card])]
+        {
+            let outcome = run(&devices).and_then(|found| compare(&found.0, &losses, EXACT_BOUND));
+            findings.add(&format!("{family} {way}"), outcome);
+        }
+    }
+    findings.finish()
+}
