@@ -107,7 +107,12 @@ functions! {
         cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 cuMemcpyPeerAsync
         cuMemsetD8Async cuModuleGetFunction cuModuleLoad cuModuleLoadData cuModuleUnload
         cuStreamCreate cuStreamDestroy_v2 cuStreamIsCapturing cuStreamSynchronize cuStreamWaitEvent;
-    Runtime: ;
+    // Candle's quantised kernels register themselves with it as the program starts.
+    Runtime:
+        __cudaGetKernel __cudaLaunchKernel_ptsz __cudaPopCallConfiguration
+        __cudaPushCallConfiguration __cudaRegisterFatBinary __cudaRegisterFatBinaryEnd
+        __cudaRegisterFunction __cudaRegisterVar __cudaUnregisterFatBinary cudaFuncSetAttribute
+        cudaGetDevice cudaLaunchKernel_ptsz;
     Nvrtc:
         nvrtcCompileProgram nvrtcCreateProgram nvrtcDestroyProgram nvrtcGetCUBIN nvrtcGetCUBINSize
         nvrtcGetProgramLog nvrtcGetProgramLogSize nvrtcVersion;

@@ -40,11 +40,12 @@ pub fn activate(input: &Traced, activation: Activation) -> Result<Traced> {
     let Some(engine) = Engine::of(Family::Elementwise, &[&input.value]) else {
         return input.map(|input| plain(input, activation));
     };
-    let kept = input.detach();
+    let (kept, again) = (input.detach(), input.detach());
     let output = on!(engine, activation::forward(activation, &kept))?;
-    input.tape().record(&[input], output, move |gradient, _| {
+    let output = input.tape().record(&[input], output, move |gradient, _| {
         Ok(vec![Some(on!(engine, activation::backward(activation, &kept, gradient))?)])
-    })
+    })?;
+    Ok(output.remade_by(move || on!(engine, activation::forward(activation, &again))))
 }
 
 /// The gated linear unit: the first half of `dim`, times the logistic function of the second.

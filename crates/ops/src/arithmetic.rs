@@ -5,6 +5,7 @@ use candle_core::{Result, Tensor};
 use crate::{
     Traced, cpu,
     gpu::{self, Family},
+    kept::Kept,
     kernels::{Engine, on},
     profile, refuse,
 };
@@ -19,12 +20,11 @@ impl Traced {
     /// The element-wise product of two values of one shape.
     pub fn mul(&self, other: &Self) -> Result<Self> {
         let _timer = profile::time("mul", self.dims());
-        let (left, right) = (self.detach(), other.detach());
-        self.tape().record(&[self, other], mul(&left, &right)?, move |gradient, wanted| {
-            Ok(vec![
-                wanted[0].then(|| mul(gradient, &right)).transpose()?,
-                wanted[1].then(|| mul(gradient, &left)).transpose()?,
-            ])
+        let others =
+            [(other, self), (self, other)].map(|(it, of)| of.needs_gradient().then(|| it.kept()));
+        self.tape().record(&[self, other], mul(&self.value, &other.value)?, move |gradient, _| {
+            let by = |other: Kept| mul(gradient, &other.value()?);
+            others.into_iter().map(|other| other.map(by).transpose()).collect()
         })
     }
 

@@ -150,11 +150,7 @@ fn normalise(
         Ok(cpu::norm::backward(&norm, &kept, gradient)?.map(Some).into())
     })?;
     let remake = move || Ok(cpu::norm::forward(&again.0, Some(again.1.clone()))?.0);
-    // With an activation it would cost more time than its memory is worth.
-    Ok((
-        if activation == Activation::Identity { output.remade_by(remake) } else { output },
-        statistics,
-    ))
+    Ok((output.remade_by(remake), statistics))
 }
 
 fn plain(

@@ -38,7 +38,15 @@ pub(super) fn families(runs: &Runs) -> Result<()> {
 pub(super) fn options(runs: &Runs) -> Result<()> {
     let losses = "l1 multistft spec_rmse spec_masked log_wmse multi_l1_snr_db fullness_penalty bleedless_penalty";
     let losses = losses.split(' ').map(|name| ("mdx23c", format!("loss.names={name}")));
-    let optimizers = ["adamw", "sgd", "radam", "rmsprop", "muon", "prodigy optimizer.lr=1"];
+    // At rates at which an update that went wrong would show in the next loss.
+    let optimizers = [
+        "adamw",
+        "sgd optimizer.lr=1",
+        "radam optimizer.lr=1",
+        "rmsprop",
+        "muon",
+        "prodigy optimizer.lr=1 optimizer.d0=0.001",
+    ];
     let optimizers = optimizers.map(|name| ("mdx23c", format!("optimizer.name={name}")));
     let others = [
         ("mdx23c", "loss.coarse=false"),

@@ -7,6 +7,7 @@ mod devices;
 mod doctor;
 mod examples;
 mod export;
+mod gpu;
 mod loading;
 mod msst;
 mod project;

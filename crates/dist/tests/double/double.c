@@ -131,6 +131,8 @@ const char *ncclGetErrorString(int error) {
 
 const char *ncclGetLastError(void *handle) { return "made to fail"; }
 
+/* For those who ask first, it is a driver without a card. */
+int cuDeviceGetCount(int *count) { return *count = 0, 0; }
 int cuDeviceGet(int *found, int ordinal) { return *found = device = ordinal, 0; }
 int cuDeviceGetAttribute(int *value) { return *value = 1, 0; }
 int cuDevicePrimaryCtxRetain(void **context) { return *context = &device, 0; }

@@ -175,12 +175,17 @@ pub(super) struct Scratch {
     range: Range<usize>,
 }
 
+/// A spare up to this length serves any request that it can hold.
+const SMALL_LEN: usize = 1 << 18;
+
 impl Scratch {
     pub(super) fn new(len: usize) -> Self {
-        let mut storage = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
-        if storage.len() < len + MAX_LANES {
-            storage = vec![0.0; len + MAX_LANES];
-        }
+        // Not a far larger one, or every spare would in time be as large as the largest.
+        let suits =
+            |spare: &Vec<f32>| (len + MAX_LANES..=4 * len + SMALL_LEN).contains(&spare.len());
+        let spare =
+            SPARE.with_borrow_mut(|spares| Some(spares.remove(spares.iter().rposition(suits)?)));
+        let storage = spare.unwrap_or_else(|| vec![0.0; len + MAX_LANES]);
         let start = storage.as_ptr().align_offset(size_of::<[f32; MAX_LANES]>()) % MAX_LANES;
         Self { storage, range: start..start + len }
     }
@@ -204,9 +209,13 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         // Bounded, since one thread may drop what others made.
         const MAX_SPARES: usize = 24;
-        SPARE.with_borrow_mut(|spare| {
-            if spare.len() < MAX_SPARES {
-                spare.push(std::mem::take(&mut self.storage));
+        const MAX_SPARE_LEN: usize = 1 << 23;
+        SPARE.with_borrow_mut(|spares| {
+            spares.push(std::mem::take(&mut self.storage));
+            while spares.len() > MAX_SPARES
+                || spares.iter().map(Vec::len).sum::<usize>() > MAX_SPARE_LEN
+            {
+                spares.remove(0);
             }
         });
     }

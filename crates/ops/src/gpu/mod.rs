@@ -22,6 +22,8 @@ mod sources;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
+#[cfg(feature = "cuda")]
+pub use self::cuda::compile_kernels;
 pub(crate) use self::cuda::wait_for_cards;
 use self::{backend::Backend, check::Trust};
 pub use self::{

@@ -3,6 +3,7 @@
 mod adam;
 mod cases;
 mod check;
+mod gpu;
 mod layer_cases;
 mod loss_cases;
 mod parameters;

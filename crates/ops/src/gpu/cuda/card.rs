@@ -141,7 +141,9 @@ pub fn traffic() -> Option<Traffic> {
 /// Makes what this thread has computed on `device` safe for another thread to compute with.
 pub fn hand_over(device: &Device) -> candle_core::Result<()> {
     // Candle's own `Device::new_cuda` gives each thread a stream of its own.
-    let is_shared = |cuda: &super::Cuda| cuda.stream.cu_stream() != cuda.stream.context().per_thread_stream().cu_stream();
+    let is_shared = |cuda: &super::Cuda| {
+        cuda.stream.cu_stream() != cuda.stream.context().per_thread_stream().cu_stream()
+    };
     if known(device).is_some_and(|(cuda, _)| is_shared(cuda)) {
         Ok(())
     } else {

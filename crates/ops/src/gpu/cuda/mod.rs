@@ -20,6 +20,7 @@ use candle_core::{
 
 pub use self::{
     card::{count, describe, hand_over, memory, open, traffic},
+    modules::compile_kernels,
     upload::upload,
 };
 use super::{

@@ -19,7 +19,11 @@ use consort_cuda::Library;
 
 use super::Cuda;
 use crate::{
-    gpu::{backend::Backend, cache::Cache, sources::Source},
+    gpu::{
+        backend::Backend,
+        cache::Cache,
+        sources::{self, Source},
+    },
     refuse,
 };
 
@@ -83,31 +87,21 @@ fn compile(source: Source, (major, minor): (i32, i32)) -> Result<Vec<u8>> {
     })
 }
 
-#[cfg(test)]
-mod tests {
-    use std::collections::HashSet;
-
-    use crate::gpu::sources;
-
-    #[test]
-    fn nvrtc_compiles_every_kernel_for_each_architecture() {
-        let mut names = HashSet::new();
-        for &source in sources::ALL {
-            assert!(
-                source.kernels().all(|kernel| names.insert(kernel)),
-                "{} repeats a name",
-                source.name
-            );
-            for capability in [(7, 5), (8, 0), (8, 9), (9, 0)] {
-                let image =
-                    super::compile(source, capability).unwrap_or_else(|error| panic!("{error}"));
-                for section in source.kernels().map(|kernel| format!(".text.{kernel}\0")) {
-                    assert!(
-                        image.windows(section.len()).any(|it| it == section.as_bytes()),
-                        "{section}"
-                    );
-                }
+/// Compiles every kernel for a compute capability such as 8 and 9, and returns their names. That
+/// needs NVRTC, and no card.
+pub fn compile_kernels(capability: (i32, i32)) -> Result<Vec<&'static str>> {
+    let mut names = Vec::new();
+    for &source in sources::ALL {
+        let image = compile(source, capability)?;
+        for kernel in source.kernels() {
+            let section = format!(".text.{kernel}\0");
+            if names.contains(&kernel)
+                || !image.windows(section.len()).any(|it| it == section.as_bytes())
+            {
+                refuse!("{} has no {kernel} of its own", source.name);
             }
+            names.push(kernel);
         }
     }
+    Ok(names)
 }

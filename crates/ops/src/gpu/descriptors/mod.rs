@@ -4,7 +4,7 @@ mod convolution;
 mod fft;
 mod gemm;
 
-#[cfg(any(feature = "cuda", test))]
+#[cfg(feature = "cuda")]
 pub(super) use self::convolution::{Algorithm, Math};
 pub(super) use self::{
     convolution::{Convolution, Pass},

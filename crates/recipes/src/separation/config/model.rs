@@ -96,9 +96,12 @@ impl ModelConfig {
             Self::Custom(_) => Box::new(lengths.filter(takes)),
             // The others take every length from some least one on.
             _ => {
-                let lengths = Vec::from_iter(lengths);
-                let count = lengths.partition_point(takes);
-                Box::new(lengths.into_iter().take(count))
+                let (mut refused, mut least) = (0, longest);
+                while refused + 1 < least {
+                    let middle = refused.midpoint(least);
+                    *if takes(&middle) { &mut least } else { &mut refused } = middle;
+                }
+                Box::new((least..=longest).rev())
             }
         }
     }
