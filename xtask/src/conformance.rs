@@ -26,7 +26,7 @@ const LEARNING_RATE: f64 = 1e-3;
 const BY_SQUARED_ERROR: [&str; 3] = ["htdemucs", "hdemucs", "scnet"];
 
 pub(crate) fn run(folder: &Path, named: &[String]) -> Result<()> {
-    run_on(folder, named, &Device::Cpu, &Vec::from_iter(Kernels::available()))
+    run_on(folder, named, &Device::Cpu, &Vec::from_iter(Kernels::available().chain([Kernels::SimulatedGpu])))
 }
 
 pub(crate) fn run_on(

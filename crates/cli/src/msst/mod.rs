@@ -62,7 +62,7 @@ const IDLE_IN_TRAINING: [Idle; 6] = [
     ("a step that is not finite is always skipped", &[("--safe_mode", Nothing)]),
     ("checkpoints are named by their step", &[("--each_metrics_in_name", Nothing)]),
     ("each device is always a process of its own", &[("--launcher", One)]),
-    ("Consort runs on CPUs", &[("--set_per_process_memory_fraction", Nothing)]),
+    ("runtime.memory_gb limits the memory", &[("--set_per_process_memory_fraction", Nothing)]),
 ];
 
 const IDLE_IN_CHECKING: Idle =

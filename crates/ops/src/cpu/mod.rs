@@ -1,4 +1,4 @@
-//! The CPU kernels, for `f32`. All of the crate's `unsafe` is here.
+//! The CPU kernels, for `f32`.
 //!
 //! Work is split into blocks whose sizes depend on the shapes alone, and partial sums are added
 //! in a fixed order, so no result depends on the number of threads.
