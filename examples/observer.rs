@@ -6,7 +6,10 @@
 use std::env;
 
 use consort_dist::Solo;
-use consort_recipes::{config::Layer, separation};
+use consort_recipes::{
+    config::{Layer, preset},
+    separation,
+};
 use consort_train::{Event, Observer};
 
 #[derive(Default)]
@@ -35,7 +38,7 @@ fn main() -> anyhow::Result<()> {
         anyhow::bail!("usage: observer SONGS RUN [KEY=VALUE…]");
     };
     let layers = [
-        separation::preset("small")?,
+        preset("small")?,
         Layer::flag("SONGS", "data.train", [songs])?,
         Layer::flag("SONGS", "data.valid", [songs])?,
         Layer::assignments(settings)?,

@@ -48,6 +48,8 @@ enum Task {
     RoundTrip(round_trip::Options),
     #[command(hide = true)]
     TimeSeparation { config: PathBuf, settings: Vec<String> },
+    #[command(hide = true)]
+    TimeSynthesis { config: PathBuf, settings: Vec<String> },
     /// Kill runs on 1 and 2 ranks at random moments, and compare them with unbroken ones
     Stress {
         /// How often each is killed
@@ -94,6 +96,9 @@ fn main() -> ExitCode {
         Task::RoundTrip(options) => round_trip::run(&options).map(done),
         Task::TimeSeparation { config, settings } => {
             bench::step::time_separation(&config, &settings).map(done)
+        }
+        Task::TimeSynthesis { config, settings } => {
+            bench::speech::time_synthesis(&config, &settings).map(done)
         }
         Task::Stress { kills, seed } => stress(kills, seed).map(done),
         Task::Tidy => tidy::run().map(done),

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use clap::{Args, Parser, ValueEnum};
 use consort_recipes::{
     Error, FileType, Result, Trained,
-    config::Layer,
-    separation::{self, EnsembleOptions, EnsembleType, SeparateOptions},
+    config::{self, Layer},
+    separation::{EnsembleOptions, EnsembleType, SeparateOptions},
 };
 
-use crate::msst;
+use crate::{msst, speech::SpeakingJob};
 
-/// Train, score and run audio source separators.
+/// Train, score and run source separators and speech synthesisers.
 ///
 /// MSST's command lines work too, as `consort train`, `consort valid` and `consort inference`.
 ///
@@ -127,7 +127,13 @@ pub(crate) enum Command {
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
-    /// Write a model's weights for other programs, and beside them a YAML for MSST
+    /// Speak a text with F5-TTS, in the voice of a recording
+    #[command(
+        after_help = "Example:\n  consort speak runs/voice --reference me.wav --reference-text 'What I said.' \
+        --text 'Something new.' --out new.wav"
+    )]
+    Speak(SpeakingJob),
+    /// Write a model's weights for other programs, and beside them a YAML for MSST or F5-TTS
     #[command(after_help = "Example:\n  consort export runs/first --out model.ckpt")]
     Export {
         #[command(flatten)]
@@ -197,17 +203,18 @@ pub(crate) struct TrainingJob {
     /// As CONFIG, for likeness with the other commands
     #[arg(long = "config", value_name = "FILE", hide = true, conflicts_with = "configs")]
     named_configs: Vec<PathBuf>,
-    /// A built-in config to start from: small or mdx23c
+    /// A built-in config to start from, such as small, mdx23c, f5_tiny or f5_v1_base
     #[arg(long, value_name = "NAME")]
     preset: Option<String>,
-    /// A folder of SONG/STEM.wav (or any other audio format) to train on; may be repeated
+    /// A folder of SONG/STEM.wav (or any other audio format) to train on, or for speech a
+    /// metadata.csv; may be repeated
     #[arg(long, value_name = "DIR")]
     data: Vec<PathBuf>,
     /// The layout of --data, by MSST's number or by name: 1 songs, 2 stem_folders, 3 manifest,
     /// 4 aligned, 5 passes, 6 with_mixture, 7 class_balanced, 8 dry_stems [default: 1]
     #[arg(long, value_name = "TYPE")]
     dataset_type: Option<String>,
-    /// A folder of songs to score on; may be repeated
+    /// The same to score on; may be repeated
     #[arg(long, value_name = "DIR")]
     valid: Vec<PathBuf>,
     /// The processes to train on, each with a card or a share of the cores [default: 1]
@@ -226,7 +233,7 @@ impl TrainingJob {
     }
 
     pub(crate) fn layers(&self) -> Result<Vec<Layer>> {
-        let preset = self.preset.as_deref().map(separation::preset).transpose()?;
+        let preset = self.preset.as_deref().map(config::preset).transpose()?;
         let flags = [
             folders("--data", "data.train", &self.data)?,
             folders("--valid", "data.valid", &self.valid)?,
@@ -402,7 +409,7 @@ impl From<Format> for FileType {
 }
 
 #[derive(Args)]
-struct Overrides {
+pub(crate) struct Overrides {
     /// The architecture, by upstream's name [default: mdx23c]
     #[arg(long, value_name = "TYPE")]
     model: Option<String>,
@@ -418,7 +425,7 @@ struct Overrides {
 
 impl Overrides {
     /// All layers, lowest first.
-    fn stack(
+    pub(crate) fn stack(
         &self,
         base: Option<Layer>,
         files: &[PathBuf],

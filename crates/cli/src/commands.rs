@@ -9,9 +9,10 @@ use std::{
 use consort_dist::{Collective, Error::Job, Failure, Solo, launch};
 use consort_recipes::{
     Error, Result, Trained,
-    config::Layer,
+    config::{Layer, Resolved},
     inspect,
     separation::{self, AugmentOptions, Config, Model, ReplayOptions, SongScores, ValidateOptions},
+    speech,
 };
 use consort_train::{Summary, Terminal};
 use serde::Serialize;
@@ -39,6 +40,7 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
             scoring_layers(&valid, &metrics).and_then(|flags| validate(&job, flags, out, json))
         }
         Command::Separate(job) => return separate(&job),
+        Command::Speak(job) => job.run().and_then(|file| print(file.display())),
         Command::Ensemble(job) => ensemble(&job),
         Command::Export { job, out, adapters } => export(&job, &out, adapters),
         Command::Replay { run, step, out, max_steps, init, json } => {
@@ -49,7 +51,7 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
         Command::Report { runs, out } => report(&runs, out.as_deref()),
         Command::Config { job, json } => config(&job, json),
     };
-    outcome.map_err(|error| Job(failure(error)))
+    outcome.map_err(refused)
 }
 
 fn failure(error: Error) -> Failure {
@@ -70,33 +72,45 @@ fn train(
     profile: bool,
     json: bool,
 ) -> consort_dist::Result<()> {
-    let resolved = job.layers().and_then(|layers| Config::for_training(&layers));
-    let mut config = resolved.map_err(|error| Job(failure(error)))?.into_config();
+    let (layers, files) = (job.layers().map_err(refused)?, job.config_files());
+    let tell = |world: &dyn Collective, summary: Summary| match (world.rank(), json) {
+        (0, true) => print(json!(summary)),
+        (0, false) => print(describe(&summary, out)),
+        _ => Ok(()),
+    };
+    if speech::is_chosen(&layers) {
+        let mut config = speech::Config::resolve(&layers).map_err(refused)?.into_config();
+        config.runtime.profile |= profile;
+        return on_each_rank(&config.dist, &files, |world| {
+            let train = || speech::train(&config, out, init, world, &mut Terminal::new());
+            tell(world, config.runtime.run(world, train)?)
+        });
+    }
+    let mut config = Config::for_training(&layers).map_err(refused)?.into_config();
     config.runtime.profile |= profile;
-    on_each_rank(&config, &job.config_files(), |world| {
+    on_each_rank(&config.dist, &files, |world| {
         let train = || separation::train(&config, out, init, world, &mut Terminal::new());
-        let summary = config.runtime.run(world, train)?;
-        match (world.rank(), json) {
-            (0, true) => print(json!(summary)),
-            (0, false) => print(describe(&summary, out)),
-            _ => Ok(()),
-        }
+        tell(world, config.runtime.run(world, train)?)
     })
 }
 
-/// Runs `job` on the devices of `config`, which was read from `files`.
+fn refused(error: Error) -> consort_dist::Error {
+    Job(failure(error))
+}
+
+/// Runs `job` on the devices of `dist`, which was read from `files`.
 fn on_each_rank(
-    config: &Config,
+    dist: &consort_dist::Settings,
     files: &[PathBuf],
     job: impl FnOnce(&dyn Collective) -> Result<()>,
 ) -> consort_dist::Result<()> {
     let is_piped = |path: &&PathBuf| !path.is_file() || path.as_os_str() == "/dev/stdin";
-    if let Some(path) = files.iter().find(is_piped).filter(|_| config.dist.devices > 1) {
+    if let Some(path) = files.iter().find(is_piped).filter(|_| dist.devices > 1) {
         let problem =
             format!("each device reads {}, so it must be a file and not a pipe", path.display());
         return Err(Job(failure(Error::Config(problem))));
     }
-    launch(&config.dist, |world| job(world).map_err(failure))
+    launch(dist, |world| job(world).map_err(failure))
 }
 
 fn doctor(job: &TrainingJob, out: Option<&Path>, init: Option<&Path>, json: bool) -> Result<()> {
@@ -120,10 +134,10 @@ fn validate(job: &InferenceJob, flags: Vec<Layer>, out: Option<PathBuf>, json: b
 
 fn separate(job: &SeparationJob) -> consort_dist::Result<()> {
     let opened = job.flags().and_then(|flags| open(&job.model, flags));
-    let (trained, config) = opened.map_err(|error| Job(failure(error)))?;
+    let (trained, config) = opened.map_err(refused)?;
     // The stems matter more than the list of them.
     let show_file = |path: &Path| drop(print(path.display()));
-    on_each_rank(&config, &job.model.configs, |world| {
+    on_each_rank(&config.dist, &job.model.configs, |world| {
         config.runtime.run(world, || {
             let model = Model::load(&config, &trained, &config.runtime.device(world)?)?;
             drop(trained);
@@ -146,7 +160,13 @@ fn export(job: &InferenceJob, out: &Path, adapters: bool) -> Result<()> {
         separation::export_adapters(&trained, &config.into_config(), out)?;
         return print(out.display());
     }
-    let files = separation::export(&trained, &job.layers(None, Vec::new())?, out)?;
+    let layers = job.layers(trained.config().cloned(), Vec::new())?;
+    let files = if speech::is_chosen(&layers) {
+        let average = speech::open_weights(trained.path(), false)?;
+        speech::export(&speech::Config::resolve(&layers)?.into_config(), &average, out)?
+    } else {
+        separation::export(&trained, &job.layers(None, Vec::new())?, out)?
+    };
     files.iter().try_for_each(|file| print(file.display()))
 }
 
@@ -159,8 +179,18 @@ fn report(runs: &[PathBuf], out: Option<&Path>) -> Result<()> {
 }
 
 fn config(job: &TrainingJob, json: bool) -> Result<()> {
-    let resolved = Config::for_training(&job.layers()?)?;
-    if json { print(json!(resolved.settings())) } else { print(resolved.to_string().trim_end()) }
+    fn show<C>(resolved: &Resolved<C>, json: bool) -> Result<()> {
+        if json {
+            print(json!(resolved.settings()))
+        } else {
+            print(resolved.to_string().trim_end())
+        }
+    }
+    let layers = job.layers()?;
+    match speech::is_chosen(&layers) {
+        true => show(&speech::Config::resolve(&layers)?, json),
+        false => show(&Config::for_training(&layers)?, json),
+    }
 }
 
 /// The model, and the steps that it was trained for.

@@ -4,6 +4,7 @@ mod arguments;
 mod commands;
 mod messages;
 mod msst;
+mod speech;
 
 use std::process::ExitCode;
 

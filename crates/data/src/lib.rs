@@ -76,7 +76,7 @@ pub use key::Key;
 pub use loader::{Dataset, LoadedStep, Loader, LoaderOptions};
 pub use monitor::{Activity, LoadingTotals, Monitor, Stopwatch, TimeSpent};
 pub use sampler::{BucketSampler, FrameBudget, PassSampler, Plan, RandomSampler, Sampler};
-pub use table::{Row, Table};
+pub use table::{Row, Table, Transcript, read_transcripts};
 pub use training::{
     AlignedChunks, Chunk, Layout, Origin, Source, StemOptions, Track, TrainingSongs,
 };

@@ -17,7 +17,9 @@
 
 mod demucs;
 mod error;
+mod f5;
 mod layers;
+mod log_mel;
 mod lora;
 mod loss;
 mod mdx23c;
@@ -28,11 +30,14 @@ mod scnet;
 mod separator;
 mod setting;
 mod stems;
+mod vocos;
 mod weighting;
 mod weights;
 
 pub use demucs::{Demucs, DemucsConfig, HDemucsConfig, HtDemucsConfig};
 pub use error::{Error, Result};
+pub use f5::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
+pub use log_mel::{LogMel, MelConfig};
 pub use lora::{Lora, LoraConfig, adapter_file, merge_adapters, merge_own_adapters};
 pub use loss::{
     FrequencyScale, LossStft, MagnitudeDistance, MelLevels, MultiResolutionLoss, MultiStftLoss,
@@ -44,4 +49,5 @@ pub use roformer::{BsRoformerConfig, MelBandRoformerConfig, Roformer, RoformerCo
 pub use scnet::{Scnet, ScnetConfig};
 pub use separator::{Blend, Separator, SeparatorShape};
 pub use stems::StemWeights;
+pub use vocos::{Vocos, VocosConfig, VocosPadding};
 pub use weights::{WeightFile, read_weights, write_weights};

@@ -1,11 +1,29 @@
-//! Mel filters as librosa makes them by default: Slaney's scale, and triangles of equal area.
+//! Banks of mel filters.
 
 /// The scale is linear up to here, and logarithmic above.
 const KNEE_HERTZ: f64 = 1000.0;
 const KNEE_MELS: f64 = 15.0;
 
-/// The weights of `bands` filters from zero to half the rate, each over `n_fft / 2 + 1` bins.
+/// The weights of `bands` filters from zero to half the rate, each over `n_fft / 2 + 1` bins, as
+/// librosa makes them by default: on Slaney's scale, and of equal area.
 pub(crate) fn filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<Vec<f32>> {
+    triangles(sample_rate, n_fft, bands, [mels, hertz], |width| 2.0 / width)
+}
+
+/// The same as torchaudio makes them by default: on HTK's scale, and of equal height.
+pub(crate) fn htk_filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<Vec<f32>> {
+    let scale: [fn(f64) -> f64; 2] =
+        [|hertz| (hertz / 700.0).ln_1p(), |mels| 700.0 * mels.exp_m1()];
+    triangles(sample_rate, n_fft, bands, scale, |_| 1.0)
+}
+
+fn triangles(
+    sample_rate: u32,
+    n_fft: usize,
+    bands: usize,
+    [mels, hertz]: [fn(f64) -> f64; 2],
+    peak: fn(f64) -> f64,
+) -> Vec<Vec<f32>> {
     let rate = f64::from(sample_rate);
     let step_mels = mels(rate / 2.0) / (bands + 1) as f64;
     let edges = Vec::from_iter((0..bands + 2).map(|edge| hertz(edge as f64 * step_mels)));
@@ -13,7 +31,7 @@ pub(crate) fn filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<V
         let weight = |bin: usize| {
             let at = bin as f64 * rate / n_fft as f64;
             let height = f64::min((at - low) / (centre - low), (high - at) / (high - centre));
-            (height.max(0.0) * 2.0 / (high - low)) as f32
+            (height.max(0.0) * peak(high - low)) as f32
         };
         (0..=n_fft / 2).map(weight).collect()
     };

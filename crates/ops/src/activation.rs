@@ -29,6 +29,10 @@ pub enum Activation {
     Tanh,
     /// `x` times its logistic function, also called Swish.
     Silu,
+    /// The form of [`Activation::Gelu`] with tanh.
+    GeluTanh,
+    /// `x tanh(ln(1 + exp(x)))`.
+    Mish,
 }
 
 /// Applies an activation to every element.
@@ -82,6 +86,15 @@ pub(crate) fn plain(input: &Tensor, activation: Activation) -> Result<Tensor> {
         }
         Activation::Tanh => input.tanh(),
         Activation::Silu => input * plain_sigmoid(input)?,
+        Activation::GeluTanh => {
+            let inner = (input * input.sqr()?.affine(0.044_715, 1.0)?)?;
+            input * (inner * std::f64::consts::FRAC_2_PI.sqrt())?.tanh()?.affine(0.5, 0.5)?
+        }
+        Activation::Mish => {
+            // The same tanh, in a form that cannot overflow.
+            let rest = plain_sigmoid(input)?.affine(-1.0, 1.0)?.sqr()?;
+            input * (rest.affine(-1.0, 1.0)? / (rest + 1.0)?)?
+        }
     }
 }
 

@@ -23,12 +23,13 @@ pub struct AttentionOptions<'a> {
     is_gated: bool,
     rotary: Option<&'a Tensor>,
     dropout: Dropout,
+    key_counts: Option<&'a [usize]>,
 }
 
 impl<'a> AttentionOptions<'a> {
     /// Queries, keys and values are each cut into this many runs of features.
     pub fn heads(heads: usize) -> Self {
-        Self { heads, is_gated: false, rotary: None, dropout: Dropout::default() }
+        Self { heads, is_gated: false, rotary: None, dropout: Dropout::default(), key_counts: None }
     }
 
     /// Whether the queries' input ends in one more feature for each head, whose logistic function
@@ -41,6 +42,11 @@ impl<'a> AttentionOptions<'a> {
     /// one of these frequencies, in radians.
     pub fn rotary(self, frequencies: &'a Tensor) -> Self {
         Self { rotary: Some(frequencies), ..self }
+    }
+
+    /// For each example, how many of its first steps are keys. The rest are padding.
+    pub fn key_counts(self, counts: &'a [usize]) -> Self {
+        Self { key_counts: Some(counts), ..self }
     }
 
     /// Dropout of the weights; none by default.
@@ -76,19 +82,27 @@ fn attend(input: &Traced, context: Option<&Traced>, options: AttentionOptions) -
     let (tape, steps) = (input.tape(), shape.queries.len.max(shape.context.len));
     let masks = options.dropout.masks(tape, planes)?;
     let dims = [&input.dims()[..input.dims().len() - 1], &[width]].concat();
+    let key_counts = options.key_counts.map(<[usize]>::to_vec);
     let inputs = Vec::from_iter([input].into_iter().chain(context));
     if let Some(gpu) = Gpu::of(Family::Attention, &[&input.value, &other.value]) {
-        return gpu::ops::attention::attend(gpu, &inputs, shape, (options.rotary, masks), &dims);
+        return gpu::ops::attention::attend(
+            gpu,
+            &inputs,
+            shape,
+            (options.rotary, masks, key_counts),
+            &dims,
+        );
     }
     let frequencies = options.rotary.map(|it| it.detach().to_dtype(DType::F32)?.to_vec1());
     let rotary = frequencies.transpose()?.map(|frequencies| Rotary::new(&frequencies, steps));
 
     let Some(isa) = fast_path(&[&input.value, &other.value]) else {
-        let plain = |inputs: [&Tensor; 2]| plain(shape, inputs, rotary, masks)?.reshape(dims);
+        let plain =
+            |inputs: [&Tensor; 2]| plain(shape, inputs, rotary, masks, key_counts)?.reshape(dims);
         return tape.candle([input, other], plain);
     };
     let (input, context) = (input.detach(), context.map(Traced::detach));
-    let attention = Attention { isa, shape, rotary, masks, input, context };
+    let attention = Attention { isa, shape, rotary, masks, key_counts, input, context };
     let (output, log_sums) = attention.forward()?;
     let output = output.reshape(dims)?;
     tape.record(&inputs, output.clone(), move |gradient, _| {
@@ -101,7 +115,7 @@ fn shape_of(
     context: Option<&[usize]>,
     options: AttentionOptions,
 ) -> Option<Shape> {
-    let AttentionOptions { heads, is_gated, rotary, .. } = options;
+    let AttentionOptions { heads, is_gated, rotary, key_counts, .. } = options;
     let (queries, parts) = (Sequences::of(input)?, if context.is_some() { 1 } else { 3 });
     let features = queries.features.checked_sub(if is_gated { heads } else { 0 })?;
     let size =
@@ -112,6 +126,9 @@ fn shape_of(
     };
     let fits = (context.outer, context.inner) == (queries.outer, queries.inner)
         && size * context.len > 0
+        && key_counts.is_none_or(|all| {
+            all.len() == context.outer && all.iter().all(|it| (1..=context.len).contains(it))
+        })
         && rotary.is_none_or(|frequencies| size % 2 == 0 && frequencies.dims() == [size / 2]);
     fits.then_some(Shape { queries, context, heads, size, first_key, is_gated })
 }
@@ -121,6 +138,7 @@ fn plain(
     [input, context]: [&Tensor; 2],
     rotary: Option<Rotary>,
     masks: Option<Masks>,
+    key_counts: Option<Vec<usize>>,
 ) -> Result<Tensor> {
     let Shape { queries: from, context: to, heads, size, first_key, is_gated } = shape;
     // As `[sequences * heads, steps, size]`.
@@ -143,7 +161,17 @@ fn plain(
     };
     let queries = turned(part(input, from, 0, size)?)?.contiguous()?;
     let keys = turned(part(context, to, first_key, size)?)?.t()?.contiguous()?;
-    let mut weights = plain_softmax(&(queries.matmul(&keys)? / (size as f64).sqrt())?)?;
+    let mut scores = (queries.matmul(&keys)? / (size as f64).sqrt())?;
+    if let Some(counts) = key_counts {
+        let of = |count| (0..to.len).map(move |key| if key < count { 0.0 } else { f32::MIN });
+        let barred = Tensor::from_iter(counts.into_iter().flat_map(of), scores.device())?;
+        let barred = barred.to_dtype(scores.dtype())?.reshape((to.outer, 1, to.len))?;
+        scores = scores
+            .reshape((to.outer, (), to.len))?
+            .broadcast_add(&barred)?
+            .reshape(scores.shape())?;
+    }
+    let mut weights = plain_softmax(&scores)?;
     if let Some(masks) = masks {
         weights = (&weights * plain_mask(&masks, &weights)?)?;
     }

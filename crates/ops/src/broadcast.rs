@@ -16,6 +16,7 @@ pub struct ScaleShift<'a> {
     scale: Option<&'a Traced>,
     shift: Option<&'a Traced>,
     residual: Option<&'a Traced>,
+    is_by_example: bool,
 }
 
 impl<'a> ScaleShift<'a> {
@@ -29,6 +30,11 @@ impl<'a> ScaleShift<'a> {
         Self { shift: Some(shift), ..self }
     }
 
+    /// The scale and the shift have the input's first dimension too, before their others.
+    pub fn by_example(self) -> Self {
+        Self { is_by_example: true, ..self }
+    }
+
     /// A value of the input's shape that is added last.
     pub fn residual(self, residual: &'a Traced) -> Self {
         Self { residual: Some(residual), ..self }
@@ -38,16 +44,19 @@ impl<'a> ScaleShift<'a> {
 /// `input * scale + shift + residual`. The scale and the shift have the shape of some of the
 /// input's dimensions from `dim` on, and are repeated along the others.
 pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<Traced> {
-    let ScaleShift { scale, shift, residual } = operands;
+    let ScaleShift { scale, shift, residual, is_by_example } = operands;
     let spanned = scale.or(shift).map_or(&[][..], Traced::dims);
-    let fits = input.dims().get(dim..).is_some_and(|dims| dims.starts_with(spanned))
+    let (first, own) = spanned.split_at(usize::from(is_by_example).min(spanned.len()));
+    let fits = input.dims().get(dim..).is_some_and(|dims| dims.starts_with(own))
+        && input.dims()[..dim].starts_with(first)
         && shift.is_none_or(|shift| shift.dims() == spanned)
         && residual.is_none_or(|residual| residual.dims() == input.dims());
     if !fits {
         refuse!("scale_shift: {operands:?} does not fit {:?} from dimension {dim}", input.dims());
     }
     let _timer = profile::time("scale_shift", input.dims());
-    let span = Span::of(input.dims(), dim..dim + spanned.len());
+    let mut span = Span::of(input.dims(), dim..dim + own.len());
+    span.examples = first.iter().product();
     let [scale, shift, residual] = [scale, shift, residual].map(|it| it.map(Traced::detach));
     let all = [Some(input), operands.scale, operands.shift, operands.residual];
     let inputs = Vec::from_iter(all.into_iter().flatten());
@@ -59,7 +68,7 @@ pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<T
         None => plain(span, input, others),
     };
     let output = apply(&input.value, [&scale, &shift, &residual].map(Option::as_ref))?;
-    let kept = operands.scale.filter(|scale| scale.needs_gradient()).map(|_| input.detach());
+    let kept = operands.scale.filter(|scale| scale.needs_gradient()).map(|_| input.kept());
     let (spanned, is_given) = (spanned.to_vec(), all.map(|it| it.is_some()));
     let [of_input, _, of_shift, _] = all.map(|it| it.is_some_and(Traced::needs_gradient));
     input.tape().record(&inputs, output, move |gradient, _| {
@@ -67,8 +76,8 @@ pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<T
             match engine {
                 Some(engine) => on!(engine, broadcast::sum(span, gradient, factors))?,
                 None => (factors.map_or(Ok(gradient.clone()), |factors| gradient * factors)?)
-                    .reshape(span.dims())?
-                    .sum((0, 2))?,
+                    .reshape(by_example(span))?
+                    .sum((1, 3))?,
             }
             .reshape(&spanned[..])
         };
@@ -77,7 +86,7 @@ pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<T
                 Some(scale) if of_input => Some(apply(gradient, [Some(scale), None, None])?),
                 _ => Some(gradient.clone()),
             },
-            kept.map(|input| sum(Some(&input))).transpose()?,
+            kept.map(|input| sum(Some(&input.value()?))).transpose()?,
             of_shift.then(|| sum(None)).transpose()?,
             Some(gradient.clone()),
         ];
@@ -85,14 +94,19 @@ pub fn scale_shift(input: &Traced, dim: usize, operands: ScaleShift) -> Result<T
     })
 }
 
+fn by_example(span: Span) -> (usize, usize, usize, usize) {
+    let (outer, middle, inner) = span.dims();
+    (span.examples, outer / span.examples.max(1), middle, inner)
+}
+
 fn plain(span: Span, input: &Tensor, others: [Option<&Tensor>; 3]) -> Result<Tensor> {
     let [scale, shift, residual] = others;
-    let mut output = input.reshape(span.dims())?;
+    let mut output = input.reshape(by_example(span))?;
     if let Some(scale) = scale {
-        output = output.broadcast_mul(&scale.reshape(((), 1))?)?;
+        output = output.broadcast_mul(&scale.reshape((span.examples, 1, (), 1))?)?;
     }
     if let Some(shift) = shift {
-        output = output.broadcast_add(&shift.reshape(((), 1))?)?;
+        output = output.broadcast_add(&shift.reshape((span.examples, 1, (), 1))?)?;
     }
     let output = output.reshape(input.shape())?;
     residual.map_or(Ok(output.clone()), |residual| output + residual)

@@ -1,10 +1,13 @@
 //! Whole jobs: data, augmentation and a model joined into a task, with its inference and config.
 //!
 //! ```
-//! use consort_recipes::{config::Layer, separation};
+//! use consort_recipes::{
+//!     config::{Layer, preset},
+//!     separation,
+//! };
 //!
 //! let layers = [
-//!     separation::preset("small")?,
+//!     preset("small")?,
 //!     Layer::assignments(&["stems.names=[vocals, other]", "train.steps=500"])?,
 //! ];
 //! let config = separation::Config::for_training(&layers)?.into_config();
@@ -19,10 +22,13 @@
 pub mod config;
 mod costs;
 mod error;
+mod hub;
 mod inspection;
 mod memory;
+mod precision;
 mod runtime;
 pub mod separation;
+pub mod speech;
 mod storage;
 mod trained;
 

@@ -67,6 +67,11 @@ impl Runtime {
         gpu::open(card).map_err(unavailable)
     }
 
+    /// What a run records, without what is for one start and not for every one from its file.
+    pub(crate) fn lasting(&self) -> Self {
+        Self { threads: self.threads, kernels: self.kernels.clone(), ..Self::default() }
+    }
+
     /// `None` for the CPU.
     fn card(
         &self,
@@ -109,6 +114,13 @@ impl Runtime {
             ))
         })
     }
+}
+
+/// The line in which a run says what it computes on.
+pub(crate) fn describe_devices(count: usize, device: &Device) -> String {
+    let kind =
+        gpu::describe(device).map_or(format!("CPU, {} kernels", Kernels::current()), |it| it.name);
+    format!("devices: {count} ({kind}), threads on each: {}", rayon::current_num_threads())
 }
 
 fn unavailable(reason: Unavailable) -> Error {

@@ -25,6 +25,20 @@ pub struct Trained {
 impl Trained {
     /// Reads the weights that `path` stands for.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, |path| WeightFile::read(path))
+    }
+
+    /// The same, but takes the moving average where a checkpoint or a file has one.
+    pub fn open_average(path: &Path) -> Result<Self> {
+        let trained = Self::open_with(path, |path| WeightFile::read_average(path))?;
+        let decay = trained.config().and_then(|config| config.value::<f64>("ema.decay"));
+        if decay.is_some_and(|decay| decay > 0.0) { trained.averaged() } else { Ok(trained) }
+    }
+
+    fn open_with(
+        path: &Path,
+        read: fn(&Path) -> consort_models::Result<WeightFile>,
+    ) -> Result<Self> {
         let folder_of_model = path.parent().filter(|_| path.ends_with("model.safetensors"));
         if let Some(folder) = [Some(path), folder_of_model]
             .into_iter()
@@ -34,7 +48,7 @@ impl Trained {
             return Self::of_checkpoint(&Checkpoint::open(folder)?);
         }
         if !path.is_dir() {
-            let WeightFile { weights, stems, .. } = WeightFile::read(path)?;
+            let WeightFile { weights, stems, .. } = read(path)?;
             let weights = merge_own_adapters(weights, path)?;
             let path = path.to_owned();
             return Ok(Self { path, weights, unmerged: None, step: 0, config: None, stems });
@@ -127,6 +141,10 @@ impl Trained {
         self.unmerged.as_ref()
     }
 
+    pub(crate) fn weights(&self) -> &Weights {
+        &self.weights
+    }
+
     pub(crate) fn weights_mut(&mut self) -> &mut Weights {
         &mut self.weights
     }
@@ -184,4 +202,23 @@ impl Trained {
         }
         Ok(())
     }
+}
+
+/// Refuses to resume with a `config` that differs from the checkpoint's in a key that begins with
+/// one of `starts`.
+pub(crate) fn check_same_model(
+    checkpoint: &Checkpoint,
+    config: &str,
+    starts: &[&str],
+) -> Result<()> {
+    let changes =
+        checkpoint.changes_to(config, |key| starts.iter().any(|it| key.starts_with(it)))?;
+    if !changes.is_empty() {
+        let (path, changes) = (checkpoint.path().display(), changes.join("\n  "));
+        return Err(Error::Config(format!(
+            "cannot resume from {path}, which is of another model:\n  {changes}\n\
+             Use the run's own config.toml, or train into another --out."
+        )));
+    }
+    Ok(())
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, Result,
-    ranges::{self, BELOW_ONE},
+    ranges::{self, BELOW_ONE, NOT_NEGATIVE},
     settings::section,
 };
 
@@ -17,13 +17,27 @@ section! {
     EmaSettings {
         /// How much of the [`MovingAverage`] is kept at each step; 0 for no average.
         decay: f64 = 0.0,
+        /// If above 0, step `n` keeps no more than `1 - n` to minus this power, so that the average
+        /// of a short run does not lag behind it.
+        warmup_power: f64 = 0.0,
     }
 }
 
 impl EmaSettings {
     /// Refuses a decay that is out of range.
     pub fn check(&self) -> Result<()> {
-        ranges::check([("ema.decay", self.decay, BELOW_ONE)])
+        ranges::check([
+            ("ema.decay", self.decay, BELOW_ONE),
+            ("ema.warmup_power", self.warmup_power, NOT_NEGATIVE),
+        ])
+    }
+
+    /// How much of the average a step keeps.
+    pub fn decay_at(&self, step: u64) -> f64 {
+        match self.warmup_power {
+            0.0 => self.decay,
+            power => self.decay.min(1.0 - (step.max(1) as f64).powf(-power)),
+        }
     }
 }
 
@@ -51,12 +65,17 @@ impl UpdateRule<1, 1> for Blend {
 impl MovingAverage {
     /// An average of `parameters` that keeps `decay` of itself at each update.
     pub fn new(parameters: &Parameters, decay: f64) -> Result<Self> {
-        EmaSettings { decay }.check()?;
+        EmaSettings { decay, ..EmaSettings::default() }.check()?;
         let mut averages = Parameters::new();
         for Parameter { name, var, .. } in parameters.iter() {
             averages.add_buffer(name, &Var::zeros(var.shape(), var.dtype(), var.device())?)?;
         }
         Ok(Self { decay, averages, has_begun: false, taken_in: HashSet::new() })
+    }
+
+    /// Changes how much the coming updates keep.
+    pub fn set_decay(&mut self, decay: f64) {
+        self.decay = decay;
     }
 
     /// Takes in the weights after an optimizer step.

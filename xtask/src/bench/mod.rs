@@ -4,6 +4,7 @@ pub(crate) mod devices;
 mod loader;
 mod overhead;
 mod run;
+pub(crate) mod speech;
 pub(crate) mod step;
 
 use std::{path::PathBuf, process::Command};
@@ -15,7 +16,7 @@ use crate::{consort::Binary, peer::Peer};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// MSST configs to time [default: the subject's own in SHARED/bench]
+    /// Upstream configs to time [default: the subject's own in SHARED]
     configs: Vec<PathBuf>,
     /// What to measure
     #[arg(long, value_enum, default_value_t = Subject::Both)]
@@ -59,6 +60,8 @@ enum Subject {
     Loop,
     /// The loader's examples per CPU second on --data, beside MSST's
     Loader,
+    /// A training step of F5-TTS and its synthesis, beside upstream's
+    Speech,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -69,6 +72,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Subject::Devices => &["mdx23c"],
         Subject::Loop => &["learn"],
         Subject::Loader => &["loader-plain", "loader-augmented"],
+        Subject::Speech => &["../upstream-configs/f5/F5TTS_v1_Small"],
     };
     let default = default.iter().map(|name| options.shared().join(format!("bench/{name}.yaml")));
     let configs =
@@ -94,6 +98,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Subject::Devices => devices::compare(&binary, config, options)?,
             Subject::Loop => overhead::measure(&binary, config, options)?,
             Subject::Loader => loader::compare(&binary, config, options)?,
+            Subject::Speech => speech::compare(&binary, config, options)?,
             Subject::Both | Subject::Step | Subject::Separation => {}
         }
         for (subject, work, all) in &mut compared {

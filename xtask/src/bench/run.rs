@@ -39,9 +39,21 @@ impl Run {
                 Config::for_training(&[Layer::file(config)?])?.into_config();
             songs::write(&synthesised, 0..4, &stems.names, audio.sample_rate, 8)?;
         }
+        let data = options.data.as_ref().unwrap_or(&synthesised);
+        Self::start_on(binary, config, data, scratch, options, settings)
+    }
+
+    pub(super) fn start_on(
+        binary: &Binary,
+        config: &Path,
+        data: &Path,
+        scratch: TempDir,
+        options: &Options,
+        settings: &str,
+    ) -> Result<Self> {
         let mut command = binary.command("train");
         command.arg(config).arg("--out").arg(scratch.path().join("run"));
-        command.arg("--data").arg(options.data.as_ref().unwrap_or(&synthesised));
+        command.arg("--data").arg(data);
         command.arg(format!("--set=train.steps={}", WARM_UP_STEPS + TIMED_STEPS));
         let precision = if options.bf16 { "bf16" } else { "f32" };
         command.arg(format!("--set=train.precision={precision}"));

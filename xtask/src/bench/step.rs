@@ -21,7 +21,7 @@ use crate::{
     peer::upstream_type,
 };
 
-const AVX2_ONLY: [(&str, &str); 3] = [
+pub(super) const AVX2_ONLY: [(&str, &str); 3] = [
     ("ATEN_CPU_CAPABILITY", "avx2"),
     ("ONEDNN_MAX_CPU_ISA", "AVX2"),
     ("MKL_ENABLE_INSTRUCTIONS", "AVX2"),
@@ -31,7 +31,7 @@ const AVX2_ONLY: [(&str, &str); 3] = [
 const SONG_SAMPLES: usize = 20 * 44_100;
 
 /// Consort's seconds and MiB, and then PyTorch's.
-pub(super) struct Figures([f64; 4]);
+pub(super) struct Figures(pub(super) [f64; 4]);
 
 impl Figures {
     fn speed(&self) -> f64 {
@@ -122,7 +122,7 @@ fn peer(job: &str, config: &Path, options: &Options) -> Result<Command> {
     Ok(python)
 }
 
-fn figures_of(command: &mut Command) -> Result<[f64; 2]> {
+pub(super) fn figures_of(command: &mut Command) -> Result<[f64; 2]> {
     let output = output_of(command)?;
     let result: Value =
         serde_json::from_str(&output).with_context(|| format!("no JSON: {output}"))?;

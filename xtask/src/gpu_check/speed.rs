@@ -8,8 +8,8 @@ use consort_dist::Solo;
 use consort_models::Targets;
 use consort_ops::{Precision, Tape, gpu};
 use consort_recipes::{
-    config::Layer,
-    separation::{self, Config, Model},
+    config::{self, Layer},
+    separation::{Config, Model},
 };
 use consort_train::Accumulator;
 use serde_json::Value;
@@ -35,7 +35,7 @@ pub(super) fn measure(setup: &Setup, scratch: &Path) -> Result<()> {
     peer.arg(script).args([WARM_UP_STEPS, TIMED_STEPS].map(|steps| steps.to_string()));
     for preset in presets {
         let config =
-            Config::for_training(&[separation::preset(preset)?, Layer::assignments(&SETTINGS)?])?
+            Config::for_training(&[config::preset(preset)?, Layer::assignments(&SETTINGS)?])?
                 .into_config();
         let (model, yaml) = (Model::new(&config, &device)?, scratch.join(format!("{preset}.yaml")));
         fs::write(&yaml, config.to_msst()?)?;

@@ -13,6 +13,7 @@ mod msst;
 mod project;
 mod report;
 mod separating;
+mod speech;
 #[cfg(unix)]
 mod speed;
 mod survival;

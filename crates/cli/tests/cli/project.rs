@@ -69,10 +69,18 @@ impl Project {
     }
 
     pub(crate) fn write_floats(&self, name: &str, sample: impl Fn(usize) -> f32) {
+        self.write_mono(name, 3001, sample);
+    }
+
+    pub(crate) fn write_tone_of(&self, name: &str, frames: usize, radians_per_frame: f32) {
+        self.write_mono(name, frames, |frame| 0.3 * (frame as f32 * radians_per_frame).sin());
+    }
+
+    fn write_mono(&self, name: &str, frames: usize, sample: impl Fn(usize) -> f32) {
         let sample_format = SampleFormat::Float;
         let spec = WavSpec { channels: 1, sample_rate: 8000, bits_per_sample: 32, sample_format };
         let mut writer = WavWriter::create(self.path(name), spec).unwrap();
-        (0..3001).for_each(|frame| writer.write_sample(sample(frame)).unwrap());
+        (0..frames).for_each(|frame| writer.write_sample(sample(frame)).unwrap());
         writer.finalize().unwrap();
     }
 

@@ -60,11 +60,34 @@ pub(super) struct Rows<'a> {
     rest: &'a str,
     separator: char,
     line: usize,
+    /// Whether the second cell is the rest of its line, whatever that holds.
+    has_open_end: bool,
 }
 
 impl<'a> Rows<'a> {
     pub(super) fn new(path: &'a Path, text: &'a str, separator: char) -> Self {
-        Self { path, rest: text, separator, line: 1 }
+        Self { path, rest: text, separator, line: 1, has_open_end: false }
+    }
+
+    pub(super) fn with_open_end(self) -> Self {
+        Self { has_open_end: true, ..self }
+    }
+
+    /// The rest of the line, without its quotes if they are around all of it.
+    fn open_cell(&mut self) -> String {
+        let (start, line, separator) = (self.rest, self.line, self.separator);
+        let ends =
+            |rest: &str| rest.chars().find(|&it| it != separator).is_none_or(|it| it == '\n');
+        let quoted = self.quoted_cell().filter(|_| ends(self.rest));
+        if quoted.is_none() {
+            (self.rest, self.line) = (start, line);
+        }
+        let cell;
+        (cell, self.rest) = self.rest.split_at(self.rest.find('\n').unwrap_or(self.rest.len()));
+        // A comma may end a sentence, but any other separator there leaves an empty cell.
+        quoted.unwrap_or_else(|| {
+            trim(trim(cell).trim_end_matches(|it| it == separator && it != ',')).into()
+        })
     }
 
     fn row(&mut self) -> Result<Row> {
@@ -81,6 +104,10 @@ impl<'a> Rows<'a> {
             row.cells.push(cell);
             let Some(rest) = self.rest.strip_prefix(self.separator) else { break };
             self.rest = rest;
+            if self.has_open_end {
+                row.cells.push(self.open_cell());
+                break;
+            }
         }
         self.rest = self.rest.strip_prefix('\n').unwrap_or(self.rest);
         self.line += 1;

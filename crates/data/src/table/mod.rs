@@ -2,6 +2,7 @@
 
 mod delimited;
 mod json_lines;
+mod transcripts;
 
 use std::fs::File;
 use std::io::Read;
@@ -10,6 +11,7 @@ use std::path::{self, Path, PathBuf};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use unicode_normalization::UnicodeNormalization;
 
+pub use self::transcripts::{Transcript, read_transcripts};
 use crate::{Error, Result};
 
 const MAX_BYTES: u64 = 1 << 30;

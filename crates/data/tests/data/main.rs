@@ -16,6 +16,7 @@ mod sampler;
 mod stem_folders;
 mod support;
 mod tables;
+mod transcripts;
 mod validation;
 mod writing;
 

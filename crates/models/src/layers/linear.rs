@@ -21,6 +21,12 @@ impl Linear {
         Ok(Self { weight: init.layer_weight("weight", dims)?, bias })
     }
 
+    /// One that starts at zero.
+    pub(crate) fn zeroed(mut init: Initializer, inputs: usize, outputs: usize) -> Result<Self> {
+        let bias = Some(init.constant("bias", &[outputs], 0.0)?);
+        Ok(Self { weight: init.constant("weight", &[outputs, inputs], 0.0)?, bias })
+    }
+
     pub(crate) fn without_bias(
         mut init: Initializer,
         inputs: usize,

@@ -2,6 +2,7 @@
 
 mod constant;
 mod conv;
+mod conv_next;
 mod linear;
 mod norm;
 mod recurrent;
@@ -12,6 +13,7 @@ use consort_ops::Traced;
 pub(crate) use self::{
     constant::Constant,
     conv::Conv,
+    conv_next::{Conv1d, ConvNext},
     linear::{Linear, Linears},
     norm::{LayerNorm, NormActivation, NormKind, RmsNorm, affine},
     recurrent::BiLstm,

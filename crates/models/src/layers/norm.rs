@@ -80,12 +80,21 @@ impl NormActivation {
 pub(crate) struct LayerNorm {
     affine: [Var; 2],
     is_of_example: bool,
+    options: NormOptions,
 }
 
 impl LayerNorm {
     /// PyTorch's `LayerNorm`.
     pub(crate) fn of_step(mut init: Initializer, features: usize) -> Result<Self> {
-        Ok(Self { affine: affine(&mut init, features)?, is_of_example: false })
+        Ok(Self {
+            affine: affine(&mut init, features)?,
+            is_of_example: false,
+            options: NormOptions::default(),
+        })
+    }
+
+    pub(crate) fn epsilon(self, epsilon: f64) -> Self {
+        Self { options: self.options.epsilon(epsilon), ..self }
     }
 
     /// PyTorch's `GroupNorm` with one group.
@@ -96,7 +105,7 @@ impl LayerNorm {
     pub(crate) fn forward(&self, input: &Traced) -> Result<Traced> {
         let first_dim = if self.is_of_example { 1 } else { input.dims().len() - 1 };
         let [weight, bias] = self.affine.each_ref().map(|it| input.tape().trace(it));
-        layer_norm(input, first_dim, &weight?, &bias?, NormOptions::default())
+        layer_norm(input, first_dim, &weight?, &bias?, self.options)
     }
 }
 

@@ -14,7 +14,10 @@ use std::{
     path::Path,
 };
 
-use candle_core::Device;
+use candle_core::{
+    Device, Tensor,
+    safetensors::{BufferedSafetensors, Load},
+};
 use consort_ops::Weights;
 
 use crate::{Error, Result};
@@ -40,9 +43,17 @@ impl WeightFile {
     /// classes and functions in it are compared as text, and nothing is imported or called.
     /// Names lose the `module.` and `_orig_mod.` that PyTorch's wrappers of a model add.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let file =
-            read(path).map_err(|problem| Error::WeightFile { path: path.to_owned(), problem })?;
+        Self::read_either(path.as_ref(), false)
+    }
+
+    /// The same, but takes the moving average if the file has one under `ema_model_state_dict`.
+    pub fn read_average(path: impl AsRef<Path>) -> Result<Self> {
+        Self::read_either(path.as_ref(), true)
+    }
+
+    fn read_either(path: &Path, prefers_average: bool) -> Result<Self> {
+        let file = read(path, prefers_average)
+            .map_err(|problem| Error::WeightFile { path: path.to_owned(), problem })?;
         Ok(Self { weights: without_wrappers(file.weights), ..file })
     }
 }
@@ -72,17 +83,17 @@ pub fn write_weights(path: impl AsRef<Path>, weights: &Weights) -> io::Result<()
     write().inspect_err(|_| drop(fs::remove_file(&unfinished)))
 }
 
-fn read(path: &Path) -> Result<WeightFile, Fault> {
+fn read(path: &Path, prefers_average: bool) -> Result<WeightFile, Fault> {
     let mut file = File::open(path).map_err(|error| error.to_string())?;
     let mut start = Vec::new();
     file.by_ref().take(64).read_to_end(&mut start).map_err(|error| error.to_string())?;
     match start.as_slice() {
-        [b'P', b'K', 3, 4, ..] => torch_archive::read(file),
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => candle_core::safetensors::load(path, &Device::Cpu)
-            .map(|tensors| WeightFile { weights: Weights::from_iter(tensors), stems: None })
+        [b'P', b'K', 3, 4, ..] => torch_archive::read(file, prefers_average),
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => read_safetensors(path)
+            .map(|weights| WeightFile { weights, stems: None })
             .map_err(|error| format!("this safetensors file is damaged or incomplete ({error})")),
         [0x80, ..] if start.array_windows().any(|bytes| *bytes == torch_legacy::MAGIC) => {
-            torch_legacy::read(file)
+            torch_legacy::read(file, prefers_average)
         }
         [0x80, 2..=5, ..] => {
             Err("it is a pickle that torch.save did not write; save the state dict with that"
@@ -93,6 +104,18 @@ fn read(path: &Path) -> Result<WeightFile, Fault> {
         }
         _ => Err("it is neither a PyTorch checkpoint nor a safetensors file".into()),
     }
+}
+
+/// Candle has no type for truth values, which are bytes here.
+fn read_safetensors(path: &Path) -> candle_core::Result<Weights> {
+    let file = BufferedSafetensors::new(fs::read(path)?)?;
+    let load = |(name, view): (String, safetensors::tensor::TensorView)| match view.dtype() {
+        safetensors::Dtype::BOOL => {
+            Ok((name, Tensor::from_slice(view.data(), view.shape(), &Device::Cpu)?))
+        }
+        _ => Ok((name, view.load(&Device::Cpu)?)),
+    };
+    file.tensors().into_iter().map(load).collect()
 }
 
 fn damaged(error: impl std::fmt::Display) -> Fault {

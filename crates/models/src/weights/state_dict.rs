@@ -8,7 +8,8 @@ use super::{
 };
 
 /// The keys under which trainers put the state dict, beside their other state.
-const WRAPPERS: [&str; 3] = ["model_state_dict", "state_dict", "state"];
+const WRAPPERS: [&str; 4] = ["model_state_dict", "state_dict", "state", AVERAGE];
+const AVERAGE: &str = "ema_model_state_dict";
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_DIMENSIONS: usize = 16;
 const MAX_STEMS: usize = 1024;
@@ -23,7 +24,10 @@ pub(super) struct TensorView<'a> {
     pub(super) strides: Vec<usize>,
 }
 
-pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Result<Vec<(&'a str, TensorView<'a>)>, Fault> {
+pub(super) fn find<'a>(
+    pickle: &Pickle<'a>,
+    prefers_average: bool,
+) -> Result<Vec<(&'a str, TensorView<'a>)>, Fault> {
     let Some(top) = pickle.entries(pickle.root) else {
         return Err("it holds a Python object that only running its code could rebuild; \
                     save `model.state_dict()` instead"
@@ -33,7 +37,11 @@ pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Result<Vec<(&'a str, TensorView<'
     // Bounded, since a dict may hold itself.
     for _ in WRAPPERS {
         let inner = |wrapper: &&str| pickle.entries(value_of(&entries, wrapper)?);
-        let Some(inner) = WRAPPERS.iter().find_map(inner) else { break };
+        let Some(inner) =
+            prefers_average.then_some(&AVERAGE).into_iter().chain(&WRAPPERS).find_map(inner)
+        else {
+            break;
+        };
         entries = inner;
     }
     if value_of(&entries, "__quantized").is_some() {

@@ -11,7 +11,7 @@ use super::{Fault, WeightFile, damaged, pickle, state_dict, storage};
 
 type Archive = ZipArchive<BufReader<File>>;
 
-pub(super) fn read(file: File) -> Result<WeightFile, Fault> {
+pub(super) fn read(file: File, prefers_average: bool) -> Result<WeightFile, Fault> {
     let file_bytes = file.metadata().map_err(|error| error.to_string())?.len();
     let mut archive = ZipArchive::new(BufReader::new(file)).map_err(damaged)?;
     let folder = (0..archive.len())
@@ -25,7 +25,8 @@ pub(super) fn read(file: File) -> Result<WeightFile, Fault> {
     let bytes = entry(&mut archive, &format!("{folder}/data.pkl"), pickle::MAX_BYTES)?;
     let pickle = pickle::parse(&mut bytes.as_slice())?;
     let fetch = |key: &str, limit| entry(&mut archive, &format!("{folder}/data/{key}"), limit);
-    let weights = storage::read_tensors(state_dict::find(&pickle)?, file_bytes, fetch)?;
+    let weights =
+        storage::read_tensors(state_dict::find(&pickle, prefers_average)?, file_bytes, fetch)?;
     Ok(WeightFile { weights, stems: state_dict::stems(&pickle) })
 }
 

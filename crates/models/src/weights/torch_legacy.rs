@@ -12,7 +12,7 @@ use super::{Fault, WeightFile, damaged, pickle, state_dict, storage};
 /// The number that the first pickle holds.
 pub(super) const MAGIC: [u8; 10] = [0x6c, 0xfc, 0x9c, 0x46, 0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19];
 
-pub(super) fn read(mut file: File) -> Result<WeightFile, Fault> {
+pub(super) fn read(mut file: File, prefers_average: bool) -> Result<WeightFile, Fault> {
     let file_bytes = file.metadata().map_err(|error| error.to_string())?.len();
     // Where the pickles end shows only on parsing them.
     let start = read_at(&mut file, 0, file_bytes.min(pickle::MAX_BYTES)).map_err(damaged)?;
@@ -22,7 +22,7 @@ pub(super) fn read(mut file: File) -> Result<WeightFile, Fault> {
     }
     let content = pickle::parse(&mut rest).map_err(damaged)?;
     let keys = pickle::parse(&mut rest).map_err(damaged)?;
-    let views = state_dict::find(&content)?;
+    let views = state_dict::find(&content, prefers_average)?;
 
     let declared = state_dict::storages(&content);
     let (mut spans, mut end) = (HashMap::new(), (start.len() - rest.len()) as u64);

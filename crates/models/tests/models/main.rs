@@ -1,5 +1,6 @@
 //! Tests of the networks, their losses and the weight reader.
 
+mod f5;
 mod families;
 mod lora;
 mod loss;

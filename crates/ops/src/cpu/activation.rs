@@ -116,7 +116,9 @@ macro_rules! with_function {
             A::Gelu => functions::Gelu,
             A::Elu { alpha } => functions::Elu(alpha),
             A::Tanh => functions::Tanh,
-            A::Silu => functions::Silu)
+            A::Silu => functions::Silu,
+            A::GeluTanh => functions::GeluTanh,
+            A::Mish => functions::Mish)
     }};
     (@arms $activation:expr, $function:ident, $body:expr, $($case:pat => $value:expr),*) => {
         match $activation {
@@ -200,4 +202,18 @@ function!(Silu, |self, x| {
     let gate = x.sigmoid();
     let value = x * gate;
     (value, value.mul_add(gate.complement(), gate))
+});
+
+function!(GeluTanh, |self, x| {
+    const TERMS: [f32; 2] = [0.797_884_6, 0.035_677_407];
+    let gate = (x * (x * x).mul_add(TERMS[1], TERMS[0])).tanh().mul_add(0.5, 0.5);
+    let rise = (x * x).mul_add(6.0 * TERMS[1], 2.0 * TERMS[0]);
+    (x * gate, (x * gate * gate.complement()).mul_add(rise, gate))
+});
+
+function!(Mish, |self, x| {
+    let gate = x.sigmoid();
+    let rest = gate.complement() * gate.complement();
+    let factor = rest.complement() / (rest + 1.0);
+    (x * factor, (x * gate).mul_add((factor * factor).complement(), factor))
 });

@@ -61,6 +61,8 @@ pub(crate) struct Attention {
     pub(crate) shape: Shape,
     pub(crate) rotary: Option<Rotary>,
     pub(crate) masks: Option<Masks>,
+    /// For each example.
+    pub(crate) key_counts: Option<Vec<usize>>,
     pub(crate) input: Tensor,
     pub(crate) context: Option<Tensor>,
 }
@@ -201,6 +203,11 @@ impl Attention {
         }
     }
 
+    fn key_count(&self, sequence: usize) -> usize {
+        let Sequences { len, inner, .. } = self.shape.context;
+        self.key_counts.as_ref().map_or(len, |counts| counts[sequence / inner])
+    }
+
     /// The result as rows, and the logarithm of each query's sum of powers.
     pub(crate) fn forward(&self) -> Result<(Tensor, Vec<f32>)> {
         let (isa, Shape { queries: from, context: to, heads, size, .. }) = (self.isa, self.shape);
@@ -211,9 +218,10 @@ impl Attention {
             let (input, context) = (all[0], all[usize::from(self.context.is_some())]);
             for_each_task([1, from.count(), heads], |[_, sequence, head]| {
                 let (plane, head) = (sequence * heads + head, self.head(sequence, head));
-                let keys = self.gather(context, head.keys, 0..to.len, of_keys);
+                let count = self.key_count(sequence);
+                let keys = self.gather(context, head.keys, 0..count, of_keys);
                 let keys = Packed::new(isa, keys.matrix().transposed());
-                let values = self.gather(context, head.values, 0..to.len, Turn::NONE);
+                let values = self.gather(context, head.values, 0..count, Turn::NONE);
                 let values = Packed::new(isa, values.matrix());
                 // SAFETY: each task has its own plane.
                 let log_sums = unsafe { log_sums.slice(plane * from.len..(plane + 1) * from.len) };
@@ -230,11 +238,11 @@ impl Attention {
                     vectorized!(isa, |simd| for (row, step) in steps.clone().enumerate() {
                         let scores = scores.row(row);
                         let mut top = Lanes::of(simd, f32::MIN);
-                        each_vector!(simd, to.len, |at| {
+                        each_vector!(simd, count, |at| {
                             top = top.max(at.within(at.load(scores), f32::MIN));
                         });
                         let top = top.largest();
-                        let sum = sum_vectors!(simd, to.len, |at| {
+                        let sum = sum_vectors!(simd, count, |at| {
                             let power = (at.load(scores) - top).exp_of_negative();
                             at.store(scores, power);
                             power
@@ -297,12 +305,13 @@ impl Attention {
         let (plane, head) = (sequence * heads + head, self.head(sequence, head));
         let ((blocks, pitch), turns, back) =
             (self.query_blocks(), self.turns(1.0), self.turns(-1.0));
-        let keys = self.gather(context, head.keys, 0..to.len, turns[1]);
+        let count = self.key_count(sequence);
+        let keys = self.gather(context, head.keys, 0..count, turns[1]);
         let [keys, keys_across] =
             [keys.matrix(), keys.matrix().transposed()].map(|it| Packed::new(isa, it));
-        let values = self.gather(context, head.values, 0..to.len, Turn::NONE);
+        let values = self.gather(context, head.values, 0..count, Turn::NONE);
         let values_across = Packed::new(isa, values.matrix().transposed());
-        let (mut of_keys, mut of_values) = (Rows::new(to.len, size, size), values);
+        let (mut of_keys, mut of_values) = (Rows::new(count, size, size), values);
 
         let (inputs, contexts) =
             ([input.as_ptr(), of_input.address(0)], [context.as_ptr(), of_context.address(0)]);
@@ -333,7 +342,7 @@ impl Attention {
                 if let Some(masks) = &self.masks {
                     masks.apply(plane, step * to.len, of_scores);
                 }
-                each_vector!(simd, to.len, |at| {
+                each_vector!(simd, count, |at| {
                     let weight = (at.load(weights) - log_sum).exp_of_negative();
                     at.store(weights, weight);
                     at.store(of_scores, weight * (at.load(of_scores) - mean));
@@ -361,6 +370,10 @@ impl Attention {
         unsafe {
             self.scatter(&of_keys, of_context, head.keys, 0, back[1]);
             self.scatter(&of_values, of_context, head.values, 0, Turn::NONE);
+            for start in (count..to.len).flat_map(|step| [head.keys.at(step), head.values.at(step)])
+            {
+                of_context.slice(start..start + size).fill(0.0);
+            }
         }
     }
 }

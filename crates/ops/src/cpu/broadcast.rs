@@ -20,13 +20,29 @@ pub(crate) struct Span {
     outer: usize,
     middle: usize,
     inner: usize,
+    /// The equal parts of the outer dimension that have values of their own.
+    pub(crate) examples: usize,
 }
 
 impl Span {
     pub(crate) fn of(dims: &[usize], middle: Range<usize>) -> Self {
         let [outer, middle, inner] = [0..middle.start, middle.clone(), middle.end..dims.len()]
             .map(|part| dims[part].iter().product());
-        Self { outer, middle, inner }
+        Self { outer, middle, inner, examples: 1 }
+    }
+
+    /// Stacks what `sum` gives for each example's terms and factors.
+    pub(crate) fn sum_each(
+        self,
+        terms: &Tensor,
+        factors: Option<&Tensor>,
+        sum: impl Fn(Self, &Tensor, Option<&Tensor>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let one = Self { outer: self.outer / self.examples, examples: 1, ..self };
+        let of = |index| {
+            sum(one, &terms.get(index)?, factors.map(|it| it.get(index)).transpose()?.as_ref())
+        };
+        Tensor::stack(&(0..self.examples).map(of).collect::<Result<Vec<_>>>()?, 0)
     }
 
     pub(crate) fn dims(self) -> (usize, usize, usize) {
@@ -41,14 +57,15 @@ pub(crate) fn scale_shift(
     input: &Tensor,
     others: [Option<&Tensor>; 3],
 ) -> Result<Tensor> {
-    let Span { middle, inner, .. } = span;
+    let Span { outer, middle, inner, examples } = span;
     let width = if inner == 1 { middle } else { inner };
     let output = read_all([Some(input)].into_iter().chain(others), |all| {
         let (input, scale, shift, residual) = (all[0], all[1], all[2], all[3]);
         fill_rows(input.len() / width, width, |row, columns, result| {
             let start = row * width + columns.start;
             let (input, residual) = (&input[start..], residual.get(start..).unwrap_or_default());
-            let own = if inner == 1 { columns.start } else { row % middle };
+            let example = start / (outer / examples * middle * inner);
+            let own = example * middle + if inner == 1 { columns.start } else { row % middle };
             let [scale, shift] = [scale, shift].map(|all| all.get(own..).unwrap_or_default());
             vectorized!(isa, |simd| each_vector!(simd, result.len(), |at| {
                 let mut value = at.load(input);
@@ -77,7 +94,10 @@ pub(crate) fn sum(
 ) -> Result<Tensor> {
     // Short enough for a sum in single precision.
     const PIECE: usize = 2048;
-    let Span { outer, middle, inner } = span;
+    let Span { outer, middle, inner, examples } = span;
+    if examples > 1 {
+        return span.sum_each(terms, factors, |one, terms, factors| sum(isa, one, terms, factors));
+    }
     let middles = even_blocks(middle, TASK_LEN.div_ceil(inner), 1);
     let groups = summation_groups(outer, middles.len());
     let parts = Output::new(groups.len() * middle);

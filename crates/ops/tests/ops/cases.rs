@@ -125,8 +125,8 @@ fn linear_layer(rng: &mut Rng, size: usize) -> Case {
 }
 
 pub(crate) fn any_activation(rng: &mut Rng) -> Activation {
-    use Activation::{Elu, Gelu, Identity, Relu, Silu, Tanh};
-    [Identity, Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu][rng.usize(..6)]
+    use Activation::{Elu, Gelu, GeluTanh, Identity, Mish, Relu, Silu, Tanh};
+    [Identity, Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu, GeluTanh, Mish][rng.usize(..8)]
 }
 
 fn activation(rng: &mut Rng, size: usize) -> Case {

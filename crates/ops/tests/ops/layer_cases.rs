@@ -15,6 +15,8 @@ use crate::{
 
 checked_ops!(
     attention,
+    padded_attention,
+    modulation,
     recurrence,
     linear_groups,
     norm_of_features,
@@ -85,6 +87,23 @@ fn attention(rng: &mut Rng, size: usize) -> Case {
     let ([inner, heads], [len, other]) = (pair(rng, 1, 3), pair(rng, 1, size));
     let (context, switches) = (rng.bool().then_some(other), [(); 3].map(|()| rng.bool()));
     attention_case([2, len, inner], context, [heads, 2 * rng.usize(1..=size / 2)], switches)
+}
+
+fn padded_attention(rng: &mut Rng, size: usize) -> Case {
+    let ([inner, heads], len) = (pair(rng, 1, 3), rng.usize(1..=size));
+    let counts = [(); 3].map(|()| rng.usize(1..=len));
+    case(counts, &[vec![3, len, inner, 3 * heads * rng.usize(1..=size)]], move |x| {
+        self_attention(&x[0], AttentionOptions::heads(heads).key_counts(&counts))
+    })
+}
+
+fn modulation(rng: &mut Rng, size: usize) -> Case {
+    let (shape, dim) = (any_shape(rng, size), rng.usize(1..3));
+    let spanned = vec![shape[0], shape[dim]];
+    case(dim, &[shape.clone(), spanned.clone(), spanned, shape], move |x| {
+        let operands = ScaleShift::default().scale(&x[1]).shift(&x[2]).residual(&x[3]);
+        scale_shift(&x[0], dim, operands.by_example())
+    })
 }
 
 fn lstm_case(input: &[usize], hidden: usize, directions: usize) -> Case {

@@ -27,7 +27,7 @@ pub use audition::{Audition, AugmentOptions, augment};
 pub use config::{
     Architecture, AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, CustomModel,
     DataConfig, InferenceConfig, InitConfig, LossConfig, LossName, LossStftConfig, MetricsConfig,
-    Micro, ModelConfig, ReverbConfig, ReverbMethods, StemsConfig, model_type, preset,
+    Micro, ModelConfig, ReverbConfig, ReverbMethods, StemsConfig, model_type,
 };
 pub use doctor::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,

@@ -97,14 +97,5 @@ pub(super) fn check_same_model(checkpoint: &Checkpoint, config: &Config, text: &
     if config.lora.enable {
         starts.extend(["lora.rank", "lora.alpha", "lora.targets"]);
     }
-    let changes =
-        checkpoint.changes_to(text, |key| starts.iter().any(|start| key.starts_with(start)))?;
-    if !changes.is_empty() {
-        let (path, changes) = (checkpoint.path().display(), changes.join("\n  "));
-        return Err(Error::Config(format!(
-            "cannot resume from {path}, which is of another model:\n  {changes}\n\
-             Use the run's own config.toml, or train into another --out."
-        )));
-    }
-    Ok(())
+    crate::trained::check_same_model(checkpoint, text, &starts)
 }

@@ -6,7 +6,7 @@ use candle_core::Tensor;
 use consort_data::{Key, Layout, LoadedStep, Loader, LoaderOptions, Monitor};
 use consort_dist::{Background, Collective};
 use consort_models::{Metric, Targets};
-use consort_ops::{Kernels, Parameters, gpu};
+use consort_ops::Parameters;
 use consort_train::{
     Batches, Clip, Criterion, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult,
 };
@@ -17,7 +17,7 @@ use super::{
     dataset::Mixtures,
     scoring::{Scorer, average_stems},
 };
-use crate::Result;
+use crate::{Result, runtime::describe_devices};
 
 /// Past this many songs, a checkpoint keeps only their number and a hash.
 const MAX_LISTED_SONGS: usize = 5000;
@@ -71,7 +71,6 @@ impl Separation {
     pub(super) fn describe(&self, devices: usize) {
         let (config, songs) = (self.model.config(), &self.mixtures.songs);
         let millions = self.parameters().trainable_elements() as f64 / 1e6;
-        let (threads, kernels) = (rayon::current_num_threads(), Kernels::current());
         tracing::info!(
             "model: {millions:.2} million parameters, estimating {}",
             config.targets().join(", ")
@@ -96,9 +95,7 @@ impl Separation {
         );
         let (global, micro) = (config.batch.global, config.batch.micro_size());
         let accumulation = global.div_ceil(micro).div_ceil(devices);
-        let kind = gpu::describe(self.model.device())
-            .map_or(format!("CPU, {kernels} kernels"), |card| card.name);
-        tracing::info!("devices: {devices} ({kind}), threads on each: {threads}");
+        tracing::info!("{}", describe_devices(devices, self.model.device()));
         tracing::info!("batch: global {global}, micro {micro}, accumulation {accumulation}");
         let terms = config.loss.terms().map(|(name, weight)| match (name, weight) {
             (name, 1.0) => self.model.resolved(name).to_string(),

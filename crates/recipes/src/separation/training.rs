@@ -2,12 +2,9 @@
 
 use std::path::Path;
 
-use candle_core::Device;
 use consort_dist::Collective;
 use consort_ops::gpu;
-use consort_train::{
-    Checkpoint, CheckpointStore, Event, Observer, Precision, Summary, Trainer, gather,
-};
+use consort_train::{Checkpoint, CheckpointStore, Event, Observer, Summary, Trainer};
 
 use super::{
     Config, Micro, Model, fitting,
@@ -19,6 +16,7 @@ use crate::{
     Error, Result,
     costs::{Demand, WaitWatch},
     memory,
+    precision::agreed,
 };
 
 /// Trains in the run folder `out`, on the current rayon pool.
@@ -96,37 +94,11 @@ pub(super) fn starting_model(
     tuning::with_lora(Model::new(&config, &device)?)
 }
 
-/// The precision that all ranks take and the run records, which is never `auto`.
-fn agreed(asked: Precision, device: &Device, world: &dyn Collective) -> Result<Precision> {
-    use consort_ops::Precision::{Bf16, Tf32};
-    let rounded = if asked == Precision::Tf32 { Tf32 } else { Bf16 };
-    let is_faster = !gather(world, &rounded.is_native(device))?.contains(&false);
-    let (taken, told) = match (asked, is_faster) {
-        (Precision::Auto, true) => (Precision::Bf16, "bf16, which is faster here"),
-        (Precision::Auto, false) => (Precision::F32, "f32, since bf16 is no faster here"),
-        (Precision::Bf16, true) => (asked, "bf16"),
-        (Precision::Bf16, false) if device.is_cpu() => {
-            (asked, "bf16, although it is no faster than f32 here")
-        }
-        (Precision::Bf16, false) => (asked, "f32, since the card has no bf16"),
-        (Precision::Tf32, true) => (asked, "tf32"),
-        (Precision::Tf32, false) => (asked, "f32, since the device has no tf32"),
-        _ if Tf32.is_native(device) => {
-            (asked, "f32; train.precision = tf32 or bf16 is faster here")
-        }
-        _ => (asked, "f32"),
-    };
-    tracing::info!("precision: {told}");
-    Ok(taken)
-}
-
 /// The config as a run keeps it, in TOML.
 fn recorded(config: &Config) -> Result<String> {
     let mut config = config.clone();
     // The adapters are within the run's weights, and must not be merged into those again.
     config.lora.adapters = None;
-    // These are for one start, and not for every one from this file.
-    (config.runtime.profile, config.runtime.memory_gb) = (false, None);
-    (config.runtime.device, config.runtime.cards) = (None, Vec::new());
+    config.runtime = config.runtime.lasting();
     toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))
 }

@@ -4,8 +4,8 @@ use std::fs;
 
 use consort_recipes::{
     Result,
-    config::{Layer, Resolved},
-    separation::{Config, Micro, preset},
+    config::{Layer, Resolved, preset},
+    separation::{Config, Micro},
 };
 use serde_json::json;
 

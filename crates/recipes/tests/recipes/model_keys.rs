@@ -1,8 +1,8 @@
 //! MSST's ways of naming a model and its arguments.
 
 use consort_recipes::{
-    config::Layer,
-    separation::{Config, ModelConfig, preset},
+    config::{Layer, preset},
+    separation::{Config, ModelConfig},
 };
 
 const DEMUCS: &str = "

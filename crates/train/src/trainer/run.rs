@@ -173,6 +173,7 @@ impl<'a, T: Task> Run<'a, T> {
         self.stopwatch.laps = profiler.is_some().then(Vec::new);
         let mut record = StepRecord { step, ..StepRecord::default() };
         let micro_batches = self.load(batches, &mut record)?;
+        self.average.iter_mut().for_each(|it| it.set_decay(self.settings.ema.decay_at(step)));
         for objective in 0..self.trainees.len() {
             if !record.skipped {
                 self.update(objective, &micro_batches, &mut record)?;

@@ -18,12 +18,12 @@ macro_rules! cases {
 }
 
 pub(super) fn of(family: Family) -> Vec<Case> {
-    use Activation::{Elu, Gelu, Relu, Silu, Tanh};
+    use Activation::{Elu, Gelu, GeluTanh, Mish, Relu, Silu, Tanh};
     match family {
         Family::Elementwise => cases! {
             "arithmetic", [[3, 777], [3, 777]], |x| x[0].mul(&x[1])?.add(&x[0])?.times(0.3);
             "the activations", [[2, 777]], |x| {
-                let all = [Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu];
+                let all = [Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu, GeluTanh, Mish];
                 all.into_iter().try_fold(x[0].clone(), |sum, it| sum.add(&activate(&x[0], it)?))
             };
             "glu", [[3, 6, 191]], |x| glu(&x[0], 1);
@@ -41,6 +41,9 @@ pub(super) fn of(family: Family) -> Vec<Case> {
         Family::Broadcast => cases! {
             "scale_shift by channel", [[2, 3, 1100], [3], [3], [2, 3, 1100]], |x| scaling(x, 1);
             "scale_shift by feature", [[300, 37], [37], [37], [300, 37]], |x| scaling(x, 1);
+            "scale_shift by example", [[3, 50, 37], [3, 37], [3, 37]], |x| {
+                scale_shift(&x[0], 2, ScaleShift::default().scale(&x[1]).shift(&x[2]).by_example())
+            };
         },
         Family::Norm => cases! {
             "group_norm", [[2, 6, 1100], [6], [6]], |x| {
@@ -90,7 +93,7 @@ pub(super) fn of(family: Family) -> Vec<Case> {
                 self_attention(&x[0], options.dropout(Dropout::new(0.2, "check")))
             };
             "cross_attention", [[2, 70, 64], [2, 141, 128]], |x| {
-                cross_attention(&x[0], &x[1], AttentionOptions::heads(1))
+                cross_attention(&x[0], &x[1], AttentionOptions::heads(1).key_counts(&[141, 35]))
             };
         },
         Family::Lstm => cases! {

@@ -68,35 +68,39 @@ KERNEL result_slopes(IN output, IN gradient, IN gates, OUT slopes, OUT of_gates,
 
 // Some planes' scores, a row for each query. The first of these is query `first_row` of all.
 struct Scores {
-    Divisor queries;
+    Divisor queries, example_planes;
     Index columns, pitch, first_row;
+
+    // The columns after these are padding.
+    INLINE Index keys_of(INDICES counts, Index plane) const { return counts ? counts[example_planes.quotient(plane)] : columns; }
 };
 
 // A warp turns one row into weights, in place.
-KERNEL softmax(OUT scores, INDICES keys, OUT log_sums, Scores shape, Dropout dropout, Index count) {
+KERNEL softmax(OUT scores, INDICES keys, INDICES counts, OUT log_sums, Scores shape, Dropout dropout, Index count) {
     if (warp() >= count) return;
     float *row = scores + warp() * shape.pitch, largest = -3.4e38f, sum = 0;
-    by_lanes(0, shape.columns, [&](Index i) { largest = fmaxf(largest, row[i]); });
+    Index plane = shape.first_row + warp(), query = shape.queries.take(plane), valid = shape.keys_of(counts, plane);
+    by_lanes(0, valid, [&](Index i) { largest = fmaxf(largest, row[i]); });
     for (int distance = LANES / 2; distance; distance /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
-    by_lanes(0, shape.columns, [&](Index i) { sum += expf(row[i] - largest); });
+    by_lanes(0, valid, [&](Index i) { sum += expf(row[i] - largest); });
     sum = warp_sum(sum);
-    Index plane = shape.first_row + warp(), query = shape.queries.take(plane);
     float inverse = 1 / sum;
     by_lanes(0, shape.columns, [&](Index i) {
-        row[i] = expf(row[i] - largest) * inverse * dropout.factor(keys, plane, query * shape.columns + i);
+        row[i] = i >= valid ? 0 : expf(row[i] - largest) * inverse * dropout.factor(keys, plane, query * shape.columns + i);
     });
     if (lane() == 0) log_sums[shape.first_row + warp()] = largest + logf(sum);
 }
 
 // Turns scores into weights again, and the weights' gradient into that of the scores.
-KERNEL softmax_backward(OUT scores, OUT gradient, INDICES keys, IN log_sums, IN slopes, Scores shape, Dropout dropout,
-                        Divisor pitch, Index count) {
+KERNEL softmax_backward(OUT scores, OUT gradient, INDICES keys, INDICES counts, IN log_sums, IN slopes, Scores shape,
+                        Dropout dropout, Divisor pitch, Index count) {
     for_each(count, [&](Index i) {
         Index row = i, column = pitch.take(row);
         if (column >= shape.columns) return;
         row += shape.first_row;
         Index plane = row, query = shape.queries.take(plane);
-        float weight = expf(scores[i] - log_sums[row]), kept = dropout.factor(keys, plane, query * shape.columns + column);
+        float weight = column < shape.keys_of(counts, plane) ? expf(scores[i] - log_sums[row]) : 0;
+        float kept = dropout.factor(keys, plane, query * shape.columns + column);
         scores[i] = weight * kept;
         gradient[i] = weight * (gradient[i] * kept - slopes[row]);
     });

@@ -1,9 +1,10 @@
 // Values that are repeated along the outer and inner dimensions of [outer, middle, inner], and
 // sums over those.
 
-KERNEL scale_shift(IN input, IN scale, IN shift, IN residual, OUT output, Divisor inner, Divisor middle, Index count) {
+KERNEL scale_shift(IN input, IN scale, IN shift, IN residual, OUT output, Divisor inner, Divisor middle,
+                   Divisor example_len, Index count) {
     for_each(count, [&](Index i) {
-        Index own = middle.remainder(inner.quotient(i));
+        Index own = example_len.quotient(i) * middle.value + middle.remainder(inner.quotient(i));
         float value = scale ? input[i] * scale[own] : input[i];
         if (shift) value += shift[own];
         output[i] = residual ? value + residual[i] : value;

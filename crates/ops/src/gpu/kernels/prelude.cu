@@ -71,10 +71,12 @@ template <class Number> INLINE Number block_sum(Number value) {
 INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 struct Activation {
-    enum Kind : Index { IDENTITY, RELU, GELU, ELU, TANH, SILU } kind;
+    enum Kind : Index { IDENTITY, RELU, GELU, ELU, TANH, SILU, GELU_TANH, MISH } kind;
     float alpha;
 
     static INLINE float normal_share(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
+    static INLINE float cubic_gate(float x) { return sigmoid(x * (1.5957691f + 0.07135481f * x * x)); }
+    static INLINE float mish_gate(float x) { return tanhf(log1pf(expf(x))); }
 
     // The comparisons are such that a NaN stays one.
     INLINE float of(float x) const {
@@ -84,6 +86,8 @@ struct Activation {
         case ELU: return x > 0 ? x : alpha * expm1f(x);
         case TANH: return tanhf(x);
         case SILU: return x * sigmoid(x);
+        case GELU_TANH: return x * cubic_gate(x);
+        case MISH: return x * mish_gate(x);
         default: return x;
         }
     }
@@ -95,6 +99,8 @@ struct Activation {
         case ELU: return x > 0 ? 1 : alpha * expf(x);
         case TANH: return 1 - tanhf(x) * tanhf(x);
         case SILU: return sigmoid(x) * (1 + x * (1 - sigmoid(x)));
+        case GELU_TANH: return cubic_gate(x) * (1 + x * (1 - cubic_gate(x)) * (1.5957691f + 0.21406444f * x * x));
+        case MISH: return mish_gate(x) + x * sigmoid(x) * (1 - mish_gate(x) * mish_gate(x));
         default: return 1;
         }
     }

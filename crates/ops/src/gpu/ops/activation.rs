@@ -19,6 +19,8 @@ pub(super) fn fields(activation: Activation) -> Fields {
         Activation::Elu { alpha } => (3, alpha),
         Activation::Tanh => (4, 0.0),
         Activation::Silu => (5, 0.0),
+        Activation::GeluTanh => (6, 0.0),
+        Activation::Mish => (7, 0.0),
     };
     Fields::default().index(kind).float(alpha)
 }

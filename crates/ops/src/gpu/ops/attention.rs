@@ -22,7 +22,7 @@ pub(crate) fn attend(
     gpu: Gpu,
     inputs: &[&Traced],
     shape: Shape,
-    (frequencies, masks): (Option<&Tensor>, Option<Masks>),
+    (frequencies, masks, key_counts): (Option<&Tensor>, Option<Masks>, Option<Vec<usize>>),
     dims: &[usize],
 ) -> Result<Traced> {
     let turns = frequencies.map(|frequencies| {
@@ -34,9 +34,11 @@ pub(crate) fn attend(
         launch!(gpu, ATTENTION::rotary_turns(&frequencies, &turns, &pairs), grid).map(|()| turns)
     });
     let (keys, dropout) = dropout::arguments(gpu, masks.as_ref())?;
+    let counts =
+        key_counts.map(|all| gpu.indices(all.into_iter().map(|it| it as u32))).transpose()?;
     let values = inputs.iter().map(|it| it.value.contiguous()).collect::<Result<_>>()?;
     let attention =
-        Attention { gpu, shape, inputs: values, turns: turns.transpose()?, keys, dropout };
+        Attention { gpu, shape, inputs: values, turns: turns.transpose()?, keys, dropout, counts };
     let output = gpu.output(dims)?;
     let log_sums = attention.forward(&output)?;
     inputs[0].tape().record(inputs, output.clone(), move |gradient, _| {
@@ -51,6 +53,8 @@ struct Attention {
     turns: Option<Tensor>,
     keys: Option<Tensor>,
     dropout: Fields,
+    /// Of each example's keys.
+    counts: Option<Tensor>,
 }
 
 /// Where one of the queries, the keys, the values and the results lies, and what is done to it on
@@ -66,7 +70,8 @@ struct Part<'a> {
 
 impl Attention {
     fn forward(&self, output: &Tensor) -> Result<Tensor> {
-        let (Self { gpu, keys, dropout, .. }, [of_queries, of_keys, s]) = (self, self.matrices());
+        let (Self { gpu, keys, dropout, counts, .. }, [of_queries, of_keys, s]) =
+            (self, self.matrices());
         let ([q, k, v], steps) = (self.planes_of_inputs()?, self.shape.queries.len);
         let (results, log_sums) = (gpu.output(q.shape())?, gpu.output(self.planes() * steps)?);
         let scores = self.scores()?;
@@ -75,7 +80,11 @@ impl Attention {
                 (Products::new(*gpu, count), of_queries.skip(first), of_keys.skip(first));
             products.run([(&q, own), (&k, other.t()), (&scores, s)])?;
             let grid = Grid::Warps(count * steps);
-            launch!(gpu, ATTENTION::softmax(&scores, keys, &log_sums, &fields, dropout), grid)?;
+            launch!(
+                gpu,
+                ATTENTION::softmax(&scores, keys, counts, &log_sums, &fields, dropout),
+                grid
+            )?;
             products.run([(&scores, s), (&v, other), (&results, own)])?;
         }
         self.merge(&self.parts()[3], &results, output)?;
@@ -88,7 +97,8 @@ impl Attention {
         log_sums: &Tensor,
         gradient: &Tensor,
     ) -> Result<Vec<Tensor>> {
-        let (Self { gpu, keys, dropout, .. }, [of_queries, of_keys, s]) = (self, self.matrices());
+        let (Self { gpu, keys, dropout, counts, .. }, [of_queries, of_keys, s]) =
+            (self, self.matrices());
         let (parts, gradient) = (self.parts(), &gradient.contiguous()?);
         let gradients =
             self.inputs.iter().map(|it| gpu.output(it.shape())).collect::<Result<Vec<_>>>()?;
@@ -111,7 +121,7 @@ impl Attention {
             launch!(
                 gpu,
                 ATTENTION::softmax_backward(
-                    scores, of_scores, keys, log_sums, slopes, shape, dropout, pitch
+                    scores, of_scores, keys, counts, log_sums, slopes, shape, dropout, pitch
                 ),
                 Grid::Elements(count * self.shape.queries.len * self.pitch())
             )?;
@@ -212,7 +222,10 @@ impl Attention {
     fn batches(&self) -> impl Iterator<Item = (usize, usize, Fields)> {
         let (Shape { queries, context, .. }, each) = (self.shape, self.batch_planes());
         (0..self.planes()).step_by(each).map(move |first| {
-            let fields = divisor(queries.len).index(context.len).index(self.pitch());
+            let fields = divisor(queries.len)
+                .divisor(self.planes() / queries.outer)
+                .index(context.len)
+                .index(self.pitch());
             (first, each.min(self.planes() - first), fields.index(first * queries.len))
         })
     }

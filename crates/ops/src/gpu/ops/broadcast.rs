@@ -20,9 +20,10 @@ pub(crate) fn scale_shift(
 ) -> Result<Tensor> {
     let ((_, middle, inner), [scale, shift, residual]) = (span.dims(), others);
     let (output, inner, middle) = (gpu.output(input.shape())?, &divisor(inner), &divisor(middle));
+    let len = &divisor(input.elem_count() / span.examples);
     launch!(
         gpu,
-        BROADCAST::scale_shift(input, scale, shift, residual, &output, inner, middle),
+        BROADCAST::scale_shift(input, scale, shift, residual, &output, inner, middle, len),
         Grid::Elements(input.elem_count())
     )?;
     Ok(output)
@@ -36,6 +37,12 @@ pub(crate) fn sum(
     factors: Option<&Tensor>,
 ) -> Result<Tensor> {
     let (outer, middle, inner) = span.dims();
+    if span.examples > 1 && inner == 1 {
+        return sum_bands(gpu, values, factors, middle, outer / span.examples);
+    } else if span.examples > 1 {
+        return span
+            .sum_each(values, factors, |one, values, factors| sum(gpu, one, values, factors));
+    }
     let sums = if inner == 1 {
         sum_columns(gpu, values, factors, middle)?
     } else if outer == 1 {
@@ -73,10 +80,22 @@ pub(super) fn sum_columns(
     columns: usize,
 ) -> Result<Tensor> {
     const BAND_ROWS: usize = 256;
+    let sums = sum_bands(gpu, values, factors, columns, BAND_ROWS)?;
+    if sums.elem_count() == columns { Ok(sums) } else { sum_columns(gpu, &sums, None, columns) }
+}
+
+/// The same over each band of rows.
+fn sum_bands(
+    gpu: Gpu,
+    values: &Tensor,
+    factors: Option<&Tensor>,
+    columns: usize,
+    band_rows: usize,
+) -> Result<Tensor> {
     let rows = values.elem_count() / columns;
-    let bands = rows.div_ceil(BAND_ROWS);
+    let bands = rows.div_ceil(band_rows);
     let (sums, grid) =
         (gpu.output(bands * columns)?, Grid::Blocks(bands * columns.div_ceil(LANES)));
-    launch!(gpu, BROADCAST::sum_bands(values, factors, &sums, rows, columns, BAND_ROWS), grid)?;
-    if bands == 1 { Ok(sums) } else { sum_columns(gpu, &sums, None, columns) }
+    launch!(gpu, BROADCAST::sum_bands(values, factors, &sums, rows, columns, band_rows), grid)?;
+    Ok(sums)
 }

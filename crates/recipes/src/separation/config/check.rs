@@ -1,35 +1,14 @@
 //! The rules that the values of a separation config keep to.
 
-use std::{fmt::Display, ops::RangeInclusive};
-
 use consort_data::Layout;
 
 use super::{Config, Micro, ModelConfig, StemsConfig, augmentations};
-use crate::Runtime;
-
-/// A key, and the rest of a sentence about its value.
-pub(super) type Fault = (String, String);
+use crate::config::check_common;
+pub(super) use crate::config::{Fault, fault, within};
 
 /// About six minutes at 44.1 kHz.
 const MAX_CHUNK_SAMPLES: usize = 1 << 24;
 const MAX_BATCH: usize = 1 << 16;
-
-pub(super) fn within<T: PartialOrd + Display>(
-    key: &str,
-    value: T,
-    range: RangeInclusive<T>,
-) -> Result<(), Fault> {
-    match range.contains(&value) {
-        true => Ok(()),
-        false => {
-            fault(key, format!("is {value}, but must be from {} to {}", range.start(), range.end()))
-        }
-    }
-}
-
-pub(super) fn fault(key: &str, problem: impl Into<String>) -> Result<(), Fault> {
-    Err((key.to_owned(), problem.into()))
-}
 
 pub(super) fn check(config: &Config) -> Result<(), Fault> {
     let Config { audio, batch, inference, .. } = config;
@@ -43,25 +22,17 @@ pub(super) fn check(config: &Config) -> Result<(), Fault> {
     within("inference.chunk_size", inference_chunk, 1..=MAX_CHUNK_SAMPLES)?;
     within("inference.num_overlap", inference.num_overlap, 1..=inference_chunk)?;
     within("inference.bigshifts", inference.bigshifts, 1..=100)?;
-    within("runtime.threads", config.runtime.threads.unwrap_or(1), 1..=Runtime::MAX_THREADS)?;
-    within("runtime.memory_gb", config.runtime.memory_gb.unwrap_or(1.0), 0.001..=1e6)?;
     check_stems(&config.stems)?;
     check_data(config)?;
     if let Err(consort_models::Error::Setting { name, problem }) = config.lora.check() {
         return fault(&format!("lora.{name}"), problem);
-    }
-    if let Err(consort_dist::Error::Setting { key, problem }) = config.dist.check() {
-        return fault(key, problem);
     }
     check_model(&config.model, "audio.chunk_size", audio.chunk_size)?;
     check_model(&config.model, "inference.chunk_size", inference_chunk)?;
     augmentations::check(config)?;
     super::loss::check(config)?;
     super::metrics::check(config)?;
-    match config.trainer.check() {
-        Err(consort_train::Error::Setting { key, problem }) => fault(key, problem),
-        other => other.or_else(|error| fault("train", error.to_string())),
-    }
+    check_common(&config.trainer, &config.dist, &config.runtime)
 }
 
 fn check_model(model: &ModelConfig, chunk_key: &str, chunk_samples: usize) -> Result<(), Fault> {

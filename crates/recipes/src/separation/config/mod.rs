@@ -17,7 +17,7 @@ mod sections;
 mod to_msst;
 
 use consort_models::LoraConfig;
-use consort_train::{MuonScaling, ParameterGroup, Settings};
+use consort_train::Settings;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::{augmentations::ALL_STEMS, metrics::distinct};
@@ -34,7 +34,7 @@ pub use self::{
 };
 use crate::{
     Error, Result, Runtime,
-    config::{Entry, Kind, Layer, Resolved, Schema, resolve},
+    config::{Entry, Layer, Resolved, Schema, resolve, set_every_common_key},
 };
 
 /// Every setting of a separation job. Each field is a section of a config file.
@@ -113,39 +113,9 @@ impl Resolved<Config> {
     }
 }
 
-/// A built-in config: `small`, which learns in minutes on a CPU, or a published model:
-/// `mdx23c`, `htdemucs`, `bs_roformer`, `mel_band_roformer` or `scnet`.
-pub fn preset(name: &str) -> Result<Layer> {
-    let presets = [
-        ("mdx23c", include_str!("../../../presets/mdx23c.toml")),
-        ("htdemucs", include_str!("../../../presets/htdemucs.toml")),
-        ("bs_roformer", include_str!("../../../presets/bs_roformer.toml")),
-        ("mel_band_roformer", include_str!("../../../presets/mel_band_roformer.toml")),
-        ("scnet", include_str!("../../../presets/scnet.toml")),
-        ("small", include_str!("../../../presets/small.toml")),
-    ];
-    let Some((_, text)) = presets.iter().find(|(known, _)| *known == name) else {
-        let known = presets.map(|(name, _)| name).join(", ");
-        return Err(Error::Config(format!("there is no preset `{name}`; use one of: {known}")));
-    };
-    Layer::toml(Kind::Preset, &format!("preset {name}"), text)
-}
-
 /// The `model.type` that `layers` choose, before any of their keys is checked.
 pub fn model_type(layers: &[Layer]) -> String {
     msst_model::choose_type(&mut layers.to_vec())
-}
-
-/// For [`Schema::example`].
-fn set_every_update_key(Settings { optimizer: o, schedule: s, .. }: &mut Settings) {
-    [o.weight_decay, o.eps, o.momentum, o.alpha, o.adamw_lr, o.adamw_weight_decay] = [Some(0.0); 6];
-    [o.d0, o.d_coef, o.growth_rate, o.beta3, s.power, s.gamma] = [Some(0.0); 6];
-    [o.decoupled_weight_decay, o.nesterov, o.centered] = [Some(false); 3];
-    [o.use_bias_correction, o.safeguard_warmup] = [Some(false); 2];
-    [s.steps, s.cycles, s.step_size] = [Some(0); 3];
-    (o.betas, o.ns_steps, o.adjust_lr_fn) = (Some([0.0; 2]), Some(0), Some(MuonScaling::Original));
-    o.groups = vec![ParameterGroup::new("")];
-    o.groups[0].weight_decay = Some(0.0);
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -171,18 +141,9 @@ impl Schema for Purpose {
         let Config { init, lora, .. } = &mut config;
         [init.skip, init.stems, lora.targets, lora.also_train] = [(); 4].map(|()| vec!["".into()]);
         (lora.alpha, lora.adapters, lora.parts) = (Some(0.0), Some("".into()), vec![false]);
-        config.trainer.train.freeze = vec![String::new()];
-        set_every_update_key(&mut config.trainer);
+        set_every_common_key(&mut config.trainer, &mut config.runtime);
         config.inference.chunk_size = Some(0);
         config.inference.blend = Some(consort_models::Blend::Fade);
-        config.runtime = Runtime {
-            device: Some(crate::DeviceKind::Cpu),
-            cards: vec![0],
-            threads: Some(0),
-            kernels: Some(String::new()),
-            memory_gb: Some(0.0),
-            profile: false,
-        };
         config
     }
 
@@ -206,6 +167,12 @@ impl Schema for Purpose {
     }
 
     fn translate(&self, layers: Vec<Layer>) -> Result<Vec<Entry>> {
+        if crate::speech::is_chosen(&layers) {
+            let commands = "train, config, speak and export take it";
+            return Err(Error::Config(format!(
+                "this job is for separators, and not for F5-TTS; {commands}"
+            )));
+        }
         let entries = msst::translate(layers, *self)?;
         // Before any key is judged, since another architecture's keys would all be unknown.
         let chosen = entries.iter().rfind(|entry| entry.key == "model.type");

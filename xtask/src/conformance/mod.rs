@@ -1,6 +1,8 @@
 //! Checks a model against a reference case: a tiny config, its PyTorch checkpoint, and what PyTorch
 //! computed from them. docs/development.md gives the format.
 
+mod speech;
+
 use std::{collections::HashMap, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
@@ -8,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 use consort_data::AudioFile;
 use consort_dist::Solo;
 use consort_models::Targets;
-use consort_ops::{Kernels, Tape, Traced};
+use consort_ops::{Kernels, Parameters, Tape, Traced};
 use consort_recipes::{
     Trained,
     config::Layer,
@@ -26,7 +28,12 @@ const LEARNING_RATE: f64 = 1e-3;
 const BY_SQUARED_ERROR: [&str; 3] = ["htdemucs", "hdemucs", "scnet"];
 
 pub(crate) fn run(folder: &Path, named: &[String]) -> Result<()> {
-    run_on(folder, named, &Device::Cpu, &Vec::from_iter(Kernels::available().chain([Kernels::SimulatedGpu])))
+    run_on(
+        folder,
+        named,
+        &Device::Cpu,
+        &Vec::from_iter(Kernels::available().chain([Kernels::SimulatedGpu])),
+    )
 }
 
 pub(crate) fn run_on(
@@ -60,7 +67,10 @@ pub(crate) fn run_on(
             } else {
                 "gpu".into()
             };
-            let checks = kernels.scope(|| Case::open(folder, name, device)?.check())?;
+            let checks = kernels.scope(|| match speech::has_case(name) {
+                true => speech::check(&folder.join(name), device),
+                false => Case::open(folder, name, device)?.check(),
+            })?;
             for Check { what, share_of_bound } in checks.with_context(|| format!("case {name}"))? {
                 let has_passed = share_of_bound <= 1.0;
                 let (verdict, percent) =
@@ -81,7 +91,8 @@ fn model_layer(case: &str) -> consort_recipes::Result<Layer> {
 }
 
 pub(crate) fn has_model(case: &str) -> bool {
-    model_layer(case).and_then(|layer| Config::for_inference(&[layer])).is_ok()
+    speech::has_case(case)
+        || model_layer(case).and_then(|layer| Config::for_inference(&[layer])).is_ok()
 }
 
 struct Check {
@@ -151,34 +162,7 @@ impl Case {
         let output =
             compare("output", &output.detach(), self.tensor("output")?, OUTPUT_BOUND, 0.0)?;
 
-        let expected = self
-            .tensors
-            .iter()
-            .filter_map(|(name, tensor)| Some((name.strip_prefix("grad.")?, tensor)));
-        let mut expected: HashMap<&str, &Tensor> = expected.collect();
-        let largest = expected
-            .values()
-            .try_fold(0f64, |largest, tensor| norm(tensor).map(|n| largest.max(n)))?;
-        let (mut gradients, mut checks) = (loss.backward()?, Vec::new());
-        for parameter in model.network().parameters().trainable() {
-            let name = parameter.name.as_str();
-            let (found, expected) = (gradients.take(&parameter.var), expected.remove(name));
-            ensure!(
-                found.is_some() == expected.is_some(),
-                "only one side has a gradient for {name}"
-            );
-            if let (Some(found), Some(expected)) = (found, expected) {
-                checks.push(compare(
-                    name,
-                    &found,
-                    expected,
-                    GRADIENT_BOUND,
-                    GRADIENT_FLOOR * largest,
-                )?);
-            }
-        }
-        ensure!(expected.is_empty(), "the model has no parameters {:?}", expected.keys());
-        Ok([output, Check::worst("gradients", checks)?])
+        Ok([output, gradients(loss, model.network().parameters(), &self.tensors)?])
     }
 
     fn losses(&self, model: &Model) -> Result<Check> {
@@ -213,6 +197,30 @@ impl Case {
         }
         Check::worst("separated stems", checks)
     }
+}
+
+/// Those of `loss` against the `grad.` ones of `tensors`.
+fn gradients(
+    loss: Traced,
+    parameters: &Parameters,
+    tensors: &HashMap<String, Tensor>,
+) -> Result<Check> {
+    let expected =
+        tensors.iter().filter_map(|(name, tensor)| Some((name.strip_prefix("grad.")?, tensor)));
+    let mut expected: HashMap<&str, &Tensor> = expected.collect();
+    let largest =
+        expected.values().try_fold(0f64, |largest, tensor| norm(tensor).map(|n| largest.max(n)))?;
+    let (mut gradients, mut checks) = (loss.backward()?, Vec::new());
+    for parameter in parameters.trainable() {
+        let name = parameter.name.as_str();
+        let (found, expected) = (gradients.take(&parameter.var), expected.remove(name));
+        ensure!(found.is_some() == expected.is_some(), "only one side has a gradient for {name}");
+        if let (Some(found), Some(expected)) = (found, expected) {
+            checks.push(compare(name, &found, expected, GRADIENT_BOUND, GRADIENT_FLOOR * largest)?);
+        }
+    }
+    ensure!(expected.is_empty(), "the model has no parameters {:?}", expected.keys());
+    Check::worst("gradients", checks)
 }
 
 fn compare(

@@ -1,0 +1,123 @@
+//! Training F5-TTS, speaking with it, and exporting it.
+
+use std::fs;
+
+use crate::project::Project;
+
+const TRAIN: &str = "train speech.toml --data clips --valid clips --out run";
+const SPEAK: &str = "--reference clips/3.wav --reference-text abc --text cab.bca --steps 2";
+
+const CONFIG: &str = r#"
+audio = { sample_rate = 8000, n_mels = 8, n_fft = 256, win_length = 256, hop_length = 128 }
+model = { type = "f5", dim = 16, depth = 1, heads = 2, dim_head = 4, text_dim = 4, conv_layers = 1 }
+text.tokenizer = "char"
+batch = { frames = 90, passes = 3 }
+train.steps = 8
+optimizer.lr = 0.01
+schedule.warmup_steps = 2
+synthesis = { steps = 2, samples = 1 }
+"#;
+
+/// With 17 clips of unequal lengths, so that 8 steps pass over them more than twice.
+fn project() -> Project {
+    let (project, mut list) = (Project::new(), String::new());
+    fs::create_dir(project.path("clips")).unwrap();
+    for clip in 0..17 {
+        project.write_tone_of(
+            &format!("clips/{clip}.wav"),
+            2500 + 170 * clip,
+            0.1 * clip as f32 + 0.2,
+        );
+        list += &format!("{clip}.wav|{}\n", &"abc. cab bca"[..3 + clip % 9]);
+    }
+    fs::write(project.path("clips/metadata.csv"), list).unwrap();
+    fs::write(project.path("speech.toml"), CONFIG).unwrap();
+    project
+}
+
+#[cfg(unix)]
+#[test]
+fn any_number_of_ranks_gives_the_same_losses_across_passes_and_a_resume() {
+    let project = project();
+    let losses = |run: &str, starts: &[(u32, u32)]| {
+        for (devices, steps) in starts {
+            project.succeed(&format!(
+                "{TRAIN}-{run} --devices {devices} --set train.steps={steps} --set schedule.name=constant"
+            ));
+        }
+        let log = project.log(&format!("run-{run}"));
+        Vec::from_iter(log.iter().filter_map(|line| line["loss"].as_f64()))
+    };
+    let expected = losses("one", &[(1, 8)]);
+    assert_eq!(expected.len(), 8);
+    for found in [losses("two", &[(2, 8)]), losses("mixed", &[(3, 5), (2, 8)])] {
+        assert_eq!(found.len(), 8);
+        assert!(found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{found:?}");
+    }
+    project.is_refused(&format!("{TRAIN} --devices 4"), &["batch.passes = 3", "4 devices"]);
+}
+
+#[test]
+fn a_run_and_its_export_speak_alike_and_the_seed_decides() {
+    let project = project();
+    project.succeed(TRAIN);
+    assert!(
+        fs::read_to_string(project.path("run/report.html")).unwrap().contains("<figcaption>spoken")
+    );
+    project.succeed("export run --out out/voice.safetensors");
+    let speak = |weights: &str| {
+        let said = project.succeed(&format!("speak {weights} {SPEAK} --out speech.wav")).stderr;
+        assert!(said.contains("Griffin-Lim"), "{said}");
+        fs::read(project.path("speech.wav")).unwrap()
+    };
+    let expected = speak("run");
+    assert!(speak("out/voice.safetensors --config out/voice.yaml") == expected);
+    assert!(speak("run --seed 1") != expected && speak("run --raw") != expected);
+    assert!(speak("run --speed 2").len() <= expected.len());
+    project.is_refused(&format!("speak run {SPEAK} --out clips/3.wav"), &["is the reference"]);
+    project.is_refused(&format!("speak run {SPEAK} --out a.wav --vocoder bigvgan"), &["BigVGAN"]);
+}
+
+#[test]
+fn clips_and_tokens_that_cannot_be_used_are_named_and_a_vocabulary_can_grow() {
+    let project = project();
+    project.succeed(&format!("{TRAIN} --set train.steps=3"));
+    project.write_tone_of("clips/short.wav", 800, 0.3);
+    let list = "0.wav|жab\n1.wav|\nshort.wav|a\n2.wav|ж\n3.wav|c\n16.wav|abc\n";
+    fs::write(project.path("clips/new.csv"), list).unwrap();
+    let tune = |out: &str, more: &str| {
+        let settings = "--set train.steps=3 --set data.max_secs=0.6";
+        let line = format!(
+            "train speech.toml --data clips/new.csv --init run --out {out} {settings} {more}"
+        );
+        let said = project.succeed(&line).stderr;
+        (said, fs::read_to_string(project.path(&format!("{out}/config.toml"))).unwrap())
+    };
+    let (said, config) = tune("kept", "");
+    for part in ["without text: 1.wav", "0.3: short.wav", "0.6: 16.wav", "\"ж\" (2)"] {
+        assert!(said.contains(part), "no {part} in {said}");
+    }
+    assert!(!config.contains('ж') && tune("grown", "--set text.extend=true").1.contains('ж'));
+}
+
+#[test]
+fn upstreams_configs_are_translated_and_other_models_refused_by_name() {
+    let project = Project::new();
+    let write = |backbone: &str, vocoder: &str| {
+        let yaml = format!(
+            "optim: {{learning_rate: 1e-5}}\nckpts: {{logger: wandb}}\nmodel:\n  backbone: {backbone}\n  \
+             arch: {{depth: 7}}\n  mel_spec: {{mel_spec_type: {vocoder}}}\n"
+        );
+        fs::write(project.path("f5.yaml"), yaml).unwrap();
+    };
+    write("DiT", "vocos");
+    let outcome = project.succeed("config f5.yaml");
+    let has = |key: &str, value: &str| {
+        outcome.stdout.lines().any(|line| line.contains(key) && line.contains(value))
+    };
+    assert!(has("depth", "= 7") && outcome.stderr.contains("TensorBoard"), "{}", outcome.stdout);
+    write("UNetT", "vocos");
+    project.is_refused("config f5.yaml", &["E2-TTS"]);
+    write("DiT", "bigvgan");
+    project.is_refused("config f5.yaml", &["BigVGAN"]);
+}

@@ -1,0 +1,119 @@
+//! A block of the transformer, whose norms and branches the time of the flow modulates.
+
+use candle_core::{Result, Tensor, Var};
+use consort_ops::{
+    Activation, AttentionOptions, Dropout, Initializer, LinearOptions, NormOptions, ScaleShift,
+    Traced, dropout, grouped_linear, layer_norm, scale_shift, self_attention,
+};
+
+use super::{F5Config, frames::Frames};
+use crate::layers::Linear;
+
+pub(super) struct Block {
+    /// From the time's embedding to a shift, a scale and a gate for each of the two branches.
+    pub(super) modulation: Linear,
+    /// To the queries, the keys and the values.
+    projections: [Linear; 3],
+    out: Linear,
+    feed_forward: [Linear; 2],
+    /// After attention, and within the feed-forward layers.
+    dropouts: [Dropout; 2],
+    frequencies: Var,
+    config: F5Config,
+}
+
+impl Block {
+    pub(super) fn new(mut init: Initializer, config: &F5Config, frequencies: &Var) -> Result<Self> {
+        let (dim, width, hidden) =
+            (config.dim, config.heads * config.dim_head, config.ff_mult * config.dim);
+        let [queries, keys, values] = ["q", "k", "v"]
+            .map(|name| Linear::new(init.scope(format!("attn.to_{name}")), dim, width));
+        Ok(Self {
+            modulation: Linear::zeroed(init.scope("attn_norm.linear"), dim, 6 * dim)?,
+            projections: [queries?, keys?, values?],
+            out: Linear::new(init.scope("attn.to_out.0"), width, dim)?,
+            feed_forward: [
+                Linear::new(init.scope("ff.ff.0.0"), dim, hidden)?,
+                Linear::new(init.scope("ff.ff.2"), hidden, dim)?,
+            ],
+            dropouts: ["attn.to_out.1", "ff.ff.1"].map(|name| init.dropout(name, config.dropout)),
+            frequencies: frequencies.clone(),
+            config: config.clone(),
+        })
+    }
+
+    /// `modulation` is `[clips, 6 * dim]`.
+    pub(super) fn forward(
+        &self,
+        input: &Traced,
+        modulation: &Traced,
+        frames: &Frames,
+    ) -> Result<Traced> {
+        let part = |index: usize| modulation.narrow(1, index * self.config.dim, self.config.dim);
+        let gated = |branch: &Traced, gate: usize, residual: &Traced| {
+            scale_shift(
+                branch,
+                2,
+                ScaleShift::default().scale(&part(gate)?).residual(residual).by_example(),
+            )
+        };
+        let mut attended = dropout(
+            &self.attend(&modulated(input, &part(1)?, &part(0)?)?, frames)?,
+            self.dropouts[0],
+        )?;
+        if self.sees_padding() {
+            attended = frames.own.apply(&attended)?;
+        }
+        let x = gated(&attended, 2, input)?;
+        let hidden = self.feed_forward[0].forward(&modulated(&x, &part(4)?, &part(3)?)?)?;
+        let between = (Activation::GeluTanh, self.dropouts[1]);
+        gated(
+            &self.feed_forward[1].forward_activated(&hidden, between, LinearOptions::default())?,
+            5,
+            &x,
+        )
+    }
+
+    /// Otherwise nothing reads the padded frames, whatever they come to hold.
+    fn sees_padding(&self) -> bool {
+        self.config.upstream_padding
+    }
+
+    fn attend(&self, input: &Traced, frames: &Frames) -> Result<Traced> {
+        let (tape, F5Config { heads, dim_head, .. }) = (input.tape(), &self.config);
+        let (rotated, mut results) = (self.config.pe_attn_head.unwrap_or(*heads), Vec::new());
+        for (first, count) in
+            [(0, rotated), (rotated, heads - rotated)].into_iter().filter(|it| it.1 > 0)
+        {
+            // One product gives these heads' queries, keys and values.
+            let joined = |variables: Vec<&Var>| {
+                let rows = variables
+                    .into_iter()
+                    .map(|it| tape.trace(it)?.narrow(0, first * dim_head, count * dim_head));
+                Traced::concat(&Vec::from_iter(&rows.collect::<Result<Vec<_>>>()?), 0)
+            };
+            let weight = joined(self.projections.iter().map(|it| &it.weight).collect())?;
+            let bias = joined(self.projections.iter().flat_map(|it| &it.bias).collect())?;
+            let projected =
+                grouped_linear(input, &[&weight], LinearOptions::default().bias(&bias))?;
+            let mut options = AttentionOptions::heads(count);
+            if first < rotated {
+                options = options.rotary(&self.frequencies);
+            }
+            if !self.sees_padding() || self.config.attn_mask_enabled {
+                options = options.key_counts(&frames.lens);
+            }
+            results.push(self_attention(&projected, options)?);
+        }
+        self.out.forward(&Traced::concat(&Vec::from_iter(&results), 2)?)
+    }
+}
+
+/// The layer norm of `input`, times one more than each clip's `scale`, plus its `shift`.
+pub(super) fn modulated(input: &Traced, scale: &Traced, shift: &Traced) -> Result<Traced> {
+    let ones = Tensor::ones(scale.dims()[1], input.dtype(), input.device())?;
+    let (zeros, ones) = (input.tape().trace(&ones.zeros_like()?)?, input.tape().trace(&ones)?);
+    let normal = layer_norm(input, 2, &ones, &zeros, NormOptions::default().epsilon(1e-6))?;
+    let scale = scale_shift(scale, 1, ScaleShift::default().shift(&ones))?;
+    scale_shift(&normal, 2, ScaleShift::default().scale(&scale).shift(shift).by_example())
+}

@@ -1,0 +1,167 @@
+//! F5-TTS (Chen and others, "F5-TTS: A Fairytaler that Fakes Fluent and Faithful Speech with Flow
+//! Matching"), laid out as upstream's so that its weights load.
+
+mod block;
+mod config;
+mod flow;
+mod frames;
+mod solver;
+mod text;
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor};
+use consort_ops::{
+    Activation, Initializer, LinearOptions, Parameters, Tape, Traced, Weights, activate, checkpoint,
+};
+
+use self::{block::Block, frames::Frames, text::TextEmbedding};
+pub use self::{
+    config::F5Config,
+    flow::{Dropped, FlowBatch, FlowClip},
+    solver::{Solver, Utterance},
+};
+use crate::layers::{Conv1d, Linear};
+
+const TIME_FEATURES: usize = 256;
+/// What upstream's moving average puts before each name.
+const AVERAGE_PREFIX: &str = "ema_model.";
+
+/// A diffusion transformer that fills in a log-mel spectrogram from its text and its other frames.
+pub struct F5 {
+    parameters: Parameters,
+    time_layers: [Linear; 2],
+    text: TextEmbedding,
+    input: Linear,
+    positions: [Conv1d; 2],
+    blocks: Vec<Arc<Block>>,
+    /// From the time's embedding to the scale and the shift of the last norm.
+    last_modulation: Linear,
+    output: Linear,
+}
+
+impl F5 {
+    /// The floor of the [`LogMel`](crate::LogMel) that it takes and gives.
+    pub const MEL_FLOOR: f64 = 1e-5;
+    /// The name of the table that has a row for each token, after one for the filler.
+    pub const TOKEN_TABLE: &str = "transformer.text_embed.text_embed.weight";
+
+    /// Builds it for so many mel bands and tokens, with initial weights drawn from `seed` as
+    /// upstream would draw them.
+    pub fn new(
+        config: &F5Config,
+        bands: usize,
+        tokens: usize,
+        seed: u64,
+        device: &Device,
+    ) -> crate::Result<Self> {
+        config.check()?;
+        let F5Config { dim, dim_head, .. } = *config;
+        let mut parameters = Parameters::new();
+        let mut root = Initializer::new(&mut parameters, seed, device);
+        let mut init = root.scope("transformer");
+        let frequency = |pair| 10_000f32.powf((2 * pair) as f32 / dim_head as f32).recip();
+        let frequencies = Tensor::from_iter((0..dim_head / 2).map(frequency), device)?;
+        let frequencies = init.buffer("rotary_embed.inv_freq", &frequencies)?;
+        let block = |index| {
+            Block::new(init.scope(format!("transformer_blocks.{index}")), config, &frequencies)
+                .map(Arc::new)
+        };
+        let blocks = (0..config.depth).map(block).collect::<Result<_>>()?;
+        let [first, second] = [0, 2].map(|index| {
+            let init = init.scope(format!("input_embed.conv_pos_embed.conv1d.{index}"));
+            Conv1d::new(init, [dim; 2], 31, config::POSITION_GROUPS)
+        });
+        Ok(Self {
+            time_layers: [
+                Linear::new(init.scope("time_embed.time_mlp.0"), TIME_FEATURES, dim)?,
+                Linear::new(init.scope("time_embed.time_mlp.2"), dim, dim)?,
+            ],
+            text: TextEmbedding::new(init.scope("text_embed"), config, tokens)?,
+            input: Linear::new(init.scope("input_embed.proj"), 2 * bands + config.text_dim, dim)?,
+            positions: [first?, second?],
+            blocks,
+            last_modulation: Linear::zeroed(init.scope("norm_out.linear"), dim, 2 * dim)?,
+            output: Linear::zeroed(init.scope("proj_out"), dim, bands)?,
+            parameters,
+        })
+    }
+
+    /// Its variables, under upstream's names.
+    pub fn parameters(&self) -> &Parameters {
+        &self.parameters
+    }
+
+    /// The weights of an upstream file, raw or averaged, without its counters and old buffers.
+    pub fn own_weights(weights: Weights) -> Weights {
+        let bare =
+            |name: String| name.strip_prefix(AVERAGE_PREFIX).map_or(name.clone(), str::to_owned);
+        let is_own =
+            |name: &str| !matches!(name, "step" | "initted") && !name.starts_with("mel_spec.");
+        weights
+            .into_iter()
+            .map(|(name, tensor)| (bare(name), tensor))
+            .filter(|it| is_own(&it.0))
+            .collect()
+    }
+
+    /// Its weights as upstream keeps a moving average, which is what that loads from safetensors.
+    pub fn upstream_weights(&self, step: u64) -> Result<Weights> {
+        let named = self
+            .parameters
+            .weights()
+            .into_iter()
+            .map(|(name, it)| (format!("{AVERAGE_PREFIX}{name}"), it));
+        let counters = [
+            ("step", Tensor::new(step as i64, &Device::Cpu)?),
+            ("initted", Tensor::ones((), DType::U8, &Device::Cpu)?),
+        ];
+        Ok(named.chain(counters.map(|(name, it)| (name.to_owned(), it))).collect())
+    }
+
+    /// For each block and then the last norm, its modulation at each of `times`.
+    fn modulations(&self, tape: &Tape, times: &[f32]) -> Result<Vec<Traced>> {
+        let half = TIME_FEATURES / 2;
+        let fall = (-(10_000f64.ln()) / (half - 1) as f64) as f32;
+        let waves = times.iter().flat_map(|time| {
+            let angles = (0..half).map(move |index| 1000.0 * time * (index as f32 * fall).exp());
+            angles.clone().map(f32::sin).chain(angles.map(f32::cos))
+        });
+        let waves = Tensor::from_iter(waves, self.parameters.device())?
+            .reshape((times.len(), TIME_FEATURES))?;
+        let after_silu = LinearOptions::default().input_activation(Activation::Silu);
+        let hidden = self.time_layers[0].forward(&tape.trace(&waves)?)?;
+        let embedding =
+            activate(&self.time_layers[1].forward_with(&hidden, after_silu)?, Activation::Silu)?;
+        let layers =
+            self.blocks.iter().map(|block| &block.modulation).chain([&self.last_modulation]);
+        layers.map(|layer| layer.forward(&embedding)).collect()
+    }
+
+    /// The flow's velocity, from the noisy frames, the known ones and the text's embedding.
+    fn velocity(
+        &self,
+        inputs: [&Traced; 3],
+        modulations: &[Traced],
+        frames: &Frames,
+    ) -> Result<Traced> {
+        let mut x = self.input.forward(&Traced::concat(&inputs, 2)?)?;
+        let mut place = frames.own.apply_across(&x.permute(&[0, 2, 1])?)?;
+        for layer in &self.positions {
+            place = activate(&frames.own.apply_across(&layer.forward(&place)?)?, Activation::Mish)?;
+        }
+        x = x.add(&place.permute(&[0, 2, 1])?)?;
+        for (block, modulation) in self.blocks.iter().cloned().zip(modulations) {
+            let frames = frames.clone();
+            x = checkpoint([&x, modulation], move |[x, modulation]| {
+                block.forward(x, modulation, &frames)
+            })?;
+        }
+        let (last, dim) = (&modulations[self.blocks.len()], x.dims()[2]);
+        self.output.forward(&block::modulated(
+            &x,
+            &last.narrow(1, 0, dim)?,
+            &last.narrow(1, dim, dim)?,
+        )?)
+    }
+}

@@ -1,0 +1,66 @@
+//! What F5-TTS does with a batch's padding.
+
+use candle_core::{Device, Tensor};
+use consort_models::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
+use consort_ops::Tape;
+
+use crate::{elements, random};
+
+const BANDS: usize = 6;
+
+/// With weights that are all random, since upstream's zeros would hide every block.
+fn model(upstream_padding: bool) -> F5 {
+    let mut config = F5Config::default();
+    (config.dim, config.depth, config.heads, config.dim_head) = (32, 2, 2, 8);
+    (config.text_dim, config.conv_layers, config.upstream_padding) = (8, 2, upstream_padding);
+    let model = F5::new(&config, BANDS, 5, 0, &Device::Cpu).unwrap();
+    let mut weights = model.parameters().weights();
+    for (tensor, seed) in weights.values_mut().zip(0..) {
+        *tensor = (random(tensor.dims(), seed) * 0.3).unwrap();
+    }
+    model.parameters().load(&weights).unwrap();
+    model
+}
+
+fn distance(a: &Tensor, b: &Tensor) -> f64 {
+    assert_eq!(a.dims(), b.dims());
+    let squares = |it: &Tensor| elements(it).iter().map(|x| x * x).sum::<f64>();
+    (squares(&(a - b).unwrap()) / squares(b)).sqrt()
+}
+
+/// How far a clip's prediction beside a longer clip is from that alone.
+fn effect_of_padding(model: &F5) -> f64 {
+    let clip = |frames| FlowClip {
+        frames,
+        text: vec![1, 4, 0, 2],
+        time: 0.4,
+        span: 2..9,
+        dropped: Dropped::Nothing,
+    };
+    let (mels, noise) = (random(&[2, 29, BANDS], 1), random(&[2, 29, BANDS], 2));
+    let first = |all: &Tensor| all.narrow(0, 0, 1).unwrap().narrow(1, 0, 11).unwrap();
+    let alone = FlowBatch { mels: first(&mels), noise: first(&noise), clips: vec![clip(11)] };
+    let padded = FlowBatch { mels, noise, clips: vec![clip(11), clip(29)] };
+    let predict = |batch| model.predict(&Tape::inference(), batch).unwrap().detach();
+    distance(&first(&predict(&padded)), &predict(&alone))
+}
+
+#[test]
+fn padding_reaches_a_clip_only_if_upstreams_way_is_asked_for() {
+    let [own, upstream] = [false, true].map(|it| effect_of_padding(&model(it)));
+    assert!(own < 1e-5 && upstream > 1e-3, "{own} {upstream}");
+}
+
+#[test]
+fn an_utterance_is_the_same_beside_a_longer_one() {
+    let utterance = |frames, seed| Utterance {
+        prompt: random(&[4, BANDS], seed),
+        text: vec![3, 1, 2],
+        noise: random(&[frames, BANDS], seed + 1),
+    };
+    let (model, solver) = (model(false), Solver { steps: 3, guidance: 2.0, sway: -1.0 });
+    let alone = model.synthesise(&[utterance(12, 0)], &solver).unwrap();
+    let beside = model.synthesise(&[utterance(30, 5), utterance(12, 0)], &solver).unwrap();
+    assert_eq!(alone[0].dims(), [8, BANDS]);
+    assert!(distance(&beside[1], &alone[0]) < 1e-5);
+}

@@ -1,0 +1,96 @@
+//! Files of Hugging Face's models, named `hf://OWNER/MODEL/FILE`.
+
+use std::{
+    env, fs,
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use crate::{Error, Result};
+
+pub(crate) const SCHEME: &str = "hf://";
+
+/// The file that `path` names: itself, or that of a model, which is downloaded if no cache has it.
+pub(crate) fn local(path: &Path) -> Result<PathBuf> {
+    let Some(name) = path.to_str().and_then(|it| it.strip_prefix(SCHEME)) else {
+        return Ok(path.into());
+    };
+    let failed = |problem: String| Error::Input(format!("cannot get {SCHEME}{name}: {problem}"));
+    let is_plain = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && part.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it))
+    };
+    let ([owner, model, file], true) =
+        (&Vec::from_iter(name.splitn(3, '/'))[..], name.split('/').all(is_plain))
+    else {
+        return Err(failed(format!("write it as {SCHEME}OWNER/MODEL/FILE")));
+    };
+    if let Some(cached) = in_hub_cache(owner, model, file) {
+        return Ok(cached);
+    }
+    let folder = consort_data::default_cache_folder()
+        .ok_or_else(|| failed("there is no cache folder; set HOME".into()))?;
+    let own = folder.join("models").join(name);
+    if !own.is_file() {
+        if env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|it| matches!(&*it.to_lowercase(), "1" | "true" | "yes" | "on"))
+        {
+            return Err(failed("it is in no cache, and HF_HUB_OFFLINE is set".into()));
+        }
+        let endpoint = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
+        let url = format!("{}/{owner}/{model}/resolve/main/{file}", endpoint.trim_end_matches('/'));
+        tracing::info!("downloading {url}");
+        download(&url, &own)
+            .map_err(|error| failed(format!("{error}; download it and give its path")))?;
+    }
+    Ok(own)
+}
+
+/// Where Python's `huggingface_hub` has put it.
+fn in_hub_cache(owner: &str, model: &str, file: &str) -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let home = || {
+        variable("HF_HOME")
+            .or_else(|| Some(consort_data::default_cache_folder()?.with_file_name("huggingface")))
+    };
+    let folder = variable("HF_HUB_CACHE")
+        .or_else(|| Some(home()?.join("hub")))?
+        .join(format!("models--{owner}--{model}"));
+    let commit = fs::read_to_string(folder.join("refs/main")).ok()?;
+    Some(folder.join("snapshots").join(commit.trim()).join(file)).filter(|path| path.is_file())
+}
+
+/// Through curl, which knows the system's proxies and certificates. The file appears whole or not at all.
+fn download(url: &str, to: &Path) -> std::io::Result<()> {
+    let folder = to.parent().unwrap_or(to);
+    fs::create_dir_all(folder)?;
+    let (partial, mut curl) = (tempfile::NamedTempFile::new_in(folder)?, Command::new("curl"));
+    curl.args([
+        "--fail",
+        "--location",
+        "--silent",
+        "--show-error",
+        "--globoff",
+        "--connect-timeout",
+        "20",
+    ]);
+    curl.args(["--speed-limit", "1", "--speed-time", "300", "--header", "@-", "--url", url]);
+    curl.stdin(Stdio::piped()).stdout(partial.reopen()?).stderr(Stdio::piped());
+    let mut curl = curl
+        .spawn()
+        .map_err(|error| std::io::Error::other(format!("curl cannot be run: {error}")))?;
+    // On standard input, where other users cannot see it.
+    if let (Some(mut headers), Ok(token)) = (curl.stdin.take(), env::var("HF_TOKEN")) {
+        writeln!(headers, "Authorization: Bearer {}", token.trim())?;
+    }
+    let outcome = curl.wait_with_output()?;
+    if !outcome.status.success() {
+        return Err(std::io::Error::other(
+            String::from_utf8_lossy(&outcome.stderr).trim().to_owned(),
+        ));
+    }
+    partial.as_file().sync_all()?;
+    Ok(partial.persist(to).map(drop)?)
+}

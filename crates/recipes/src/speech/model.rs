@@ -1,0 +1,128 @@
+//! A synthesiser together with its vocabulary and its config.
+
+use std::path::{Path, PathBuf};
+
+use candle_core::{Device, Tensor};
+use consort_data::AudioFormat;
+use consort_models::{F5, LogMel};
+use consort_ops::Tape;
+
+use super::{Config, Tokenizer, Vocabulary};
+use crate::{Error, Result, Trained, hub};
+
+pub(super) const VOCABULARY: &str = "vocab.txt";
+
+/// The weights of a run, a checkpoint, or an upstream file, which may be `hf://OWNER/MODEL/FILE`.
+/// Unless the `raw` ones are asked for, they are the moving average if there is one.
+pub fn open_weights(path: &Path, raw: bool) -> Result<Trained> {
+    let local = hub::local(path)?;
+    if local != path {
+        // Into the same folder, where it is then found. A model without one may be given its own.
+        let _ = hub::local(&path.with_file_name(VOCABULARY));
+    }
+    let mut trained = if raw { Trained::open(&local) } else { Trained::open_average(&local) }?;
+    *trained.weights_mut() = F5::own_weights(std::mem::take(trained.weights_mut()));
+    Ok(trained)
+}
+
+/// F5-TTS with what turns text and audio into its input.
+pub struct Model {
+    pub(super) config: Config,
+    vocabulary: Vocabulary,
+    network: F5,
+    /// On the CPU, where the loader runs it.
+    pub(super) mel: LogMel,
+}
+
+impl Model {
+    /// The model of a config, with initial weights drawn from `train.seed`.
+    pub fn new(config: &Config, vocabulary: Vocabulary, device: &Device) -> Result<Self> {
+        config.check()?;
+        let (bands, tokens) = (config.audio.n_mels, vocabulary.tokens().len());
+        let network = F5::new(config.network(), bands, tokens, config.trainer.train.seed, device)?;
+        let mel = LogMel::new(&config.audio, F5::MEL_FLOOR, &Device::Cpu)?;
+        Ok(Self { config: config.clone(), vocabulary, network, mel })
+    }
+
+    /// The model of a config, with weights from [`open_weights`].
+    pub fn load(config: &Config, trained: &Trained, device: &Device) -> Result<Self> {
+        let model = Self::new(config, vocabulary_for(config, trained)?, device)?;
+        trained.load_into(model.network.parameters())?;
+        Ok(model)
+    }
+
+    /// Its config.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The tokens that it knows.
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
+    /// The network.
+    pub fn network(&self) -> &F5 {
+        &self.network
+    }
+
+    /// The audio that it hears and gives.
+    pub fn format(&self) -> AudioFormat {
+        AudioFormat { sample_rate: self.config.audio.sample_rate, channels: 1 }
+    }
+}
+
+/// `[frames, bands]`, on the CPU.
+pub(super) fn spectrogram(mel: &LogMel, samples: Vec<f32>) -> Result<Tensor> {
+    Ok(mel.forward(&Tape::inference().trace(&Tensor::new(samples, &Device::Cpu)?)?)?.detach())
+}
+
+/// Standard normal values `[frames, bands]` on the CPU, by the Box-Muller transform.
+pub(super) fn noise(seed: u64, frames: usize, bands: usize) -> Result<Tensor> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let pairs = std::iter::repeat_with(|| {
+        let radius = (-2.0 * (1.0 - random.f32()).ln()).sqrt();
+        let (sine, cosine) = (std::f32::consts::TAU * random.f32()).sin_cos();
+        [radius * sine, radius * cosine]
+    });
+    Ok(Tensor::from_vec(
+        pairs.flatten().take(frames * bands).collect(),
+        (frames, bands),
+        &Device::Cpu,
+    )?)
+}
+
+/// The vocabulary that a config gives, if it gives one.
+pub(super) fn vocabulary_of(config: &Config) -> Result<Option<Vocabulary>> {
+    let text = &config.text;
+    match (text.tokenizer, &text.tokens[..], &text.vocab) {
+        (Tokenizer::Byte, ..) => Ok(Some(Vocabulary::of_bytes())),
+        (_, [_, ..], _) => Ok(Some(Vocabulary::new(text.tokens.clone()))),
+        (_, _, path) => path.as_ref().map(|path| Vocabulary::read(&hub::local(path)?)).transpose(),
+    }
+}
+
+/// The config's, or else that of the weights: in their checkpoint, or in a file beside them.
+pub(super) fn vocabulary_for(config: &Config, trained: &Trained) -> Result<Vocabulary> {
+    let (path, tokens) = (trained.path(), trained.config().and_then(|it| it.value("text.tokens")));
+    let beside: [PathBuf; 2] = [path.with_extension(VOCABULARY), path.with_file_name(VOCABULARY)];
+    let vocabulary = match (vocabulary_of(config)?, tokens, beside.iter().find(|it| it.is_file())) {
+        (Some(given), ..) => given,
+        (_, Some(tokens), _) => Vocabulary::new(tokens),
+        (_, _, Some(file)) => Vocabulary::read(file)?,
+        _ => {
+            let problem = format!("{} has no {VOCABULARY} beside it", path.display());
+            return Err(Error::Input(format!("{problem}; add --set text.vocab=FILE")));
+        }
+    };
+    let count = vocabulary.tokens().len();
+    match trained.weights().get(F5::TOKEN_TABLE).map(|table| table.dims()) {
+        Some(&[rows, _]) if rows != count + 1 => Err(Error::Input(format!(
+            "{} is for {} tokens, but the vocabulary has {count}; give the one that it was trained \
+             with as text.vocab, and let text.extend add to it",
+            path.display(),
+            rows.saturating_sub(1)
+        ))),
+        _ => Ok(vocabulary),
+    }
+}

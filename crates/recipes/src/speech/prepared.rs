@@ -1,0 +1,49 @@
+//! The `raw.arrow` of a dataset that upstream has prepared.
+
+use std::{fs::File, io::BufReader, panic::catch_unwind, path::Path};
+
+use arrow_array::{Array, cast::AsArray};
+use arrow_ipc::reader::StreamReader;
+
+use super::clips::Rows;
+use crate::{Error, Result};
+
+pub(super) const FILE: &str = "raw.arrow";
+
+/// Each clip's file and tokens. A text that was not cut into tokens is taken by characters.
+pub(super) fn read(path: &Path) -> Result<Rows> {
+    // The reader trusts the sizes in a file, and panics on some that are wrong.
+    let outcome = catch_unwind(|| rows(path)).unwrap_or_else(|_| Err("it is damaged".into()));
+    outcome.map_err(|problem| Error::Input(format!("cannot read {}: {problem}", path.display())))
+}
+
+fn rows(path: &Path) -> Result<Rows, Box<dyn std::error::Error>> {
+    let mut rows = Vec::new();
+    for batch in StreamReader::try_new(BufReader::new(File::open(path)?), None)? {
+        let batch = batch?;
+        let column = |name| batch.column_by_name(name).ok_or(format!("it has no column `{name}`"));
+        let (files, texts) = (strings(column("audio_path")?)?, column("text")?);
+        let tokens: Vec<Vec<String>> = match texts.as_list_opt::<i32>() {
+            Some(lists) => lists
+                .iter()
+                .map(|it| it.map_or(Ok(Vec::new()), |it| strings(&it)))
+                .collect::<Result<_, _>>()?,
+            None => strings(texts)?
+                .iter()
+                .map(|text| text.chars().map(String::from).collect())
+                .collect(),
+        };
+        let beside = |file: String| {
+            Some(path.with_file_name(&file)).filter(|it| it.exists()).unwrap_or(file.into())
+        };
+        rows.extend(files.into_iter().map(beside).zip(tokens));
+    }
+    Ok(rows)
+}
+
+fn strings(array: &dyn Array) -> Result<Vec<String>, String> {
+    let own = |text: Option<&str>| text.unwrap_or_default().to_owned();
+    let short = array.as_string_opt::<i32>().map(|all| all.iter().map(own).collect());
+    let long = || array.as_string_opt::<i64>().map(|all| all.iter().map(own).collect());
+    short.or_else(long).ok_or_else(|| format!("it has {} in the place of text", array.data_type()))
+}

@@ -1,0 +1,200 @@
+//! Speaking a text of any length, in the voice of a recording.
+
+use std::path::{Path, PathBuf};
+
+use candle_core::{DType, Device, Tensor};
+use consort_data::{AudioFile, Key, write_wav};
+use consort_models::Utterance;
+use ndarray::{Array1, Axis};
+
+use super::{
+    Model, Vocoder,
+    model::{noise, spectrogram},
+    sentences,
+};
+use crate::{Error, Result};
+
+/// The most that the model speaks at once, with the reference.
+const MAX_SECS: f64 = 22.0;
+const MAX_REFERENCE_SECS: f64 = 18.0;
+const SILENT_DB: f32 = -42.0;
+const PAUSE_SECS: f64 = 0.05;
+/// A piece of fewer bytes is spoken at this speed, since a word alone takes longer than its share.
+const SHORT: (usize, f64) = (10, 0.3);
+
+/// A recording of the voice, with what is said in it.
+#[derive(Clone, Debug)]
+pub struct Reference {
+    /// The file, with up to 18 seconds of speech.
+    pub audio: PathBuf,
+    /// All its words.
+    pub text: String,
+}
+
+/// What sets the voice and the length of the speech.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Pace {
+    /// It goes on as this recording does.
+    Like(Reference),
+    /// It lasts this long, in a voice of the model's own.
+    Seconds(f64),
+}
+
+/// What each piece continues.
+struct Prompt {
+    mel: Tensor,
+    text: String,
+    /// What the reference was raised by.
+    gain: f32,
+    frames_per_byte: f64,
+}
+
+/// The samples of `text` at the model's rate, by the config's `synthesis` section.
+pub fn speak(model: &Model, vocoder: &Vocoder, text: &str, pace: &Pace) -> Result<Vec<f32>> {
+    let (config, settings) = (&model.config, &model.config.synthesis);
+    let (rate, hop) = (f64::from(config.audio.sample_rate), config.audio.hop_length as f64);
+    let bytes = sentences::pieces(text, usize::MAX).concat().len();
+    if bytes == 0 {
+        return Err(Error::Input("there is no text to speak".into()));
+    }
+    let prompt = match pace {
+        Pace::Like(reference) => prompt_of(model, reference)?,
+        Pace::Seconds(secs) if (0.1..=86_400.0).contains(secs) => Prompt {
+            mel: Tensor::zeros((0, config.audio.n_mels), DType::F32, &Device::Cpu)?,
+            text: String::new(),
+            gain: 1.0,
+            frames_per_byte: (secs * rate / hop + 1.0) / bytes as f64,
+        },
+        Pace::Seconds(secs) => {
+            return Err(Error::Input(format!("{secs} seconds is not from 0.1 to a day")));
+        }
+    };
+    let (known, per_byte) = (prompt.mel.dim(0)?, prompt.frames_per_byte / settings.speed);
+    let pieces =
+        sentences::pieces(text, ((MAX_SECS * rate / hop - known as f64) / per_byte) as usize);
+    let tokens = |text: &str| config.text.tokenizer.tokens(text);
+    let unknown = model.vocabulary().unknown(&tokens(&[&*prompt.text, &pieces.concat()].concat()));
+    if !unknown.0.is_empty() {
+        tracing::warn!(
+            "the model does not know these tokens, and takes them for spaces: {unknown}"
+        );
+    }
+
+    let mut speech = Vec::new();
+    for (index, piece) in pieces.iter().enumerate() {
+        tracing::info!("speaking {} of {}: {piece}", index + 1, pieces.len());
+        let text = model.vocabulary().ids(&tokens(&format!("{}{piece}", prompt.text)));
+        let is_short = piece.len() < SHORT.0 && known > 0;
+        let new =
+            piece.len() as f64 * if is_short { prompt.frames_per_byte / SHORT.1 } else { per_byte };
+        let frames = (known + new as usize).max(known.max(text.len()) + 1);
+        let noise = noise(Key::new(settings.seed, 0, index).value(), frames, config.audio.n_mels)?;
+        let utterance = Utterance { prompt: prompt.mel.clone(), text, noise };
+        let audio =
+            vocoder.decode(&model.network().synthesise(&[utterance], &settings.solver())?[0])?;
+        cross_fade(&mut speech, &audio, (settings.cross_fade_secs * rate) as usize);
+    }
+    if !speech.iter().all(|sample| sample.is_finite()) {
+        return Err(Error::Failed("the speech is not finite; lower synthesis.guidance".into()));
+    }
+    Ok(speech.into_iter().map(|sample| sample / prompt.gain).collect())
+}
+
+/// The same into a WAV file of 32-bit floats.
+pub fn speak_to_file(
+    model: &Model,
+    vocoder: &Vocoder,
+    text: &str,
+    pace: &Pace,
+    out: &Path,
+) -> Result<()> {
+    let unwritable =
+        |problem: &str| Error::Input(format!("cannot write {}: {problem}", out.display()));
+    if out.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("wav")) {
+        return Err(unwritable("the speech is written as WAV; end the name in .wav"));
+    }
+    if let (Pace::Like(reference), Ok(out)) = (pace, out.canonicalize())
+        && reference.audio.canonicalize().is_ok_and(|audio| audio == out)
+    {
+        return Err(unwritable("it is the reference; choose another --out"));
+    }
+    std::fs::create_dir_all(out.parent().unwrap_or(out))
+        .map_err(|it| unwritable(&it.to_string()))?;
+    let samples = Array1::from(speak(model, vocoder, text, pace)?).insert_axis(Axis(0));
+    Ok(write_wav(out, samples.view(), model.format().sample_rate)?)
+}
+
+fn prompt_of(model: &Model, Reference { audio, text }: &Reference) -> Result<Prompt> {
+    let (file, rate) = (AudioFile::open(audio)?, f64::from(model.format().sample_rate));
+    let unusable =
+        |problem: &str| Error::Input(format!("the reference {} {problem}", audio.display()));
+    let too_long =
+        || unusable("has over 18 s of speech; cut it to about 10 s, and its text with it");
+    if file.frames_at(model.format().sample_rate) as f64 > 10.0 * MAX_REFERENCE_SECS * rate {
+        return Err(too_long());
+    }
+    let all = Vec::from_iter(file.read_all(model.format())?);
+    let mut samples = without_silent_ends(&all, (rate / 100.0) as usize).to_vec();
+    let mut text = sentences::pieces(text, usize::MAX).concat();
+    if samples.len() as f64 > MAX_REFERENCE_SECS * rate {
+        return Err(too_long());
+    } else if samples.len() <= model.config.audio.n_fft {
+        return Err(unusable("is silent, or too short"));
+    } else if text.is_empty() {
+        return Err(unusable("needs its text"));
+    }
+    samples.resize(samples.len() + (PAUSE_SECS * rate) as usize, 0.0);
+    text += match text.chars().last() {
+        Some('。' | '！' | '？') => "",
+        Some('.' | '!' | '?') => " ",
+        _ => ". ",
+    };
+    let gain = (model.config.synthesis.target_rms as f32 / rms(&samples)).max(1.0);
+    let mel = spectrogram(&model.mel, samples.into_iter().map(|it| it * gain).collect())?;
+    Ok(Prompt { frames_per_byte: mel.dim(0)? as f64 / text.len() as f64, mel, text, gain })
+}
+
+fn rms(samples: &[f32]) -> f32 {
+    (samples.iter().map(|it| it * it).sum::<f32>() / samples.len() as f32).sqrt()
+}
+
+fn without_silent_ends(samples: &[f32], block: usize) -> &[f32] {
+    let is_loud = |block: &[f32]| 20.0 * rms(block).log10() > SILENT_DB;
+    match (samples.chunks(block).position(is_loud), samples.chunks(block).rposition(is_loud)) {
+        (Some(first), Some(last)) => &samples[first * block..samples.len().min((last + 1) * block)],
+        _ => &[],
+    }
+}
+
+/// Appends `next`, whose first samples fade in as the last of `speech` fade out.
+fn cross_fade(speech: &mut Vec<f32>, next: &[f32], overlap: usize) {
+    let overlap = overlap.min(speech.len()).min(next.len());
+    let start = speech.len() - overlap;
+    for (index, (old, new)) in speech[start..].iter_mut().zip(next).enumerate() {
+        *old += (new - *old) * (index as f32 + 0.5) / overlap as f32;
+    }
+    speech.extend(&next[overlap..]);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_fade_into_each_other_as_far_as_they_reach() {
+        let mut speech = Vec::new();
+        cross_fade(&mut speech, &[1.0; 3], 2);
+        cross_fade(&mut speech, &[5.0; 3], 2);
+        assert_eq!(speech, [1.0, 2.0, 4.0, 5.0]);
+        cross_fade(&mut speech, &[7.0], 0);
+        assert_eq!(speech[3..], [5.0, 7.0]);
+    }
+
+    #[test]
+    fn only_the_ends_lose_their_silence() {
+        let samples = [0.001, 0.0, 0.5, 0.0, 0.0, 0.0, 0.0, 0.2, 0.0];
+        assert_eq!(without_silent_ends(&samples, 2), &samples[2..8]);
+        assert!(without_silent_ends(&[0.001; 9], 2).is_empty());
+    }
+}

@@ -1,0 +1,88 @@
+//! A training step of F5-TTS and its synthesis, beside upstream's on PyTorch.
+
+use std::{env, fs, path::Path, process::Command, time::Instant};
+
+use anyhow::{Result, ensure};
+use candle_core::{Device, Tensor};
+use consort_data::write_wav;
+use consort_dist::Solo;
+use consort_models::{F5, Solver, Utterance};
+use consort_recipes::{config::Layer, speech::Config};
+use ndarray::Array2;
+use serde_json::json;
+
+use super::{
+    Options,
+    run::{Run, TIMED_STEPS, resident_mib},
+    step::{AVX2_ONLY, Figures, figures_of},
+};
+use crate::consort::{Binary, workspace};
+
+/// Of each of a step's two clips; and of a prompt, as of what follows it.
+const FRAMES: usize = 280;
+const TOKENS: usize = 45;
+const SOLVER: Solver = Solver { steps: 4, guidance: 2.0, sway: -1.0 };
+
+pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Result<()> {
+    ensure!(!options.bf16 && !options.compile, "--of speech takes neither --bf16 nor --compile");
+    let (clips, audio) =
+        (tempfile::tempdir()?, Config::resolve(&[Layer::file(config)?])?.into_config().audio);
+    let mut list = String::new();
+    for name in ["a.wav", "b.wav"] {
+        let shape = (1, (FRAMES - 1) * audio.hop_length);
+        let noise = Array2::from_shape_simple_fn(shape, || 0.2 * (fastrand::f32() - 0.5));
+        write_wav(clips.path().join(name), noise.view(), audio.sample_rate)?;
+        list += &format!("{name}|{}\n", "x".repeat(TOKENS));
+    }
+    fs::write(clips.path().join("metadata.csv"), list)?;
+
+    let settings = format!("batch.frames={} batch.passes=1 text.tokenizer=byte", 2 * FRAMES);
+    let steps = options.in_turns(|| {
+        let scratch = tempfile::tempdir()?;
+        let mut run = Run::start_on(binary, config, clips.path(), scratch, options, &settings)?;
+        let mut peak_mib = f64::NAN;
+        run.watch(|run| peak_mib = peak_mib.max(resident_mib(run.id(), "VmHWM")))?;
+        let [secs, mib] = peer("step", config, TIMED_STEPS, options)?;
+        Ok([run.typical("/seconds"), peak_mib, secs, mib])
+    })?;
+    Figures(steps).show("step");
+
+    let syntheses = options.in_turns(|| {
+        let mut ours = Command::new(env::current_exe()?);
+        ours.arg("time-synthesis").arg(config).args(options.runtime());
+        // As the `consort` binary sets it.
+        let [our_secs, our_mib] = figures_of(ours.env("CANDLE_NUM_THREADS", "1"))?;
+        let [secs, mib] = peer("speak", config, SOLVER.steps, options)?;
+        Ok([our_secs, our_mib, secs, mib])
+    })?;
+    Figures(syntheses).show("synthesis");
+    Ok(())
+}
+
+/// Prints what the peer's script does: the time of a new model's first spectrogram.
+pub(crate) fn time_synthesis(config: &Path, settings: &[String]) -> Result<()> {
+    let layers = [Layer::file(config)?, Layer::assignments(settings)?];
+    let config = Config::resolve(&layers)?.into_config();
+    let (bands, device) = (config.audio.n_mels, &Device::Cpu);
+    let normal = |frames| Tensor::randn(0f32, 1.0, (frames, bands), device);
+    let utterance = Utterance {
+        prompt: normal(FRAMES)?,
+        text: vec![1; 2 * TOKENS],
+        noise: normal(2 * FRAMES)?,
+    };
+    let seconds = config.runtime.run(&Solo, || {
+        let (model, began) = (F5::new(config.network(), bands, 256, 0, device)?, Instant::now());
+        model.synthesise(&[utterance], &SOLVER)?;
+        Ok(began.elapsed().as_secs_f64())
+    })?;
+    let peak_mib = resident_mib(std::process::id(), "VmHWM");
+    println!("{}", json!({ "seconds": seconds, "peak_mib": peak_mib }));
+    Ok(())
+}
+
+fn peer(job: &str, config: &Path, steps: usize, options: &Options) -> Result<[f64; 2]> {
+    let mut python = options.python()?;
+    python.arg(workspace().join("xtask/peers/f5.py")).arg(job).arg(config);
+    python.args([options.threads, FRAMES, TOKENS, steps].map(|number| number.to_string()));
+    figures_of(python.envs(AVX2_ONLY.into_iter().filter(|_| options.avx2)))
+}

@@ -1,0 +1,242 @@
+//! The cases of F5-TTS and Vocos, whose bounds are on the largest error of an output.
+
+use std::{collections::HashMap, fs, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use consort_dist::Solo;
+use consort_models::{
+    Dropped, F5, FlowBatch, FlowClip, LogMel, Solver, Utterance, Vocos, VocosPadding,
+};
+use consort_ops::{Distance, Parameters, Tape, Traced, error_means};
+use consort_recipes::{
+    config::Layer,
+    speech::{Config, Model, Tokenizer, open_vocos, open_weights},
+};
+use consort_train::{Accumulator, Loss, OptimizerName, OptimizerSettings};
+use serde_json::{Value, json};
+
+use super::{Check, OUTPUT_BOUND, gradients};
+
+/// Of a loss at the stored weights, and of one after some updates.
+const LOSS_BOUNDS: [f64; 2] = [1e-5, 1e-3];
+
+pub(super) fn has_case(name: &str) -> bool {
+    name == "vocos" || name.starts_with("f5-")
+}
+
+pub(super) fn check(folder: &Path, device: &Device) -> Result<Vec<Check>> {
+    let case = Case(candle_core::safetensors::load(folder.join("case.safetensors"), device)?);
+    if folder.ends_with("vocos") { case.vocos(folder, device) } else { case.f5(folder, device) }
+}
+
+struct Case(HashMap<String, Tensor>);
+
+impl Case {
+    fn f5(&self, folder: &Path, device: &Device) -> Result<Vec<Check>> {
+        let upstream = Layer::assignments(&["model.upstream_padding=true", "model.dropout=0"])?;
+        let config =
+            Config::resolve(&[Layer::file(&folder.join("config.yaml"))?, upstream])?.into_config();
+        let file = ["model.safetensors", "model.pt"]
+            .map(|name| folder.join(name))
+            .into_iter()
+            .find(|it| it.exists());
+        let model = Model::load(
+            &config,
+            &open_weights(&file.context("the case has no model")?, false)?,
+            device,
+        )?;
+        let (network, mel) = (model.network(), LogMel::new(&config.audio, F5::MEL_FLOOR, device)?);
+        let mel = mel.forward(&Tape::inference().trace(self.tensor("input.wave")?)?)?;
+        let mut outputs = vec![self.compare("output.mel", &mel.detach().transpose(1, 2)?)?];
+        let mut losses = Vec::new();
+
+        let mean = |tape: &Tape, batch: &FlowBatch| -> Result<_> {
+            let velocity = network.predict(tape, batch)?;
+            Ok((
+                F5::loss_sum(&velocity, batch)?.times((batch.span_frames() as f64).recip())?,
+                velocity.detach(),
+            ))
+        };
+        for (name, dropped) in
+            [("drop_audio", Dropped::Audio), ("drop_both", Dropped::AudioAndText)]
+        {
+            let (loss, velocity) = mean(&Tape::inference(), &self.batch(dropped)?)?;
+            outputs.push(self.compare(&format!("output.{name}"), &velocity)?);
+            let error = f64::from(loss.detach().to_scalar::<f32>()?)
+                / self.numbers(&format!("loss.{name}"))?[0]
+                - 1.0;
+            losses.push(Check { what: name.into(), share_of_bound: error.abs() / LOSS_BOUNDS[0] });
+        }
+        let batch = self.batch(Dropped::Nothing)?;
+        let (loss, velocity) = mean(&Tape::recording(), &batch)?;
+        outputs.push(self.compare("output", &velocity)?);
+        let mut checks = vec![
+            Check::worst("outputs", outputs)?,
+            gradients(loss, network.parameters(), &self.0)?,
+        ];
+        checks.push(Check::worst(
+            "samples",
+            [self.sample(network, "sample")?, self.sample(network, "sample_batch")?]
+                .into_iter()
+                .flatten()
+                .collect(),
+        )?);
+        losses.extend(self.updates(network.parameters(), &config.trainer.optimizer, || {
+            Ok(mean(&Tape::recording(), &batch)?.0)
+        })?);
+        checks.extend([Check::worst("losses", losses)?, tokens(&model, folder)?]);
+        Ok(checks)
+    }
+
+    fn batch(&self, dropped: Dropped) -> Result<FlowBatch> {
+        let (lens, times) = (self.numbers("input.lens")?, self.numbers("input.time")?);
+        let spans = self.tensor("input.span_mask")?.to_vec2::<u8>()?;
+        let clip = |(index, text): (usize, Vec<u32>)| {
+            let start = spans[index].iter().take_while(|&&it| it == 0).count();
+            let span = start..start + spans[index].iter().filter(|&&it| it == 1).count();
+            FlowClip {
+                frames: lens[index] as usize,
+                text,
+                time: times[index] as f32,
+                span,
+                dropped,
+            }
+        };
+        let clips = self.texts("input.text")?.into_iter().enumerate().map(clip).collect();
+        Ok(FlowBatch {
+            mels: self.tensor("input.mel")?.clone(),
+            noise: self.tensor("input.noise")?.clone(),
+            clips,
+        })
+    }
+
+    fn sample(&self, network: &F5, name: &str) -> Result<Vec<Check>> {
+        let input = |part: &str| format!("input.{name}.{part}");
+        let [lens, durations, steps, guidance, sway] =
+            ["lens", "duration", "steps", "cfg_strength", "sway"]
+                .map(|it| self.numbers(&input(it)));
+        let (lens, durations, mut utterances) = (lens?, durations?, Vec::new());
+        for (index, text) in self.texts(&input("text"))?.into_iter().enumerate() {
+            let own = |part, len: usize| {
+                anyhow::Ok(self.tensor(&input(part))?.get(index)?.narrow(0, 0, len)?)
+            };
+            let frames = (durations[index] as usize).max(text.len().max(lens[index] as usize) + 1);
+            utterances.push(Utterance {
+                prompt: own("cond", lens[index] as usize)?,
+                text,
+                noise: own("noise", frames)?,
+            });
+        }
+        let solver = Solver { steps: steps?[0] as usize, guidance: guidance?[0], sway: sway?[0] };
+        let (expected, mut checks) = (self.tensor(&format!("output.{name}"))?, Vec::new());
+        for (index, new) in network.synthesise(&utterances, &solver)?.iter().enumerate() {
+            let expected = expected.get(index)?.narrow(0, lens[index] as usize, new.dim(0)?)?;
+            checks.push(largest_error(name, new, &expected)?);
+        }
+        Ok(checks)
+    }
+
+    fn vocos(&self, folder: &Path, device: &Device) -> Result<Vec<Check>> {
+        let (vocos, mut config) = open_vocos(folder, device)?;
+        let (mel, input) = (
+            LogMel::new(&config.mel, Vocos::MEL_FLOOR, device)?,
+            self.tensor("input.mel")?.transpose(1, 2)?.contiguous()?,
+        );
+        let target = mel.forward(&Tape::inference().trace(self.tensor("input.wave")?)?)?.detach();
+        config.padding = VocosPadding::Same;
+        let same = Vocos::new(&config, 0, device)?;
+        same.parameters().load(&vocos.parameters().weights())?;
+        let audio = |vocos: &Vocos, tape: Tape| vocos.forward(&tape.trace(&input)?);
+        let outputs = vec![
+            self.compare("output.mel", &target.transpose(1, 2)?)?,
+            self.compare("output", &audio(&vocos, Tape::inference())?.detach())?,
+            self.compare("output.same", &audio(&same, Tape::inference())?.detach())?,
+        ];
+        let loss = || {
+            let found = mel.forward(&audio(&vocos, Tape::recording())?)?;
+            Ok(error_means(&found, &target, Distance::Absolute)?.map(Tensor::mean_all)?)
+        };
+        let mut optimizer = OptimizerSettings::default();
+        (optimizer.name, optimizer.lr, optimizer.betas) =
+            (OptimizerName::AdamW, 5e-4, Some([0.8, 0.9]));
+        Ok(vec![
+            Check::worst("outputs", outputs)?,
+            gradients(loss()?, vocos.parameters(), &self.0)?,
+            Check::worst("losses", self.updates(vocos.parameters(), &optimizer, loss)?)?,
+        ])
+    }
+
+    fn updates(
+        &self,
+        parameters: &Parameters,
+        settings: &OptimizerSettings,
+        loss: impl Fn() -> Result<Traced>,
+    ) -> Result<Vec<Check>> {
+        let (mut optimizer, mut checks) = (settings.build(parameters)?, Vec::new());
+        let max_norm = Some(settings.grad_clip).filter(|&norm| norm > 0.0);
+        for (step, expected) in self.numbers("losses")?.into_iter().enumerate() {
+            let reduced = Accumulator::new().reduce(
+                Some(Loss::mean_of(loss()?, 1)),
+                parameters,
+                &Solo,
+                max_norm,
+            )?;
+            optimizer.step(reduced.gradients.context("the step is not finite")?, settings.lr)?;
+            let share_of_bound = (reduced.loss / expected - 1.0).abs() / LOSS_BOUNDS[step.min(1)];
+            checks.push(Check { what: format!("step {}", step + 1), share_of_bound });
+        }
+        Ok(checks)
+    }
+
+    fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.0.get(name).with_context(|| format!("case.safetensors has no `{name}`"))
+    }
+
+    fn numbers(&self, name: &str) -> Result<Vec<f64>> {
+        Ok(self.tensor(name)?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_vec1()?)
+    }
+
+    /// Without their padding of -1.
+    fn texts(&self, name: &str) -> Result<Vec<Vec<u32>>> {
+        let own = |ids: Vec<i64>| ids.into_iter().filter_map(|id| id.try_into().ok()).collect();
+        Ok(self.tensor(name)?.to_vec2()?.into_iter().map(own).collect())
+    }
+
+    fn compare(&self, name: &str, found: &Tensor) -> Result<Check> {
+        largest_error(name, found, self.tensor(name)?)
+    }
+}
+
+fn largest_error(what: &str, found: &Tensor, expected: &Tensor) -> Result<Check> {
+    ensure!(
+        found.dims() == expected.dims(),
+        "{what} is {:?}, not {:?}",
+        found.dims(),
+        expected.dims()
+    );
+    // In the order in which a NaN is the largest.
+    let largest = |it: &Tensor| {
+        anyhow::Ok(
+            it.flatten_all()?.to_vec1::<f32>()?.into_iter().map(f32::abs).max_by(f32::total_cmp),
+        )
+    };
+    let (error, size) =
+        largest(&(found - expected)?)?.zip(largest(expected)?).context("it is empty")?;
+    Ok(Check { what: what.to_owned(), share_of_bound: f64::from(error / size) / OUTPUT_BOUND })
+}
+
+fn tokens(model: &Model, folder: &Path) -> Result<Check> {
+    let cases: Vec<Value> = serde_json::from_slice(&fs::read(folder.join("tokens.json"))?)?;
+    for case in &cases {
+        let text = case["text"].as_str().context("a case of tokens.json has no text")?;
+        let [tokens, characters] = [Tokenizer::Pinyin, Tokenizer::Char].map(|it| it.tokens(text));
+        let [ids, char_ids] = [&tokens, &characters].map(|it| model.vocabulary().ids(it));
+        let found = json!({ "text": text, "tokens": tokens, "ids": ids, "char_ids": char_ids });
+        ensure!(found == *case, "{found} in the place of {case}");
+    }
+    Ok(Check {
+        what: format!("{} texts, whose tokens are the same", cases.len()),
+        share_of_bound: 0.0,
+    })
+}
