@@ -121,3 +121,26 @@ fn upstreams_configs_are_translated_and_other_models_refused_by_name() {
     write("DiT", "bigvgan");
     project.is_refused("config f5.yaml", &["BigVGAN"]);
 }
+
+#[test]
+fn weights_are_found_by_name_in_hugging_faces_cache() {
+    let (project, cache) = (project(), "hub/models--me--voice");
+    project.succeed(TRAIN);
+    project.succeed(&format!("export run --out {cache}/snapshots/abc/m.safetensors"));
+    fs::create_dir(project.path(&format!("{cache}/refs"))).unwrap();
+    fs::write(project.path(&format!("{cache}/refs/main")), "abc").unwrap();
+    let speak = |name: &str| {
+        let config = format!("{cache}/snapshots/abc/m.yaml");
+        let mut command =
+            project.command(&format!("speak hf://{name} --config {config} {SPEAK} --out a.wav"));
+        command.envs([("HF_HUB_CACHE", "hub"), ("HF_HUB_OFFLINE", "1")]);
+        let output = command.env("HOME", project.path("home")).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    };
+    let (status, said) = speak("me/voice/m.safetensors");
+    assert_eq!(status, Some(0), "{said}");
+    for (name, expected) in [("me/other/m.pt", "HF_HUB_OFFLINE"), ("me/../m.pt", "OWNER/MODEL")] {
+        let (status, said) = speak(name);
+        assert!(status == Some(2) && said.contains(expected), "{said}");
+    }
+}
