@@ -3,7 +3,7 @@
 //! Candle links to them, so a program with its `cuda` feature would not start on a machine that
 //! lacks one, if only the driver. This crate defines the functions that Candle and Consort call,
 //! each as a jump to the real one. Where that is missing it returns its library's code for "not
-//! initialised", and [`Library::load`] says what to install.
+//! initialised", and `Library::load` says what to install.
 //!
 //! That is for Linux on x86-64. Elsewhere the libraries are linked as usual.
 #![cfg(feature = "cuda")]
