@@ -18,6 +18,11 @@ pub enum Activation {
     Identity,
     /// `max(x, 0)`.
     Relu,
+    /// `x` above zero, and `slope x` below.
+    LeakyRelu {
+        /// The slope below zero.
+        slope: f32,
+    },
     /// `x` times the normal distribution function of `x`: the exact form, not the one with tanh.
     Gelu,
     /// `x` above zero, and `alpha (exp(x) - 1)` below.
@@ -78,6 +83,9 @@ pub(crate) fn plain(input: &Tensor, activation: Activation) -> Result<Tensor> {
     match activation {
         Activation::Identity => Ok(input.clone()),
         Activation::Relu => input * is_positive()?,
+        Activation::LeakyRelu { slope } => {
+            input * is_positive()?.affine(1.0 - f64::from(slope), slope.into())?
+        }
         Activation::Gelu => input * (input * 0.5f64.sqrt())?.erf()?.affine(0.5, 0.5)?,
         Activation::Elu { alpha } => {
             let above = (input * is_positive()?)?;

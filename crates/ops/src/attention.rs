@@ -6,7 +6,7 @@ use crate::{
     Dropout, Traced,
     activation::plain_sigmoid,
     cpu::{
-        attention::{Attention, Rotary, Shape},
+        attention::{Attention, Bias, Rotary, Shape},
         dropout::Masks,
         sequences::Sequences,
     },
@@ -70,6 +70,59 @@ pub fn cross_attention(
     attend(queries, Some(context), options)
 }
 
+/// As [`self_attention`] on `[batch, steps, features]`, with a term for each offset from a query to
+/// a key added to the scores.
+///
+/// `by_offset` is `[heads, 2 steps - 1]`, with the offset 0 in its middle, and each query scales its
+/// terms by its own of `factors` `[batch, steps, heads]`. Only inference on a CPU has a kernel;
+/// otherwise the scores are stored. It takes no rotary embedding.
+pub fn relative_attention(
+    input: &Traced,
+    by_offset: &Traced,
+    factors: &Traced,
+    options: AttentionOptions,
+) -> Result<Traced> {
+    let (batch, steps, _) = input.value.dims3()?;
+    let fits = |it: &Shape| {
+        options.rotary.is_none()
+            && by_offset.dims() == [it.heads, 2 * steps - 1]
+            && factors.dims() == [batch, steps, it.heads]
+    };
+    let Some(shape) = shape_of(input.dims(), None, options).filter(fits) else {
+        refuse!(
+            "relative_attention: {input:?} does not fit {by_offset:?}, {factors:?}, {options:?}"
+        );
+    };
+    let (tape, all, dims) =
+        (input.tape(), [input, by_offset, factors], [batch, steps, shape.width()]);
+    let _timer =
+        profile::time_products("attention", input.dims(), 2 * batch * steps * steps * dims[2]);
+    let masks = options.dropout.masks(tape, batch * shape.heads)?;
+    let key_counts = options.key_counts.map(<[usize]>::to_vec);
+    let isa = fast_path(&all.map(|it| &it.value));
+    let Some(isa) = isa.filter(|_| !all.iter().any(|it| it.needs_gradient())) else {
+        return tape.candle(all, |[input, by_offset, factors]| {
+            let offsets = (0..steps * steps).map(|at| (steps - 1 + at % steps - at / steps) as u32);
+            let terms = (by_offset.contiguous()?)
+                .index_select(&Tensor::from_iter(offsets, input.device())?, 1)?
+                .reshape(((), steps, steps))?;
+            let bias = factors.t()?.unsqueeze(3)?.broadcast_mul(&terms)?.flatten_to(1)?;
+            plain(shape, [input; 2], None, masks, key_counts, Some(bias))?.reshape(&dims)
+        });
+    };
+    let bias = Bias { by_offset: by_offset.detach(), factors: factors.detach() };
+    let attention = Attention {
+        isa,
+        shape,
+        rotary: None,
+        masks,
+        key_counts,
+        input: input.detach(),
+        context: None,
+    };
+    Ok(tape.constant(attention.forward(Some(&bias))?.0.reshape(&dims)?))
+}
+
 fn attend(input: &Traced, context: Option<&Traced>, options: AttentionOptions) -> Result<Traced> {
     let other = context.unwrap_or(input);
     let Some(shape) = shape_of(input.dims(), context.map(Traced::dims), options) else {
@@ -97,13 +150,14 @@ fn attend(input: &Traced, context: Option<&Traced>, options: AttentionOptions) -
     let rotary = frequencies.transpose()?.map(|frequencies| Rotary::new(&frequencies, steps));
 
     let Some(isa) = fast_path(&[&input.value, &other.value]) else {
-        let plain =
-            |inputs: [&Tensor; 2]| plain(shape, inputs, rotary, masks, key_counts)?.reshape(dims);
+        let plain = |inputs: [&Tensor; 2]| {
+            plain(shape, inputs, rotary, masks, key_counts, None)?.reshape(dims)
+        };
         return tape.candle([input, other], plain);
     };
     let (input, context) = (input.detach(), context.map(Traced::detach));
     let attention = Attention { isa, shape, rotary, masks, key_counts, input, context };
-    let (output, log_sums) = attention.forward()?;
+    let (output, log_sums) = attention.forward(None)?;
     let output = output.reshape(dims)?;
     tape.record(&inputs, output.clone(), move |gradient, _| {
         Ok(attention.backward(&output, &log_sums, gradient)?.into_iter().map(Some).collect())
@@ -139,6 +193,7 @@ fn plain(
     rotary: Option<Rotary>,
     masks: Option<Masks>,
     key_counts: Option<Vec<usize>>,
+    bias: Option<Tensor>,
 ) -> Result<Tensor> {
     let Shape { queries: from, context: to, heads, size, first_key, is_gated } = shape;
     // As `[sequences * heads, steps, size]`.
@@ -162,6 +217,9 @@ fn plain(
     let queries = turned(part(input, from, 0, size)?)?.contiguous()?;
     let keys = turned(part(context, to, first_key, size)?)?.t()?.contiguous()?;
     let mut scores = (queries.matmul(&keys)? / (size as f64).sqrt())?;
+    if let Some(bias) = bias {
+        scores = (scores + bias)?;
+    }
     if let Some(counts) = key_counts {
         let of = |count| (0..to.len).map(move |key| if key < count { 0.0 } else { f32::MIN });
         let barred = Tensor::from_iter(counts.into_iter().flat_map(of), scores.device())?;

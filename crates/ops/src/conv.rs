@@ -1,4 +1,4 @@
-//! Two-dimensional convolution and its transpose.
+//! Convolution in one and two dimensions, and its transpose.
 
 use candle_core::{Result, Tensor};
 
@@ -18,11 +18,13 @@ pub struct ConvOptions {
     dilation: [usize; 2],
     /// Before the input, and after it.
     padding: [[usize; 2]; 2],
+    groups: usize,
+    is_line: bool,
 }
 
 impl Default for ConvOptions {
     fn default() -> Self {
-        Self { stride: [1, 1], dilation: [1, 1], padding: [[0, 0]; 2] }
+        Self { stride: [1, 1], dilation: [1, 1], padding: [[0, 0]; 2], groups: 1, is_line: false }
     }
 }
 
@@ -55,6 +57,78 @@ impl ConvOptions {
     }
 }
 
+/// How a kernel moves along the steps of its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conv1dOptions(ConvOptions);
+
+impl Default for Conv1dOptions {
+    fn default() -> Self {
+        Self(ConvOptions { is_line: true, ..ConvOptions::default() })
+    }
+}
+
+impl Conv1dOptions {
+    /// The distance between the kernel's positions; 1 by default.
+    pub fn stride(self, stride: usize) -> Self {
+        Self(self.0.stride([1, stride]))
+    }
+
+    /// The distance between the kernel's taps; 1 by default.
+    pub fn dilation(self, dilation: usize) -> Self {
+        Self(self.0.dilation([1, dilation]))
+    }
+
+    /// The zeros added at each end; none by default. A transposed convolution cuts as many off.
+    pub fn padding(self, padding: usize) -> Self {
+        self.uneven_padding(padding, padding)
+    }
+
+    /// As [`Conv1dOptions::padding`], with another count before the input than after it.
+    pub fn uneven_padding(self, before: usize, after: usize) -> Self {
+        Self(self.0.uneven_padding([0, before], [0, after]))
+    }
+
+    /// The equal runs of channels that are convolved apart; 1 by default.
+    pub fn groups(self, groups: usize) -> Self {
+        Self(ConvOptions { groups, ..self.0 })
+    }
+}
+
+/// Convolves `input` `[batch, in, steps]` with `weight` `[out, in / groups, taps]`, and adds `bias`
+/// `[out]`.
+pub fn conv1d(
+    input: &Traced,
+    weight: &Traced,
+    bias: Option<&Traced>,
+    options: Conv1dOptions,
+) -> Result<Traced> {
+    as_row(input, weight, |input, weight| convolve(input, weight, bias, options.0, false))
+}
+
+/// The adjoint of [`conv1d`]: spreads `input` `[batch, in, steps]` through `weight`
+/// `[in, out / groups, taps]`, and adds `bias` `[out]`.
+pub fn conv_transpose1d(
+    input: &Traced,
+    weight: &Traced,
+    bias: Option<&Traced>,
+    options: Conv1dOptions,
+) -> Result<Traced> {
+    as_row(input, weight, |input, weight| convolve(input, weight, bias, options.0, true))
+}
+
+fn as_row(
+    input: &Traced,
+    weight: &Traced,
+    work: impl FnOnce(&Traced, &Traced) -> Result<Traced>,
+) -> Result<Traced> {
+    let [input, weight] = [input, weight].map(|value| {
+        let (first, second, steps) = value.value.dims3()?;
+        value.reshape(&[first, second, 1, steps])
+    });
+    let output = work(&input?, &weight?)?;
+    output.reshape(&[0, 1, 3].map(|dim| output.dims()[dim]))
+}
+
 /// Convolves `input` `[batch, in, height, width]` with `weight` `[out, in, rows, columns]`, and
 /// adds `bias` `[out]`.
 pub fn conv2d(
@@ -84,12 +158,13 @@ fn geometry_of(
     options: ConvOptions,
     is_transposed: bool,
 ) -> Option<Geometry> {
-    let (&[batch, channels, height, width], &[out_channels, in_channels, rows, columns]) =
+    let (&[batch, channels, height, width], &[out_channels, of_group, rows, columns]) =
         (input, weight)
     else {
         return None;
     };
-    let ConvOptions { stride, dilation, padding: [padding, _] } = options;
+    let ConvOptions { stride, dilation, padding: [padding, _], groups, is_line } = options;
+    let in_channels = of_group * groups;
     let (size, kernel) = ([height, width], [rows, columns]);
     let result = |axis: usize| {
         let (span, padding) = options.extents(kernel, axis)?;
@@ -101,7 +176,7 @@ fn geometry_of(
     let result = [result(0)? + 1, result(1)? + 1];
     let (in_size, out_size, taken) =
         if is_transposed { (result, size, out_channels) } else { (size, result, in_channels) };
-    (channels == taken).then_some(Geometry {
+    (channels == taken && groups > 0 && out_channels.is_multiple_of(groups)).then_some(Geometry {
         batch,
         in_channels,
         out_channels,
@@ -111,6 +186,8 @@ fn geometry_of(
         stride,
         dilation,
         padding,
+        groups,
+        is_line,
     })
 }
 
@@ -121,10 +198,18 @@ fn convolve(
     options: ConvOptions,
     is_transposed: bool,
 ) -> Result<Traced> {
-    let name = if is_transposed { "conv_transpose2d" } else { "conv2d" };
+    let name = match (options.is_line, is_transposed) {
+        (true, false) => "conv1d",
+        (true, true) => "conv_transpose1d",
+        (false, false) => "conv2d",
+        (false, true) => "conv_transpose2d",
+    };
+    let fits = |it: &Geometry| {
+        let channels = if is_transposed { it.in_channels } else { it.out_channels };
+        bias.is_none_or(|bias| bias.dims() == [channels])
+    };
     let geometry = geometry_of(input.dims(), weight.dims(), options, is_transposed);
-    let fits = |bias: &Traced| bias.dims() == [weight.dims()[usize::from(is_transposed)]];
-    let Some(geometry) = geometry.filter(|_| bias.is_none_or(fits)) else {
+    let Some(geometry) = geometry.filter(fits) else {
         let (input, weight, bias) = (input.dims(), weight.dims(), bias.map(Traced::dims));
         refuse!(
             "{name}: input {input:?} does not fit weight {weight:?}, bias {bias:?}, {options:?}"
@@ -179,15 +264,20 @@ fn plain(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor>
         padded = padded.pad_with_zeros(2 + axis, before, len - before - geometry.in_size[axis])?;
     }
     let patches = padded.flatten_from(2)?.contiguous()?.index_select(&taps(geometry, input)?, 2)?;
-    let patches = patches.reshape((geometry.batch, geometry.patch_len(), ()))?;
-    weight.flatten_from(1)?.broadcast_matmul(&patches)?.reshape(&geometry.out_dims())
+    let patches = patches.reshape((geometry.batch, geometry.groups, geometry.patch_len(), ()))?;
+    by_group(geometry, weight)?.broadcast_matmul(&patches)?.reshape(&geometry.out_dims())
+}
+
+fn by_group(geometry: &Geometry, weight: &Tensor) -> Result<Tensor> {
+    weight.reshape((geometry.groups, (), geometry.patch_len()))
 }
 
 fn plain_transposed(geometry: &Geometry, input: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let Geometry { batch, in_channels, in_size, padding, .. } = *geometry;
     let [height, width] = geometry.padded_size();
-    let spreading = weight.flatten_from(1)?.t()?.contiguous()?;
-    let patches = spreading.broadcast_matmul(&input.flatten_from(2)?.contiguous()?)?;
+    let spreading = by_group(geometry, weight)?.t()?.contiguous()?;
+    let values = input.reshape((batch, geometry.groups, spreading.dim(2)?, ()))?;
+    let patches = spreading.broadcast_matmul(&values.contiguous()?)?;
     Tensor::zeros((batch, in_channels, height * width), input.dtype(), input.device())?
         .index_add(&taps(geometry, input)?, &patches.reshape((batch, in_channels, ()))?, 2)?
         .reshape((batch, in_channels, height, width))?

@@ -17,12 +17,18 @@ pub struct LinearOptions<'a> {
     input_activation: Activation,
     bias: Option<&'a Traced>,
     residual: Option<&'a Traced>,
+    shares_input: bool,
 }
 
 impl<'a> LinearOptions<'a> {
     /// Applied to the input as it is read, so that only the values before it are kept.
     pub fn input_activation(self, input_activation: Activation) -> Self {
         Self { input_activation, ..self }
+    }
+
+    /// Each weight takes all of the input's features, as those of queries, keys and values do.
+    pub fn shared_input(self) -> Self {
+        Self { shares_input: true, ..self }
     }
 
     /// `[out]`, added to each row of the result.
@@ -48,10 +54,24 @@ pub fn grouped_linear(
     weights: &[&Traced],
     options: LinearOptions,
 ) -> Result<Traced> {
-    let LinearOptions { input_activation: activation, bias, residual } = options;
+    let LinearOptions { input_activation: activation, bias, residual, shares_input } = options;
+    let all = [input].into_iter().chain(weights.iter().copied()).chain(bias).chain(residual);
+    let all = Vec::from_iter(all);
+    let engine = Engine::of(Family::Linear, &Vec::from_iter(all.iter().map(|it| &it.value)));
+    // Only the CPU's forward pass reads such weights where they lie.
+    if shares_input
+        && (!matches!(engine, Some(Engine::Cpu(_))) || all.iter().any(|it| it.needs_gradient()))
+    {
+        let options = LinearOptions { shares_input: false, ..options };
+        return grouped_linear(input, &[&Traced::concat(weights, 0)?], options);
+    }
     let sizes = weights.iter().map(|weight| weight.value.dims2()).collect::<Result<Vec<_>>>()?;
     let (outputs, inputs) = sizes.iter().fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
     let features = input.value.dim(D::Minus1)?;
+    let inputs = match shares_input {
+        true => sizes.iter().map(|size| size.1).find(|&it| it != features).unwrap_or(features),
+        false => inputs,
+    };
     if features != inputs || weights.is_empty() {
         refuse!("linear: the weight takes {inputs} features, but the input has {features}");
     }
@@ -65,10 +85,7 @@ pub fn grouped_linear(
     let multiply_adds = rows * sizes.iter().map(|size| size.0 * size.1).sum::<usize>();
     let _timer = profile::time_products(name, &[rows, inputs, outputs], multiply_adds);
 
-    let all = [input].into_iter().chain(weights.iter().copied()).chain(bias).chain(residual);
-    let all = Vec::from_iter(all);
-    let Some(engine) = Engine::of(Family::Linear, &Vec::from_iter(all.iter().map(|it| &it.value)))
-    else {
+    let Some(engine) = engine else {
         return plain(&input.reshape(&[rows, inputs])?, weights, options)?.reshape(&dims);
     };
     let weights = Vec::from_iter(weights.iter().map(|weight| weight.detach()));

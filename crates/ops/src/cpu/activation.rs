@@ -113,6 +113,7 @@ macro_rules! with_function {
         $crate::cpu::activation::with_function!(@arms $activation, $function, $body,
             A::Identity => functions::Identity,
             A::Relu => functions::Relu,
+            A::LeakyRelu { slope } => functions::LeakyRelu(slope),
             A::Gelu => functions::Gelu,
             A::Elu { alpha } => functions::Elu(alpha),
             A::Tanh => functions::Tanh,
@@ -172,6 +173,11 @@ macro_rules! function {
 function!(Identity, |self, x| (x, x.splat(1.0)));
 
 function!(Relu, |self, x| (x.if_at_most(0.0, 0.0, x), x.if_at_most(0.0, 0.0, 1.0)));
+
+function!(LeakyRelu(f32), |self, x| {
+    let slope = x.if_at_most(0.0, self.0, 1.0);
+    (x * slope, slope)
+});
 
 function!(Elu(f32), |self, x| {
     let slope = x.exp_of_negative() * self.0;

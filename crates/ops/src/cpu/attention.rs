@@ -55,6 +55,12 @@ impl Rotary {
     }
 }
 
+/// What [`relative_attention`](crate::relative_attention) adds to the scores. It has no backward pass.
+pub(crate) struct Bias {
+    pub(crate) by_offset: Tensor,
+    pub(crate) factors: Tensor,
+}
+
 /// One use of attention. Without a context, the input is its own.
 pub(crate) struct Attention {
     pub(crate) isa: Isa,
@@ -209,12 +215,13 @@ impl Attention {
     }
 
     /// The result as rows, and the logarithm of each query's sum of powers.
-    pub(crate) fn forward(&self) -> Result<(Tensor, Vec<f32>)> {
+    pub(crate) fn forward(&self, bias: Option<&Bias>) -> Result<(Tensor, Vec<f32>)> {
         let (isa, Shape { queries: from, context: to, heads, size, .. }) = (self.isa, self.shape);
         let ((blocks, pitch), [of_queries, of_keys]) = (self.query_blocks(), self.turns(1.0));
         let output = Output::new(from.rows() * heads * size);
         let log_sums = Output::new(from.rows() * heads);
-        read_all([Some(&self.input), self.context.as_ref()], |all| {
+        let (by_offset, of_rows) = bias.map(|it| (&it.by_offset, &it.factors)).unzip();
+        read_all([Some(&self.input), self.context.as_ref(), by_offset, of_rows], |all| {
             let (input, context) = (all[0], all[usize::from(self.context.is_some())]);
             for_each_task([1, from.count(), heads], |[_, sequence, head]| {
                 let (plane, head) = (sequence * heads + head, self.head(sequence, head));
@@ -237,6 +244,13 @@ impl Attention {
                     let mut factors = [0.0; 2 * BAND_ROWS];
                     vectorized!(isa, |simd| for (row, step) in steps.clone().enumerate() {
                         let scores = scores.row(row);
+                        if bias.is_some() {
+                            let (own, offsets) = (plane % heads, 2 * to.len - 1);
+                            let terms = &all[2][own * offsets + to.len - 1 - step..][..count];
+                            let factor = all[3][from.row(sequence, step) * heads + own];
+                            each_vector!(simd, count, |at| at
+                                .add_to(scores, at.load(terms) * factor));
+                        }
                         let mut top = Lanes::of(simd, f32::MIN);
                         each_vector!(simd, count, |at| {
                             top = top.max(at.within(at.load(scores), f32::MIN));

@@ -8,6 +8,7 @@ use candle_core::{Result, Tensor};
 use super::{
     Isa, blocks,
     buffer::{Output, Scratch, read, read_all, tensor},
+    conv1d,
     elementwise::sum_parts,
     even_blocks, for_each_task,
     isa::vectorized,
@@ -34,15 +35,23 @@ pub(crate) struct Geometry {
     pub(crate) dilation: [usize; 2],
     /// That before the input. That after it follows from the sizes.
     pub(crate) padding: [usize; 2],
+    /// The equal runs of channels that are convolved apart. Only a line has more than one.
+    pub(crate) groups: usize,
+    /// Whether it is one-dimensional, along the width, and so takes the kernels of [`conv1d`].
+    pub(crate) is_line: bool,
 }
 
 impl Geometry {
     pub(crate) fn patch_len(&self) -> usize {
-        self.in_channels * self.taps()
+        self.in_channels / self.groups * self.taps()
     }
 
     pub(crate) fn out_dims(&self) -> [usize; 4] {
         [self.batch, self.out_channels, self.out_size[0], self.out_size[1]]
+    }
+
+    pub(crate) fn weight_dims(&self) -> [usize; 4] {
+        [self.out_channels, self.in_channels / self.groups, self.kernel[0], self.kernel[1]]
     }
 
     /// A plane with its padding before it, and as much after it as the kernel reaches.
@@ -226,6 +235,7 @@ pub(crate) fn forward(
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
     let output = read_all([Some(input), Some(weight), bias], |all| match winograd::pays(shape) {
+        _ if shape.is_line => conv1d::forward(isa, shape, [all[0], all[1], all[2]]),
         true => winograd::convolve(isa, shape, Direction::Forward, [all[0], all[1], all[2]]),
         false => convolve(isa, shape, all[0], shape.weight_matrix(all[1]), all[2]),
     })?;
@@ -270,7 +280,9 @@ pub(crate) fn adjoint(
     let output = read_all([Some(values), Some(weight), bias], |all| {
         let (values, weight, bias) = (all[0], all[1], all[2]);
         let transposed = shape.weight_matrix(weight).transposed();
-        if winograd::pays(shape) {
+        if shape.is_line {
+            conv1d::adjoint(isa, shape, [values, weight, bias])
+        } else if winograd::pays(shape) {
             winograd::convolve(isa, shape, Direction::Adjoint, [values, weight, bias])
         } else if shape.is_pointwise() {
             let swapped =
@@ -324,10 +336,11 @@ pub(crate) fn weight_gradient(
     gradient: &Tensor,
 ) -> Result<Tensor> {
     let output = read([input, gradient], |[input, gradient]| match winograd::pays(shape) {
+        _ if shape.is_line => conv1d::weight_gradient(isa, shape, input, gradient),
         true => winograd::weight_gradient(isa, shape, input, gradient),
         false => correlate(isa, shape, input, gradient),
     })?;
-    tensor(output, (shape.out_channels, shape.in_channels, shape.kernel[0], shape.kernel[1]))
+    tensor(output, &shape.weight_dims())
 }
 
 fn correlate(isa: Isa, shape: &Geometry, input: &[f32], gradient: &[f32]) -> Vec<f32> {

@@ -51,7 +51,9 @@ impl Linear {
     fn layout(&self) -> Result<(Vec<Group>, [usize; 3])> {
         let (mut groups, mut inputs, mut outputs) = (Vec::new(), 0..0, 0..0);
         for weight in &self.weights {
-            inputs = inputs.end..inputs.end + weight.dim(1)?;
+            // A weight that is as wide as the input shares it with the others.
+            let first = if weight.dim(1)? == self.input.dim(D::Minus1)? { 0 } else { inputs.end };
+            inputs = first..first + weight.dim(1)?;
             outputs = outputs.end..outputs.end + weight.dim(0)?;
             groups.push(Group { inputs: inputs.clone(), outputs: outputs.clone() });
         }

@@ -3,8 +3,9 @@
 
 use candle_core::Var;
 use consort_ops::{
-    Activation, ConvOptions, NormOptions, RunningStatistics, Stft, Traced, Window, activate,
-    batch_norm, conv_transpose2d, conv2d, group_norm, instance_norm, linear,
+    Activation, Conv1dOptions, ConvOptions, NormOptions, RunningStatistics, Stft, Traced, Window,
+    activate, batch_norm, conv_transpose1d, conv_transpose2d, conv1d, conv2d, group_norm,
+    instance_norm, linear,
 };
 use fastrand::Rng;
 
@@ -48,6 +49,7 @@ checked_ops!(
     convolution_1_by_1,
     convolution_3_by_3,
     transposed_convolution,
+    line_convolution,
     linear_layer,
     activation,
     norm,
@@ -71,6 +73,10 @@ fn kernels_match_on_shapes_of_several_blocks() {
         transposed_case(&[2, 3, 41, 131], &[3, 29, 8, 1], halving.stride([4, 1]).padding([2, 0])),
         transposed_case(&[1, 3, 1, 4500], &[3, 2, 1, 8], halving.stride([1, 4]).padding([0, 2])),
         conv_case(&[1, 3, 1, 4500], &[2, 3, 1, 3], same.dilation([1, 2]).padding([0, 2])),
+        line_case([3, 32, 901], [32, 11], [1, 5, 1], [25, 25], false),
+        line_case([7, 300, 26], [530, 5], [3, 1, 1], [2, 2], false),
+        line_case([2, 8, 1500], [16, 41], [2, 1, 4], [20, 20], false),
+        line_case([3, 70, 301], [35, 20], [10, 1, 1], [5, 5], true),
         Case::new("linear", &[&[2301, 290], &[263, 290]], |x| linear(&x[0], &x[1])),
         Case::new("linear", &[&[3, 2500], &[5, 2500]], |x| linear(&x[0], &x[1])),
     ];
@@ -119,14 +125,39 @@ fn transposed_convolution(rng: &mut Rng, size: usize) -> Case {
     transposed_case(&[2, ins, height, width], &[ins, outs, rows, columns], options)
 }
 
+/// The channels are those of one group.
+fn line_case(
+    [batch, ins, steps]: [usize; 3],
+    [outs, taps]: [usize; 2],
+    [stride, dilation, groups]: [usize; 3],
+    [before, after]: [usize; 2],
+    is_transposed: bool,
+) -> Case {
+    let options = Conv1dOptions::default().stride(stride).dilation(dilation).groups(groups);
+    let options = options.uneven_padding(before, after);
+    let weight =
+        if is_transposed { [groups * ins, outs, taps] } else { [groups * outs, ins, taps] };
+    let shapes: [&[usize]; 3] = [&[batch, groups * ins, steps], &weight, &[groups * outs]];
+    let op = if is_transposed { conv_transpose1d } else { conv1d };
+    Case::new((options, is_transposed), &shapes, move |x| op(&x[0], &x[1], Some(&x[2]), options))
+}
+
+fn line_convolution(rng: &mut Rng, size: usize) -> Case {
+    let ([ins, outs], [dilation, groups]) = (pair(rng, 1, size), pair(rng, 1, 3));
+    let input = [rng.usize(1..=3), ins, rng.usize(13..=13 + 2 * size)];
+    let steps = [rng.usize(1..=4), dilation, groups];
+    line_case(input, [outs, rng.usize(1..=5)], steps, pair(rng, 0, 6), rng.bool())
+}
+
 fn linear_layer(rng: &mut Rng, size: usize) -> Case {
     let ([ins, outs], [batch, rows]) = (pair(rng, 1, 4 * size), pair(rng, 1, size));
     Case::new("linear", &[&[batch, rows, ins], &[outs, ins]], |x| linear(&x[0], &x[1]))
 }
 
 pub(crate) fn any_activation(rng: &mut Rng) -> Activation {
-    use Activation::{Elu, Gelu, GeluTanh, Identity, Mish, Relu, Silu, Tanh};
-    [Identity, Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu, GeluTanh, Mish][rng.usize(..8)]
+    use Activation::{Elu, Gelu, GeluTanh, Identity, LeakyRelu, Mish, Relu, Silu, Tanh};
+    let (elu, leaky) = (Elu { alpha: 0.7 }, LeakyRelu { slope: 0.1 });
+    [Identity, Relu, Gelu, elu, Tanh, Silu, GeluTanh, Mish, leaky][rng.usize(..9)]
 }
 
 fn activation(rng: &mut Rng, size: usize) -> Case {

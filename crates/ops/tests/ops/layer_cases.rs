@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 use consort_ops::{
     AttentionOptions, Dropout, LinearOptions, LstmWeights, NormOptions, ScaleShift, Traced,
     cross_attention, depthwise_conv1d, dropout, gated_norm, glu, group_norm, grouped_linear,
-    layer_norm, lstm, rms_norm, scale_shift, self_attention,
+    layer_norm, lstm, prelu, relative_attention, rms_norm, scale_shift, self_attention,
 };
 use fastrand::Rng;
 
@@ -16,13 +16,16 @@ use crate::{
 checked_ops!(
     attention,
     padded_attention,
+    attention_by_offset,
     modulation,
     recurrence,
     linear_groups,
+    linears_of_one_input,
     norm_of_features,
     norm_of_runs,
     depthwise,
     gating,
+    learnt_slopes,
     gating_norm,
     scaling,
     dropping,
@@ -57,6 +60,42 @@ fn case(
 
 fn with_examples(value: &Traced) -> Traced {
     value.on(&value.tape().with_examples(&[11, 12])).unwrap()
+}
+
+fn attention_by_offset(rng: &mut Rng, size: usize) -> Case {
+    let ([heads, width], steps) = (pair(rng, 1, 4), rng.usize(1..=3 * size));
+    let counts = [steps, rng.usize(1..=steps)];
+    let shapes =
+        [vec![2, steps, 3 * heads * width], vec![heads, 2 * steps - 1], vec![2, steps, heads]];
+    case(counts, &shapes, move |x| {
+        let options = AttentionOptions::heads(heads).key_counts(&counts);
+        with_inference(x, |x| relative_attention(&x[0], &x[1], &x[2], options))
+    })
+}
+
+fn linears_of_one_input(rng: &mut Rng, size: usize) -> Case {
+    let ([first, second], [rows, inputs]) = (pair(rng, 1, 9 * size), pair(rng, 1, size));
+    let shapes = [vec![rows, inputs], vec![first, inputs], vec![second, inputs]];
+    case("shared", &shapes, move |x| {
+        let options = LinearOptions::default().shared_input();
+        with_inference(x, |x| grouped_linear(&x[0], &[&x[1], &x[2]], options))
+    })
+}
+
+/// For an op that takes other code without gradients: the value of that, with the op's gradients.
+fn with_inference(
+    inputs: &[Traced],
+    op: impl Fn(&[Traced]) -> candle_core::Result<Traced>,
+) -> candle_core::Result<Traced> {
+    let (tape, result) = (inputs[0].tape(), op(inputs)?);
+    let constants =
+        inputs.iter().map(|it| tape.trace(&it.detach())).collect::<Result<Vec<_>, _>>()?;
+    result.add(&tape.trace(&(op(&constants)?.detach() - result.detach())?)?)
+}
+
+fn learnt_slopes(rng: &mut Rng, size: usize) -> Case {
+    let (shape, dim) = (vec![2, rng.usize(1..=size), rng.usize(1..=size * size)], rng.usize(1..3));
+    case(dim, &[shape.clone(), vec![shape[dim]]], move |x| prelu(&x[0], dim, &x[1]))
 }
 
 fn attention_case(

@@ -18,12 +18,12 @@ macro_rules! cases {
 }
 
 pub(super) fn of(family: Family) -> Vec<Case> {
-    use Activation::{Elu, Gelu, GeluTanh, Mish, Relu, Silu, Tanh};
+    use Activation::{Elu, Gelu, GeluTanh, LeakyRelu, Mish, Relu, Silu, Tanh};
     match family {
         Family::Elementwise => cases! {
             "arithmetic", [[3, 777], [3, 777]], |x| x[0].mul(&x[1])?.add(&x[0])?.times(0.3);
             "the activations", [[2, 777]], |x| {
-                let all = [Relu, Gelu, Elu { alpha: 0.7 }, Tanh, Silu, GeluTanh, Mish];
+                let all = [Relu, LeakyRelu { slope: 0.1 }, Gelu, Elu { alpha: 0.7 }, Tanh, Silu, GeluTanh, Mish];
                 all.into_iter().try_fold(x[0].clone(), |sum, it| sum.add(&activate(&x[0], it)?))
             };
             "glu", [[3, 6, 191]], |x| glu(&x[0], 1);
@@ -80,6 +80,9 @@ pub(super) fn of(family: Family) -> Vec<Case> {
             "a strided conv2d", [[2, 3, 17, 9], [5, 3, 4, 2]], |x| {
                 let options = ConvOptions::default().stride([2, 1]).dilation([1, 2]);
                 conv2d(&x[0], &x[1], None, options.uneven_padding([0, 1], [3, 0]))
+            };
+            "a grouped conv1d", [[2, 12, 77], [15, 4, 5], [15]], |x| {
+                conv1d(&x[0], &x[1], Some(&x[2]), Conv1dOptions::default().stride(2).padding(2).groups(3))
             };
             "conv_transpose2d", [[2, 5, 7, 9], [5, 3, 8, 1], [3]], |x| {
                 let options = ConvOptions::default().stride([4, 1]).padding([2, 0]);

@@ -196,7 +196,7 @@ struct Descriptors {
 impl Descriptors {
     #[rustfmt::skip]
     fn new(convolution: &Convolution) -> Result<Self> {
-        let Convolution { dims, padding, stride, dilation, allows_tf32, .. } = *convolution;
+        let Convolution { dims, padding, stride, dilation, groups, allows_tf32, .. } = *convolution;
         let (float, strides) = (CUDNN_DATA_FLOAT, convolution.strides());
         let mut all = Self {
             x: ptr::null_mut(), w: ptr::null_mut(), y: ptr::null_mut(), conv: ptr::null_mut(),
@@ -218,6 +218,7 @@ impl Descriptors {
                 all.conv, padding[0], padding[1], stride[0], stride[1], dilation[0], dilation[1],
                 CUDNN_CROSS_CORRELATION, float,
             ))?;
+            check(sys::cudnnSetConvolutionGroupCount(all.conv, groups))?;
         }
         all.set_math(if allows_tf32 { Math::Default } else { Math::Fma }).map(|()| all)
     }

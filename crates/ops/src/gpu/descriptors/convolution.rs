@@ -23,6 +23,7 @@ pub(crate) struct Convolution {
     pub(crate) padding: [i32; 2],
     pub(crate) stride: [i32; 2],
     pub(crate) dilation: [i32; 2],
+    pub(crate) groups: i32,
     pub(crate) allows_tf32: bool,
 }
 
@@ -49,12 +50,13 @@ impl Convolution {
             pass,
             dims: [
                 dims(batch, in_channels, in_size)?,
-                dims(out_channels, in_channels, kernel)?,
+                dims(out_channels, in_channels / geometry.groups, kernel)?,
                 dims(batch, out_channels, out_size)?,
             ],
             padding: pair(padding)?,
             stride: pair(stride)?,
             dilation: pair(dilation)?,
+            groups: int(geometry.groups)?,
             allows_tf32,
         })
     }
@@ -128,6 +130,8 @@ mod tests {
             stride: [stride, 1],
             dilation: [dilation, 1],
             padding: [sides[0], 0],
+            groups: 1,
+            is_line: false,
         }
     }
 

@@ -71,7 +71,7 @@ template <class Number> INLINE Number block_sum(Number value) {
 INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 struct Activation {
-    enum Kind : Index { IDENTITY, RELU, GELU, ELU, TANH, SILU, GELU_TANH, MISH } kind;
+    enum Kind : Index { IDENTITY, RELU, GELU, ELU, TANH, SILU, GELU_TANH, MISH, LEAKY_RELU } kind;
     float alpha;
 
     static INLINE float normal_share(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
@@ -88,6 +88,7 @@ struct Activation {
         case SILU: return x * sigmoid(x);
         case GELU_TANH: return x * cubic_gate(x);
         case MISH: return x * mish_gate(x);
+        case LEAKY_RELU: return x > 0 ? x : alpha * x;
         default: return x;
         }
     }
@@ -101,6 +102,7 @@ struct Activation {
         case SILU: return sigmoid(x) * (1 + x * (1 - sigmoid(x)));
         case GELU_TANH: return cubic_gate(x) * (1 + x * (1 - cubic_gate(x)) * (1.5957691f + 0.21406444f * x * x));
         case MISH: return mish_gate(x) + x * sigmoid(x) * (1 - mish_gate(x) * mish_gate(x));
+        case LEAKY_RELU: return x > 0 ? 1 : alpha;
         default: return 1;
         }
     }

@@ -21,6 +21,7 @@ pub(super) fn fields(activation: Activation) -> Fields {
         Activation::Silu => (5, 0.0),
         Activation::GeluTanh => (6, 0.0),
         Activation::Mish => (7, 0.0),
+        Activation::LeakyRelu { slope } => (8, slope),
     };
     Fields::default().index(kind).float(alpha)
 }

@@ -65,13 +65,17 @@ pub(super) unsafe fn multiply(gemm: &Gemm, addresses: [Address; 3]) -> Result<()
 }
 
 pub(super) unsafe fn convolve(convolution: &Convolution, addresses: [Address; 3]) -> Result<()> {
-    let Convolution { pass, dims: [x, w, y], padding, stride, dilation, allows_tf32 } =
+    let Convolution { pass, dims: [x, w, y], padding, stride, dilation, groups, allows_tf32 } =
         *convolution;
     let fits = |axis: usize| {
         let room = x[2 + axis] + 2 * padding[axis] - ((w[2 + axis] - 1) * dilation[axis] + 1);
         room >= 0 && y[2 + axis] == 1 + room / stride[axis]
     };
-    if [x[0], x[1], w[0]] != [y[0], w[1], y[1]] || !fits(0) || !fits(1) {
+    if [x[0], x[1], w[0]] != [y[0], w[1] * groups, y[1]]
+        || w[0] % groups != 0
+        || !fits(0)
+        || !fits(1)
+    {
         refuse!("CUDNN_STATUS_BAD_PARAM: {convolution:?}");
     }
     let (written, strides) = (pass as usize, convolution.strides());
@@ -105,7 +109,7 @@ pub(super) unsafe fn convolve(convolution: &Convolution, addresses: [Address; 3]
         }
     }
     for (n, (k, c)) in (0..x[0]).flat_map(|n| grid(w[0], w[1]).map(move |pair| (n, pair))) {
-        let planes = [(n, c), (k, c), (n, k)];
+        let planes = [(n, k / (w[0] / groups) * w[1] + c), (k, c), (n, k)];
         let starts =
             [0, 1, 2].map(|it| planes[it].0 * strides[it][0] + planes[it].1 * strides[it][1]);
         for pixels in &meetings {

@@ -1,0 +1,53 @@
+//! The search for nearest neighbours, against sorting all cosines in double precision.
+
+use consort_ops::{Kernels, NeighbourSearch};
+use fastrand::Rng;
+
+fn cosine(a: &[f32], b: &[f32]) -> f64 {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+    dot(a, b) / (dot(a, a) * dot(b, b)).sqrt()
+}
+
+#[test]
+fn it_finds_what_sorting_does_however_the_rows_are_cut() {
+    for (seed, (queries, rows, features)) in (0..).zip([(3, 2, 5), (300, 450, 9), (7, 900, 401)]) {
+        let mut rng = Rng::with_seed(seed);
+        let [own, pool] =
+            [queries, rows].map(|it| Vec::from_iter((0..it * features).map(|_| rng.f32() - 0.5)));
+        let (cut, barred) = (rng.usize(..rows), 1..rows as u64 / 2);
+        for kernels in Kernels::available() {
+            let mut searches = [(); 3].map(|()| NeighbourSearch::new(&own, features, 4).unwrap());
+            searches.iter_mut().for_each(|search| search.bar(0..2, barred.clone()));
+            let [whole, first, second] = &mut searches;
+            let scan = || {
+                whole.scan(&[(0, &pool)])?;
+                first.scan(&[(0, &pool[..cut * features])])?;
+                second.scan(&[(cut as u64, &pool[cut * features..])])
+            };
+            kernels.scope(scan).unwrap().unwrap();
+            for (query, values) in own.chunks(features).enumerate() {
+                let mut all =
+                    Vec::from_iter((0..).zip(pool.chunks(features).map(|it| cosine(it, values))));
+                all.retain(|it| query >= 2 || !barred.contains(&it.0));
+                all.sort_by(|a, b| b.1.total_cmp(&a.1));
+                let found = whole.neighbours(query);
+                assert!(
+                    found.iter().map(|it| it.row).eq(all.iter().take(4).map(|it| it.0)),
+                    "{kernels}"
+                );
+                assert!((f64::from(found[0].cosine) - all[0].1).abs() < 1e-6);
+                first.neighbours(query).iter().for_each(|&it| second.offer(query, it));
+                assert_eq!(second.neighbours(query), found);
+            }
+        }
+    }
+}
+
+#[test]
+fn ties_go_to_the_lower_row_and_zeros_have_a_cosine_of_zero() {
+    let mut search = NeighbourSearch::new(&[1.0, 0.0], 2, 3).unwrap();
+    search.scan(&[(7, &[2.0, 0.0, 0.0, 0.0, -1.0, 0.0]), (2, &[4.0, 0.0])]).unwrap();
+    let found = Vec::from_iter(search.neighbours(0).iter().map(|it| (it.row, it.cosine)));
+    assert_eq!(found, [(2, 1.0), (7, 1.0), (8, 0.0)]);
+    assert!(search.scan(&[(0, &[1.0])]).is_err());
+}
