@@ -23,16 +23,19 @@
 //! ```
 //!
 //! Every transform keeps the audio's shape and adds no delay. [`keys`] builds a pipeline from the
-//! keys of an MSST config.
+//! keys of an MSST config, and [`targets`] computes frame features such as MFCC.
 
 mod ambience;
 mod basic;
 mod choice;
 mod distortion;
+mod dropouts;
 mod dsp;
 mod equalizer;
 mod error;
 mod filter;
+mod fir;
+mod interference;
 pub mod keys;
 mod mixup;
 mod modulation;
@@ -46,6 +49,7 @@ mod recordings;
 mod resample;
 mod reverb;
 mod room;
+pub mod targets;
 mod transform;
 
 pub use ambience::{Ambience, AmbienceDraw, AmbienceOptions};
@@ -54,9 +58,12 @@ pub use choice::{OneOf, SomeOf};
 pub use distortion::{
     BitCrush, BitCrushDraw, Drive, DriveDraw, TanhDistortion, TanhDistortionDraw,
 };
+pub use dropouts::{Clipping, ClippingDraw, TimeMask, TimeMaskDraw};
 pub use equalizer::{BandDraw, BandShape, EqBand, SevenBandEq, SevenBandEqDraw};
 pub use error::{BoxedError, Error, Result};
 pub use filter::{Filter, FilterDraw};
+pub use fir::{BandDrop, BandDropDraw, FirFilter};
+pub use interference::{Interference, InterferenceDraw};
 pub use mixup::{Mixup, MixupDraw};
 pub use modulation::{Chorus, ChorusDraw, Phaser, PhaserDraw, SweepDraw, SweepRanges};
 pub use mp3::{Mp3, Mp3Draw};

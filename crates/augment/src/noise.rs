@@ -126,11 +126,7 @@ impl Transform for BackgroundNoise {
         if audio.is_empty() {
             return Ok(());
         }
-        let mut noise = self.source.read(&draw.recording, |frames| {
-            let spare = frames.saturating_sub(audio.ncols());
-            let start = ((spare as f64 * f64::from(draw.position)) as usize).min(spare);
-            start..start + frames - spare
-        })?;
+        let mut noise = self.source.read_stretch(&draw.recording, draw.position, audio.ncols())?;
         let wanted = energy(samples(audio)) / 10f64.powf(f64::from(draw.snr_db) / 10.0);
         let (noises, targets) = (channels(&mut noise), channels(audio));
         let mut parts: Vec<(&mut [f32], &[f32])> = Vec::new();

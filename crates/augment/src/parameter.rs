@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::random::{derive, uniform};
+use crate::random::{derive, index_below, uniform};
 use crate::{Error, Result};
 
 /// A parameter's name, and the values that it may have.
@@ -18,7 +18,26 @@ pub(crate) struct Span {
     pub(crate) max: f32,
 }
 
+/// One or more values within their parameter's limits.
+#[derive(Debug, Clone)]
+pub(crate) struct Choices(&'static str, Vec<f32>);
+
+impl Choices {
+    pub(crate) fn draw(&self, seed: u64) -> f32 {
+        self.1[index_below(derive(seed, self.0, 0), self.1.len())]
+    }
+}
+
 impl Parameter {
+    pub(crate) fn choices(self, transform: &'static str, values: &[f32]) -> Result<Choices> {
+        let Self(name, limits) = self;
+        if values.is_empty() || !values.iter().all(|value| limits.contains(value)) {
+            let expected = format!("one or more from {} to {}", limits.start(), limits.end());
+            return Err(Error::parameter(transform, name, format!("{values:?}"), expected));
+        }
+        Ok(Choices(name, values.to_vec()))
+    }
+
     pub(crate) fn span(self, transform: &'static str, range: RangeInclusive<f32>) -> Result<Span> {
         let (Self(name, limits), (min, max)) = (&self, range.into_inner());
         if !(limits.contains(&min) && limits.contains(&max) && min <= max) {

@@ -98,6 +98,20 @@ impl Source {
         read().map_err(|cause| self.fault(draw, cause))
     }
 
+    /// At most `len` frames, at a `position` from 0 (the earliest that can be) to 1 (the latest).
+    pub(crate) fn read_stretch(
+        &self,
+        draw: &RecordingDraw,
+        position: f32,
+        len: usize,
+    ) -> Result<Array2<f32>> {
+        self.read(draw, |frames| {
+            let spare = frames.saturating_sub(len);
+            let start = ((spare as f64 * f64::from(position)) as usize).min(spare);
+            start..start + frames - spare
+        })
+    }
+
     pub(crate) fn fault(&self, draw: &RecordingDraw, cause: BoxedError) -> Error {
         Error::Recording { transform: self.transform, recording: draw.name.clone(), cause }
     }

@@ -131,8 +131,8 @@ functions! {
         cudnnGetConvolutionBackwardDataWorkspaceSize cudnnGetConvolutionBackwardFilterAlgorithm_v7
         cudnnGetConvolutionBackwardFilterWorkspaceSize cudnnGetConvolutionForwardAlgorithm_v7
         cudnnGetConvolutionForwardWorkspaceSize cudnnGetVersion cudnnSetConvolution2dDescriptor
-        cudnnSetConvolutionMathType cudnnSetFilter4dDescriptor cudnnSetStream
-        cudnnSetTensor4dDescriptorEx;
+        cudnnSetConvolutionGroupCount cudnnSetConvolutionMathType cudnnSetFilter4dDescriptor
+        cudnnSetStream cudnnSetTensor4dDescriptorEx;
     Cufft: cufftDestroy cufftExecC2R cufftExecR2C cufftGetVersion cufftPlanMany cufftSetStream;
     Nccl:
         ncclAllReduce ncclCommAbort ncclCommDestroy ncclCommFinalize ncclCommGetAsyncError

@@ -54,6 +54,7 @@ mod audio;
 mod bad_files;
 mod cache;
 mod error;
+mod features;
 mod folders;
 mod index;
 mod key;
@@ -70,13 +71,14 @@ pub use audio::{
 pub use bad_files::BadFiles;
 pub use cache::{AudioCache, CacheCounts, CacheOptions};
 pub use error::{Error, Result};
+pub use features::{FeatureKind, FeatureSource, FeatureStore, FeatureWriter, StoredRecording};
 pub use folders::{Song, ValidationSongs, find_audio_files};
 pub use index::{Index, IndexedFile, Phase, Progress, default_cache_folder};
 pub use key::Key;
 pub use loader::{Dataset, LoadedStep, Loader, LoaderOptions};
 pub use monitor::{Activity, LoadingTotals, Monitor, Stopwatch, TimeSpent};
 pub use sampler::{BucketSampler, FrameBudget, PassSampler, Plan, RandomSampler, Sampler};
-pub use table::{Row, Table, Transcript, read_transcripts};
+pub use table::{Row, Table, Transcript, read_paths, read_transcripts};
 pub use training::{
     AlignedChunks, Chunk, Layout, Origin, Source, StemOptions, Track, TrainingSongs,
 };

@@ -18,6 +18,7 @@
 mod demucs;
 mod error;
 mod f5;
+mod hifigan;
 mod layers;
 mod log_mel;
 mod lora;
@@ -25,18 +26,24 @@ mod loss;
 mod mdx23c;
 mod mel;
 mod metric;
+mod pase;
 mod roformer;
 mod scnet;
 mod separator;
 mod setting;
 mod stems;
 mod vocos;
+mod wavlm;
 mod weighting;
 mod weights;
 
 pub use demucs::{Demucs, DemucsConfig, HDemucsConfig, HtDemucsConfig};
 pub use error::{Error, Result};
 pub use f5::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
+pub use hifigan::{
+    Discriminators, HifiGan, HifiGanConfig, HifiGanMel, Verdict, write_hifigan_discriminators,
+    write_hifigan_generator,
+};
 pub use log_mel::{LogMel, MelConfig};
 pub use lora::{Lora, LoraConfig, adapter_file, merge_adapters, merge_own_adapters};
 pub use loss::{
@@ -45,9 +52,11 @@ pub use loss::{
 };
 pub use mdx23c::{Mdx23c, Mdx23cConfig};
 pub use metric::{Comparison, Metric};
+pub use pase::{Pase, PaseConfig, Worker, WorkerConfig, WorkerKind, WorkerLoss};
 pub use roformer::{BsRoformerConfig, MelBandRoformerConfig, Roformer, RoformerConfig};
 pub use scnet::{Scnet, ScnetConfig};
 pub use separator::{Blend, Separator, SeparatorShape};
 pub use stems::StemWeights;
 pub use vocos::{Vocos, VocosConfig, VocosPadding};
+pub use wavlm::{WavLm, WavLmConfig, read_wavlm};
 pub use weights::{WeightFile, read_weights, write_weights};

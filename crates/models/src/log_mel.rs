@@ -67,14 +67,19 @@ impl LogMel {
     /// A magnitude below `floor` counts as that.
     pub fn new(config: &MelConfig, floor: f64, device: &Device) -> crate::Result<Self> {
         config.check()?;
-        let MelConfig { sample_rate, n_mels, n_fft, win_length, hop_length: hop } = *config;
+        let bank = htk_filter_bank(config.sample_rate, config.n_fft, config.n_mels);
+        Ok(Self::with_bank(config, bank, floor, device)?)
+    }
+
+    pub(crate) fn with_bank(
+        config: &MelConfig,
+        bank: Vec<Vec<f32>>,
+        floor: f64,
+        device: &Device,
+    ) -> Result<Self> {
+        let MelConfig { n_fft, win_length, hop_length: hop, .. } = *config;
         let stft = Stft::new(n_fft, hop, n_fft / 2 + 1)?.window(Window::Hann(win_length))?;
-        Ok(Self {
-            stft,
-            hop,
-            bank: Tensor::new(htk_filter_bank(sample_rate, n_fft, n_mels), device)?,
-            floor,
-        })
+        Ok(Self { stft, hop, bank: Tensor::new(bank, device)?, floor })
     }
 
     /// Takes `[.., samples]` to `[.., frames, bands]`.

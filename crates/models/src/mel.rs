@@ -7,26 +7,38 @@ const KNEE_MELS: f64 = 15.0;
 /// The weights of `bands` filters from zero to half the rate, each over `n_fft / 2 + 1` bins, as
 /// librosa makes them by default: on Slaney's scale, and of equal area.
 pub(crate) fn filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<Vec<f32>> {
-    triangles(sample_rate, n_fft, bands, [mels, hertz], |width| 2.0 / width)
+    filter_bank_within(sample_rate, n_fft, bands, [0.0, f64::from(sample_rate) / 2.0])
+}
+
+/// The same between two frequencies.
+pub(crate) fn filter_bank_within(
+    sample_rate: u32,
+    n_fft: usize,
+    bands: usize,
+    range: [f64; 2],
+) -> Vec<Vec<f32>> {
+    triangles(sample_rate, n_fft, (bands, range), [mels, hertz], |width| 2.0 / width)
 }
 
 /// The same as torchaudio makes them by default: on HTK's scale, and of equal height.
 pub(crate) fn htk_filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<Vec<f32>> {
     let scale: [fn(f64) -> f64; 2] =
         [|hertz| (hertz / 700.0).ln_1p(), |mels| 700.0 * mels.exp_m1()];
-    triangles(sample_rate, n_fft, bands, scale, |_| 1.0)
+    triangles(sample_rate, n_fft, (bands, [0.0, f64::from(sample_rate) / 2.0]), scale, |_| 1.0)
 }
 
 fn triangles(
     sample_rate: u32,
     n_fft: usize,
-    bands: usize,
+    (bands, range): (usize, [f64; 2]),
     [mels, hertz]: [fn(f64) -> f64; 2],
     peak: fn(f64) -> f64,
 ) -> Vec<Vec<f32>> {
     let rate = f64::from(sample_rate);
-    let step_mels = mels(rate / 2.0) / (bands + 1) as f64;
-    let edges = Vec::from_iter((0..bands + 2).map(|edge| hertz(edge as f64 * step_mels)));
+    let [first_mels, last_mels] = range.map(mels);
+    let step_mels = (last_mels - first_mels) / (bands + 1) as f64;
+    let edges =
+        Vec::from_iter((0..bands + 2).map(|edge| hertz(first_mels + edge as f64 * step_mels)));
     let filter = |&[low, centre, high]: &[f64; 3]| {
         let weight = |bin: usize| {
             let at = bin as f64 * rate / n_fft as f64;

@@ -14,6 +14,9 @@ fn for_each_effect(sample_rate: u32, check: impl Fn(&str, &Pipeline)) {
             json!({effect: 1, "room_response_path": "sounds", "background_noise_path": "sounds"});
         check(effect, &from_keys(block, sample_rate).unwrap());
     }
+    crate::distortions::all(sample_rate)
+        .each_alone()
+        .for_each(|(name, _, alone)| check(name, &alone));
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod ambience;
 mod basic;
 mod choice;
 mod contract;
+mod distortions;
 mod effects;
 mod keys;
 mod mixup;
@@ -13,6 +14,7 @@ mod pipeline;
 mod pitch;
 mod recordings;
 mod signals;
+mod targets;
 
 use consort_augment::Transform;
 use ndarray::Array2;

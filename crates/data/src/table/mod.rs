@@ -2,6 +2,7 @@
 
 mod delimited;
 mod json_lines;
+mod paths;
 mod transcripts;
 
 use std::fs::File;
@@ -11,6 +12,7 @@ use std::path::{self, Path, PathBuf};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use unicode_normalization::UnicodeNormalization;
 
+pub use self::paths::read_paths;
 pub use self::transcripts::{Transcript, read_transcripts};
 use crate::{Error, Result};
 
@@ -56,6 +58,19 @@ impl Row {
 }
 
 impl Table {
+    /// The names that a column of audio files goes by.
+    pub const PATH_COLUMN: &[&str] = &[
+        "audio_file",
+        "audio_path",
+        "path",
+        "file_name",
+        "filename",
+        "file",
+        "audio",
+        "wav",
+        "audio_filepath",
+    ];
+
     /// Reads `columns`, each given as the names that it may go by, the preferred one first.
     ///
     /// Names match in any letter case, and with spaces or hyphens for underscores.

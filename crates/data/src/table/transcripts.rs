@@ -5,20 +5,8 @@ use std::path::{Path, PathBuf};
 use super::{Row, Table, delimited::Rows, find_columns, json_lines, read_text};
 use crate::{Error, Result};
 
-const COLUMNS: [&[&str]; 2] = [
-    &[
-        "audio_file",
-        "audio_path",
-        "path",
-        "file_name",
-        "filename",
-        "file",
-        "audio",
-        "wav",
-        "audio_filepath",
-    ],
-    &["text", "transcript", "transcription", "sentence"],
-];
+const COLUMNS: [&[&str]; 2] =
+    [Table::PATH_COLUMN, &["text", "transcript", "transcription", "sentence"]];
 /// The likeliest first, since a path or a text may hold the later ones.
 const SEPARATORS: [char; 4] = ['|', '\t', ',', ';'];
 

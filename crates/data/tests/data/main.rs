@@ -2,6 +2,7 @@
 
 mod bad_files;
 mod cache;
+mod features;
 mod flac_forms;
 mod garbling;
 mod index;

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, Var};
 use consort_ops::{
     Activation, AttentionOptions, Dropout, Initializer, LinearOptions, NormOptions, ScaleShift,
-    Traced, dropout, grouped_linear, layer_norm, scale_shift, self_attention,
+    Traced, dropout, layer_norm, scale_shift, self_attention,
 };
 
 use super::{F5Config, frames::Frames};
@@ -42,7 +42,7 @@ impl Block {
         })
     }
 
-    /// `modulation` is `[clips, 6 * dim]`.
+    /// `modulation` is `[clips, 6 * dim]`, or has one row for all clips.
     pub(super) fn forward(
         &self,
         input: &Traced,
@@ -51,11 +51,11 @@ impl Block {
     ) -> Result<Traced> {
         let part = |index: usize| modulation.narrow(1, index * self.config.dim, self.config.dim);
         let gated = |branch: &Traced, gate: usize, residual: &Traced| {
-            scale_shift(
-                branch,
-                2,
-                ScaleShift::default().scale(&part(gate)?).residual(residual).by_example(),
-            )
+            let (gate, operands) = (part(gate)?, ScaleShift::default().residual(residual));
+            match gate.dims() {
+                &[1, dim] => scale_shift(branch, 2, operands.scale(&gate.reshape(&[dim])?)),
+                _ => scale_shift(branch, 2, operands.scale(&gate).by_example()),
+            }
         };
         let mut attended = dropout(
             &self.attend(&modulated(input, &part(1)?, &part(0)?)?, frames)?,
@@ -85,17 +85,10 @@ impl Block {
         for (first, count) in
             [(0, rotated), (rotated, heads - rotated)].into_iter().filter(|it| it.1 > 0)
         {
-            // One product gives these heads' queries, keys and values.
-            let joined = |variables: Vec<&Var>| {
-                let rows = variables
-                    .into_iter()
-                    .map(|it| tape.trace(it)?.narrow(0, first * dim_head, count * dim_head));
-                Traced::concat(&Vec::from_iter(&rows.collect::<Result<Vec<_>>>()?), 0)
+            let own = |variable: &Var| {
+                tape.trace(variable)?.narrow(0, first * dim_head, count * dim_head)
             };
-            let weight = joined(self.projections.iter().map(|it| &it.weight).collect())?;
-            let bias = joined(self.projections.iter().flat_map(|it| &it.bias).collect())?;
-            let projected =
-                grouped_linear(input, &[&weight], LinearOptions::default().bias(&bias))?;
+            let projected = Linear::of_one_input(&self.projections, input, own)?;
             let mut options = AttentionOptions::heads(count);
             if first < rotated {
                 options = options.rotary(&self.frequencies);
@@ -113,7 +106,11 @@ impl Block {
 pub(super) fn modulated(input: &Traced, scale: &Traced, shift: &Traced) -> Result<Traced> {
     let ones = Tensor::ones(scale.dims()[1], input.dtype(), input.device())?;
     let (zeros, ones) = (input.tape().trace(&ones.zeros_like()?)?, input.tape().trace(&ones)?);
-    let normal = layer_norm(input, 2, &ones, &zeros, NormOptions::default().epsilon(1e-6))?;
     let scale = scale_shift(scale, 1, ScaleShift::default().shift(&ones))?;
+    let options = NormOptions::default().epsilon(1e-6);
+    if let &[1, dim] = scale.dims() {
+        return layer_norm(input, 2, &scale.reshape(&[dim])?, &shift.reshape(&[dim])?, options);
+    }
+    let normal = layer_norm(input, 2, &ones, &zeros, options)?;
     scale_shift(&normal, 2, ScaleShift::default().scale(&scale).shift(shift).by_example())
 }

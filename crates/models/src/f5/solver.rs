@@ -87,7 +87,7 @@ impl F5 {
         let modulations = self.modulations(&tape, &times[..solver.steps])?;
 
         for (step, [now, next]) in times.array_windows().enumerate() {
-            let own = modulations.iter().map(|all| all.select(0, &vec![step; copies * count]));
+            let own = modulations.iter().map(|all| all.narrow(0, step, 1));
             let noisy = tape.trace(&Tensor::cat(&vec![&state; copies], 0)?)?;
             let both = self
                 .velocity([&noisy, &known, &text], &own.collect::<Result<Vec<_>>>()?, &frames)?

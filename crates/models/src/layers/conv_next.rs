@@ -1,7 +1,7 @@
 //! Convolutions along the steps of `[batch, steps, features]`, and what ConvNeXt's blocks share.
 
 use candle_core::{Result, Var};
-use consort_ops::{ConvOptions, Initializer, Traced, conv2d, depthwise_conv1d};
+use consort_ops::{Conv1dOptions, Initializer, Traced, conv1d, depthwise_conv1d};
 
 use super::{LayerNorm, Linear};
 
@@ -29,21 +29,12 @@ impl Conv1d {
 
     pub(crate) fn forward(&self, input: &Traced) -> Result<Traced> {
         let (weight, bias) = (input.tape().trace(&self.weight)?, input.tape().trace(&self.bias)?);
-        let ((outputs, inputs, taps), (batch, _, steps)) =
-            (self.weight.dims3()?, candle_core::Shape::from(input.dims()).dims3()?);
+        let (outputs, inputs, taps) = self.weight.dims3()?;
         if (inputs, outputs) == (1, self.groups) {
             return depthwise_conv1d(input, &weight, Some(&bias));
         }
-        let (each, options) =
-            (outputs / self.groups, ConvOptions::default().padding([0, taps / 2]));
-        let group = |index: usize| {
-            let input =
-                input.narrow(1, index * inputs, inputs)?.reshape(&[batch, inputs, 1, steps])?;
-            let weight = weight.narrow(0, index * each, each)?.reshape(&[each, inputs, 1, taps])?;
-            conv2d(&input, &weight, Some(&bias.narrow(0, index * each, each)?), options)
-        };
-        let groups = (0..self.groups).map(group).collect::<Result<Vec<_>>>()?;
-        Traced::concat(&Vec::from_iter(&groups), 1)?.reshape(&[batch, outputs, steps])
+        let options = Conv1dOptions::default().padding(taps / 2).groups(self.groups);
+        conv1d(input, &weight, Some(&bias), options)
     }
 }
 

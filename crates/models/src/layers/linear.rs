@@ -44,7 +44,21 @@ impl Linear {
         side_by_side(std::slice::from_ref(self), input, options)
     }
 
-    /// The same, of the dropout of an activation of `input`.
+    /// The results of `layers` side by side, each with the part of its variables that `trace` gives.
+    pub(crate) fn of_one_input(
+        layers: &[Self],
+        input: &Traced,
+        trace: impl Fn(&Var) -> Result<Traced>,
+    ) -> Result<Traced> {
+        let weights = layers.iter().map(|it| trace(&it.weight)).collect::<Result<Vec<_>>>()?;
+        let biases =
+            layers.iter().flat_map(|it| &it.bias).map(&trace).collect::<Result<Vec<_>>>()?;
+        let bias = Traced::concat(&Vec::from_iter(&biases), 0)?;
+        let options = LinearOptions::default().shared_input().bias(&bias);
+        grouped_linear(input, &Vec::from_iter(&weights), options)
+    }
+
+    /// [`Linear::forward_with`], of the dropout of an activation of `input`.
     pub(crate) fn forward_activated(
         &self,
         input: &Traced,

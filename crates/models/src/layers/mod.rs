@@ -6,6 +6,7 @@ mod conv_next;
 mod linear;
 mod norm;
 mod recurrent;
+mod reparametrised;
 
 use candle_core::{D, Result, Tensor};
 use consort_ops::Traced;
@@ -15,8 +16,9 @@ pub(crate) use self::{
     conv::Conv,
     conv_next::{Conv1d, ConvNext},
     linear::{Linear, Linears},
-    norm::{LayerNorm, NormActivation, NormKind, RmsNorm, affine},
+    norm::{BatchNorm, LayerNorm, NormActivation, NormKind, RmsNorm, affine},
     recurrent::BiLstm,
+    reparametrised::{SpectralNorm, WeightNorm},
 };
 
 /// The batch, channels, height and width of a value.
@@ -32,6 +34,20 @@ pub(crate) fn by_row(
     let [batch, channels, rows, steps] = dims4(input)?;
     let apart = input.permute(&[0, 2, 1, 3])?.reshape(&[batch * rows, channels, 1, steps])?;
     work(apart)?.reshape(&[batch, rows, channels, steps])?.permute(&[0, 2, 1, 3])
+}
+
+/// Adds steps to the last dimension, as mirrors of those beside its ends.
+pub(crate) fn reflected(input: &Traced, [before, after]: [usize; 2]) -> Result<Traced> {
+    let (dim, len) = (input.dims().len() - 1, input.dims()[input.dims().len() - 1]);
+    if before.max(after) >= len {
+        let problem = format!("{len} steps are too few to mirror {} of them", before.max(after));
+        return Err(candle_core::Error::Msg(problem));
+    }
+    let end =
+        |steps: Vec<usize>| (!steps.is_empty()).then(|| input.select(dim, &steps)).transpose();
+    let first = end((1..=before).rev().collect())?;
+    let last = end((len - 1 - after..len - 1).rev().collect())?;
+    Traced::concat(&Vec::from_iter(first.iter().chain([input]).chain(&last)), dim)
 }
 
 /// Over the last dimension, in Candle's own ops.

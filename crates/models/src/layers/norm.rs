@@ -28,7 +28,7 @@ pub(crate) struct NormActivation {
 enum Norm {
     None,
     Groups { affine: [Var; 2], groups: usize },
-    Batch { affine: [Var; 2], running: RunningStatistics, batches: Var },
+    Batch { affine: [Var; 2], norm: BatchNorm },
 }
 
 impl NormActivation {
@@ -46,15 +46,10 @@ impl NormActivation {
             NormKind::Groups(groups) => {
                 Norm::Groups { affine: affine(&mut init, channels)?, groups }
             }
-            NormKind::Batch => {
-                let affine = affine(&mut init, channels)?;
-                let zeros = Tensor::zeros(channels, DType::F32, init.device())?;
-                let mean = init.buffer("running_mean", &zeros)?;
-                let variance = init.buffer("running_var", &zeros.ones_like()?)?;
-                let batches =
-                    init.buffer("num_batches_tracked", &Tensor::new(0i64, init.device())?)?;
-                Norm::Batch { affine, running: RunningStatistics::new(mean, variance), batches }
-            }
+            NormKind::Batch => Norm::Batch {
+                affine: affine(&mut init, channels)?,
+                norm: BatchNorm::new(&mut init, channels)?,
+            },
         };
         Ok(Self { norm, activation })
     }
@@ -66,13 +61,42 @@ impl NormActivation {
             Norm::Groups { affine: [weight, bias], groups } => {
                 group_norm(input, *groups, &tape.trace(weight)?, &tape.trace(bias)?, options)
             }
-            Norm::Batch { affine: [weight, bias], running, batches } => {
-                if tape.is_recording() && !tape.is_repeat() {
-                    batches.set(&(batches.as_detached_tensor() + 1.0)?)?;
-                }
-                batch_norm(input, running, &tape.trace(weight)?, &tape.trace(bias)?, options)
+            Norm::Batch { affine: [weight, bias], norm } => {
+                norm.forward(input, [weight, bias].map(Var::as_tensor), options)
             }
         }
+    }
+}
+
+/// What a batch norm keeps beside any scale and shift.
+pub(crate) struct BatchNorm {
+    running: RunningStatistics,
+    batches: Var,
+}
+
+impl BatchNorm {
+    pub(crate) fn new(init: &mut Initializer, channels: usize) -> Result<Self> {
+        let zeros = Tensor::zeros(channels, DType::F32, init.device())?;
+        let mean = init.buffer("running_mean", &zeros)?;
+        let running =
+            RunningStatistics::new(mean, init.buffer("running_var", &zeros.ones_like()?)?);
+        Ok(Self {
+            running,
+            batches: init.buffer("num_batches_tracked", &Tensor::new(0i64, init.device())?)?,
+        })
+    }
+
+    pub(crate) fn forward(
+        &self,
+        input: &Traced,
+        [weight, bias]: [&Tensor; 2],
+        options: NormOptions,
+    ) -> Result<Traced> {
+        let tape = input.tape();
+        if tape.is_recording() && !tape.is_repeat() {
+            self.batches.set(&(self.batches.as_detached_tensor() + 1.0)?)?;
+        }
+        batch_norm(input, &self.running, &tape.trace(weight)?, &tape.trace(bias)?, options)
     }
 }
 
@@ -95,6 +119,10 @@ impl LayerNorm {
 
     pub(crate) fn epsilon(self, epsilon: f64) -> Self {
         Self { options: self.options.epsilon(epsilon), ..self }
+    }
+
+    pub(crate) fn activation(self, activation: Activation) -> Self {
+        Self { options: self.options.activation(activation), ..self }
     }
 
     /// PyTorch's `GroupNorm` with one group.

@@ -19,6 +19,7 @@ use candle_core::{
     safetensors::{BufferedSafetensors, Load},
 };
 use consort_ops::Weights;
+use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
@@ -33,13 +34,14 @@ pub struct WeightFile {
     pub weights: Weights,
     /// The stems that the model gives, in order, if the file says.
     pub stems: Option<Vec<String>>,
+    pub(crate) settings: Option<Value>,
 }
 
 impl WeightFile {
     /// Reads a safetensors file, or one written by `torch.save` in either of its formats.
     ///
-    /// A PyTorch file may hold a bare state dict, or one under `model_state_dict`, `state_dict` or
-    /// `state`. Whatever else it holds is passed over. Its pickle is parsed as data: the names of
+    /// A PyTorch file may hold a bare state dict, or one under `model_state_dict`, `state_dict`,
+    /// `state` or `model`, or HiFi-GAN's networks. Whatever else it holds is passed over. Its pickle is parsed as data: the names of
     /// classes and functions in it are compared as text, and nothing is imported or called.
     /// Names lose the `module.` and `_orig_mod.` that PyTorch's wrappers of a model add.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
@@ -66,17 +68,32 @@ pub fn read_weights(path: impl AsRef<Path>) -> Result<Weights> {
 /// Writes safetensors if `path` ends in `.safetensors`, and otherwise a bare state dict that
 /// `torch.load` reads. The file is replaced whole or not at all.
 pub fn write_weights(path: impl AsRef<Path>, weights: &Weights) -> io::Result<()> {
-    let (path, unfinished) = (path.as_ref(), path.as_ref().with_added_extension("unfinished"));
+    let path = path.as_ref();
+    if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("safetensors")) {
+        return write_checkpoint(path, &[("", weights)], &Map::new());
+    }
+    replace(path, |file, unfinished| {
+        let tensors = HashMap::from_iter(weights.clone());
+        candle_core::safetensors::save(&tensors, unfinished).map_err(io::Error::other)?;
+        // safetensors replaces the file with one that only its owner may read.
+        fs::set_permissions(unfinished, file.metadata()?.permissions())
+    })
+}
+
+/// Writes a dictionary for `torch.load`, of state dicts by name and of `others`. The tensors of
+/// one without a name go into the dictionary itself.
+pub(crate) fn write_checkpoint(
+    path: &Path,
+    state_dicts: &[(&str, &Weights)],
+    others: &Map<String, Value>,
+) -> io::Result<()> {
+    replace(path, |file, _| writing::write_torch(BufWriter::new(file), state_dicts, others))
+}
+
+fn replace(path: &Path, write: impl FnOnce(File, &Path) -> io::Result<()>) -> io::Result<()> {
+    let unfinished = path.with_added_extension("unfinished");
     let write = || {
-        let file = File::create(&unfinished)?;
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors")) {
-            let tensors = HashMap::from_iter(weights.clone());
-            candle_core::safetensors::save(&tensors, &unfinished).map_err(io::Error::other)?;
-            // safetensors replaces the file with one that only its owner may read.
-            fs::set_permissions(&unfinished, file.metadata()?.permissions())?;
-        } else {
-            writing::write_torch(BufWriter::new(file), weights)?;
-        }
+        write(File::create(&unfinished)?, &unfinished)?;
         File::options().append(true).open(&unfinished)?.sync_all()?;
         fs::rename(&unfinished, path)
     };
@@ -90,7 +107,7 @@ fn read(path: &Path, prefers_average: bool) -> Result<WeightFile, Fault> {
     match start.as_slice() {
         [b'P', b'K', 3, 4, ..] => torch_archive::read(file, prefers_average),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => read_safetensors(path)
-            .map(|weights| WeightFile { weights, stems: None })
+            .map(|weights| WeightFile { weights, stems: None, settings: None })
             .map_err(|error| format!("this safetensors file is damaged or incomplete ({error})")),
         [0x80, ..] if start.array_windows().any(|bytes| *bytes == torch_legacy::MAGIC) => {
             torch_legacy::read(file, prefers_average)

@@ -16,6 +16,7 @@ pub(super) type Id = usize;
 
 pub(super) enum Value<'a> {
     Int(i64),
+    Bool(bool),
     Text(&'a [u8]),
     /// A list or a tuple.
     Sequence(Vec<Id>),
@@ -108,7 +109,8 @@ impl<'a> Parser<'a> {
             b'U' | b'C' | 0x8c => Value::Text(self.counted(1)?), // strings and bytes: SHORT_BIN…
             b'T' | b'B' | b'X' => Value::Text(self.counted(4)?), // BIN…
             0x8d | 0x8e | 0x96 => Value::Text(self.counted(8)?), // …8
-            b'N' | 0x88 | 0x89 | 0x8f => Value::Other,    // NONE, NEWTRUE, NEWFALSE, EMPTY_SET
+            0x88 | 0x89 => Value::Bool(opcode == 0x88),   // NEWTRUE, NEWFALSE
+            b'N' | 0x8f => Value::Other,                  // NONE, EMPTY_SET
             b'G' => self.take(8).map(|_| Value::Other)?,  // BINFLOAT
             0x91 => self.pop_to_mark().map(|_| Value::Other)?, // FROZENSET
             0x92 => self.pop(3).map(|_| Value::Other)?,   // NEWOBJ_EX

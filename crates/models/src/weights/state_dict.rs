@@ -8,10 +8,13 @@ use super::{
 };
 
 /// The keys under which trainers put the state dict, beside their other state.
-const WRAPPERS: [&str; 4] = ["model_state_dict", "state_dict", "state", AVERAGE];
+const WRAPPERS: [&str; 5] = ["model_state_dict", "state_dict", "state", AVERAGE, "model"];
+/// Those under which HiFi-GAN puts its networks. They become the first part of each name.
+const NETWORKS: [&str; 3] = ["generator", "mpd", "msd"];
 const AVERAGE: &str = "ema_model_state_dict";
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_DIMENSIONS: usize = 16;
+const MAX_SETTINGS: usize = 1024;
 const MAX_STEMS: usize = 1024;
 
 /// Where a tensor's elements lie in one of the file's storages.
@@ -27,7 +30,7 @@ pub(super) struct TensorView<'a> {
 pub(super) fn find<'a>(
     pickle: &Pickle<'a>,
     prefers_average: bool,
-) -> Result<Vec<(&'a str, TensorView<'a>)>, Fault> {
+) -> Result<Vec<(String, TensorView<'a>)>, Fault> {
     let Some(top) = pickle.entries(pickle.root) else {
         return Err("it holds a Python object that only running its code could rebuild; \
                     save `model.state_dict()` instead"
@@ -49,8 +52,15 @@ pub(super) fn find<'a>(
                     `demucs.states.load_model`, and save that model's `state_dict()`"
             .into());
     }
-    let tensors: Vec<_> =
-        entries.iter().filter_map(|&(name, id)| Some((name, pickle.tensor(id)?))).collect();
+    let named = |prefix: &str, entries: &[(&str, Id)]| {
+        let tensor = |&(name, id)| Some((format!("{prefix}{name}"), pickle.tensor(id)?));
+        Vec::from_iter(entries.iter().filter_map(tensor))
+    };
+    let mut tensors = named("", &entries);
+    for network in NETWORKS {
+        let own = value_of(&entries, network).and_then(|id| pickle.entries(id));
+        tensors.extend(named(&format!("{network}."), &own.unwrap_or_default()));
+    }
     if tensors.is_empty() {
         let keys: Vec<&str> = entries.iter().take(10).map(|&(key, _)| key).collect();
         let wrappers = WRAPPERS.join(", ");
@@ -71,6 +81,17 @@ pub(super) fn stems(pickle: &Pickle) -> Option<Vec<String>> {
         None => vec![pickle.text(within("meta", "target_instrument")?)?],
     };
     (names.len() <= MAX_STEMS).then(|| names.into_iter().map(String::from).collect())
+}
+
+/// The whole numbers, truth values and texts of the dictionary `cfg`, as WavLM's files have one.
+pub(super) fn settings(pickle: &Pickle) -> Option<serde_json::Value> {
+    let plain = |id| match pickle[id] {
+        Value::Int(number) => Some(serde_json::Value::from(number)),
+        Value::Bool(is_on) => Some(is_on.into()),
+        _ => pickle.text(id).map(Into::into),
+    };
+    let entries = pickle.entries(value_of(&pickle.entries(pickle.root)?, "cfg")?)?.into_iter();
+    Some(entries.take(MAX_SETTINGS).filter_map(|(key, id)| Some((key, plain(id)?))).collect())
 }
 
 /// The type and the elements of every storage, the optimizer's too, by its key.

@@ -10,7 +10,7 @@ const MAX_EXPANSION: u64 = 64;
 
 /// Fetches each storage once, by its key and within a limit of bytes.
 pub(super) fn read_tensors(
-    mut views: Vec<(&str, TensorView)>,
+    mut views: Vec<(String, TensorView)>,
     file_bytes: u64,
     mut fetch: impl FnMut(&str, u64) -> Result<Vec<u8>, Fault>,
 ) -> Result<Weights, Fault> {
@@ -21,7 +21,7 @@ pub(super) fn read_tensors(
         let storage = fetch(sharing[0].1.storage_key, bytes_left)?;
         for (name, view) in sharing {
             let tensor = extract(view, &storage, &mut bytes_left);
-            weights.insert((*name).to_owned(), tensor.map_err(|fault| format!("{name} {fault}"))?);
+            weights.insert(name.clone(), tensor.map_err(|fault| format!("{name} {fault}"))?);
         }
     }
     Ok(weights)

@@ -5,7 +5,10 @@ use std::{
     io::{BufReader, Read},
 };
 
-use zip::ZipArchive;
+use zip::{
+    ZipArchive,
+    read::{ArchiveOffset, Config},
+};
 
 use super::{Fault, WeightFile, damaged, pickle, state_dict, storage};
 
@@ -13,7 +16,9 @@ type Archive = ZipArchive<BufReader<File>>;
 
 pub(super) fn read(file: File, prefers_average: bool) -> Result<WeightFile, Fault> {
     let file_bytes = file.metadata().map_err(|error| error.to_string())?.len();
-    let mut archive = ZipArchive::new(BufReader::new(file)).map_err(damaged)?;
+    // Left to search for the archive's start, the crate passes over it in some sound files.
+    let config = Config { archive_offset: ArchiveOffset::Known(0) };
+    let mut archive = ZipArchive::with_config(config, BufReader::new(file)).map_err(damaged)?;
     let folder = (0..archive.len())
         .filter_map(|index| Some(archive.by_index_raw(index).ok()?.name_raw().to_vec()))
         .find_map(|name| Some(str::from_utf8(&name).ok()?.strip_suffix("/data.pkl")?.to_owned()))
@@ -27,7 +32,11 @@ pub(super) fn read(file: File, prefers_average: bool) -> Result<WeightFile, Faul
     let fetch = |key: &str, limit| entry(&mut archive, &format!("{folder}/data/{key}"), limit);
     let weights =
         storage::read_tensors(state_dict::find(&pickle, prefers_average)?, file_bytes, fetch)?;
-    Ok(WeightFile { weights, stems: state_dict::stems(&pickle) })
+    Ok(WeightFile {
+        weights,
+        stems: state_dict::stems(&pickle),
+        settings: state_dict::settings(&pickle),
+    })
 }
 
 fn entry(archive: &mut Archive, name: &str, max_bytes: u64) -> Result<Vec<u8>, Fault> {

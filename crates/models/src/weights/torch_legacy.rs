@@ -43,7 +43,11 @@ pub(super) fn read(mut file: File, prefers_average: bool) -> Result<WeightFile, 
             spans.get(key).ok_or_else(|| damaged(format!("storage {key} is missing")))?;
         read_at(&mut file, offset, bytes).map_err(damaged)
     })?;
-    Ok(WeightFile { weights, stems: state_dict::stems(&content) })
+    Ok(WeightFile {
+        weights,
+        stems: state_dict::stems(&content),
+        settings: state_dict::settings(&content),
+    })
 }
 
 fn read_at(file: &mut File, offset: u64, count: u64) -> io::Result<Vec<u8>> {

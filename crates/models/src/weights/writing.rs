@@ -1,12 +1,17 @@
-//! Writing weights as a bare state dict, the way that `torch.save` would.
+//! Writing state dicts the way that `torch.save` would.
 
 use std::io::{self, Seek, Write};
 
 use candle_core::{DType, Tensor};
 use consort_ops::Weights;
+use serde_json::{Map, Value};
 use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
-pub(super) fn write_torch(file: impl Write + Seek, weights: &Weights) -> io::Result<()> {
+pub(super) fn write_torch(
+    file: impl Write + Seek,
+    state_dicts: &[(&str, &Weights)],
+    others: &Map<String, Value>,
+) -> io::Result<()> {
     let options = SimpleFileOptions::default()
         .compression_method(CompressionMethod::Stored)
         .with_alignment(64);
@@ -16,9 +21,9 @@ pub(super) fn write_torch(file: impl Write + Seek, weights: &Weights) -> io::Res
         archive.start_file(format!("archive/{name}"), options.large_file(is_large))?;
         archive.write_all(bytes)
     };
-    add("data.pkl", &pickle(weights)?)?;
+    add("data.pkl", &pickle(state_dicts, others)?)?;
     add("byteorder", b"little")?;
-    for (key, tensor) in weights.values().enumerate() {
+    for (key, tensor) in state_dicts.iter().flat_map(|it| it.1.values()).enumerate() {
         let mut bytes = Vec::new();
         tensor.write_bytes(&mut bytes).map_err(io::Error::other)?;
         add(&format!("data/{key}"), &bytes)?;
@@ -29,34 +34,62 @@ pub(super) fn write_torch(file: impl Write + Seek, weights: &Weights) -> io::Res
 
 /// Protocol 2: `(` marks the start of a tuple that `t` ends, `c` names a class, `R` calls one, `Q`
 /// fetches a storage, and `u` fills the dictionary `}`.
-fn pickle(weights: &Weights) -> io::Result<Vec<u8>> {
-    let text =
-        |text: &str| [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat();
-    let number = |number: usize| [&[0x8a, 8], &(number as u64).to_le_bytes()[..]].concat();
-    let tuple = |numbers: &[usize]| {
-        [b"(".to_vec(), numbers.iter().flat_map(|&each| number(each)).collect(), b"t".to_vec()]
-            .concat()
-    };
-    let mut bytes = b"\x80\x02}(".to_vec();
-    for (key, (name, tensor)) in weights.iter().enumerate() {
-        let class = format!("ctorch\n{}Storage\n", storage_type(name, tensor)?).into_bytes();
-        let storage = [
-            text("storage"),
-            class,
-            text(&key.to_string()),
-            text("cpu"),
-            number(tensor.elem_count()),
-        ];
-        let strides = candle_core::Layout::contiguous(tensor.shape());
-        let view = [number(0), tuple(tensor.dims()), tuple(strides.stride())];
-        bytes.extend(text(name));
-        bytes.extend(b"ctorch._utils\n_rebuild_tensor_v2\n((");
-        bytes.extend([&*storage.concat(), b"tQ", &view.concat()].concat());
-        // It needs no gradient, and has no hooks.
-        bytes.extend(b"\x89ccollections\nOrderedDict\n)RtR");
+fn pickle(state_dicts: &[(&str, &Weights)], others: &Map<String, Value>) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut keys) = (b"\x80\x02}(".to_vec(), 0..);
+    for (outer, weights) in state_dicts {
+        let mut items = Vec::new();
+        for ((name, tensor), key) in weights.iter().zip(&mut keys) {
+            items.extend([text(name), rebuilt(name, tensor, key)?].concat());
+        }
+        bytes.extend(if outer.is_empty() {
+            items
+        } else {
+            [&*text(outer), b"}(", &items, b"u"].concat()
+        });
     }
+    bytes.extend(items(others));
     bytes.extend(b"u.");
     Ok(bytes)
+}
+
+fn text(text: &str) -> Vec<u8> {
+    [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
+}
+
+fn integer(number: i64) -> Vec<u8> {
+    [&[0x8a, 8], &number.to_le_bytes()[..]].concat()
+}
+
+fn items(all: &Map<String, Value>) -> Vec<u8> {
+    all.iter().flat_map(|(key, value)| [text(key), plain(value)].concat()).collect()
+}
+
+fn plain(value: &Value) -> Vec<u8> {
+    match value {
+        Value::Null => b"N".to_vec(),
+        Value::Bool(is_on) => vec![if *is_on { 0x88 } else { 0x89 }],
+        Value::Number(number) => match number.as_i64() {
+            Some(whole) => integer(whole),
+            None => [b"G", &number.as_f64().unwrap_or_default().to_be_bytes()[..]].concat(),
+        },
+        Value::String(own) => text(own),
+        Value::Array(all) => [b"](", &*Vec::from_iter(all.iter().flat_map(plain)), b"e"].concat(),
+        Value::Object(all) => [b"}(", &*items(all), b"u"].concat(),
+    }
+}
+
+fn rebuilt(name: &str, tensor: &Tensor, key: usize) -> io::Result<Vec<u8>> {
+    let tuple = |numbers: &[usize]| {
+        [b"(", &*Vec::from_iter(numbers.iter().flat_map(|&it| integer(it as i64))), b"t"].concat()
+    };
+    let class = format!("ctorch\n{}Storage\n", storage_type(name, tensor)?).into_bytes();
+    let len = integer(tensor.elem_count() as i64);
+    let storage = [text("storage"), class, text(&key.to_string()), text("cpu"), len].concat();
+    let strides = candle_core::Layout::contiguous(tensor.shape());
+    let view = [integer(0), tuple(tensor.dims()), tuple(strides.stride())].concat();
+    // It needs no gradient, and has no hooks.
+    let end = b"\x89ccollections\nOrderedDict\n)RtR";
+    Ok([b"ctorch._utils\n_rebuild_tensor_v2\n((", &*storage, b"tQ", &view, end].concat())
 }
 
 fn storage_type(name: &str, tensor: &Tensor) -> io::Result<&'static str> {

@@ -72,6 +72,14 @@ fn overview(run: &Run) -> String {
 }
 
 fn chart_of(topic: Topic, digest: &Digest) -> String {
+    // More parts of a loss than this differ too much in size to be read from one chart.
+    const MAX_SHARED: usize = 4;
+    if topic == Topic::Term && digest.curves_of(topic).count() > MAX_SHARED {
+        let alone = |(name, series)| {
+            chart(topic, &format!("Loss of {name}"), &[Curve::nth(0, "", series)], digest.step)
+        };
+        return digest.curves_of(topic).map(alone).collect();
+    }
     let main = match topic {
         Topic::Seconds => "whole step",
         _ if digest.curves_of(topic).count() > 1 => "overall",

@@ -1,0 +1,105 @@
+//! Other recordings mixed in at one of a few levels: noise, and someone else's speech.
+
+use std::sync::Arc;
+
+use ndarray::{Array2, s};
+use serde::Serialize;
+
+use crate::dsp::{energy, gain_between, samples};
+use crate::parameter::{Choices, Parameter};
+use crate::random::{derive, uniform};
+use crate::recordings::Source;
+use crate::{RecordingDraw, Recordings, Result, RoomResponse, Transform};
+
+/// Adds a stretch of a recording at a drawn signal-to-noise ratio, and restores the audio's energy.
+///
+/// A recording that is too short ends early. Its first channel goes to all of the audio's.
+#[derive(Debug, Clone)]
+pub struct Interference {
+    name: &'static str,
+    source: Source,
+    snrs_db: Choices,
+    latest_onset: f32,
+    room: Option<RoomResponse>,
+}
+
+/// What [`Interference`] draws.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct InterferenceDraw {
+    /// What is added.
+    pub recording: RecordingDraw,
+    /// Where in it the stretch begins, from 0 (the earliest that can be) to 1 (the latest).
+    pub position: f32,
+    /// The share of the audio before it sets in.
+    pub onset: f32,
+    /// The audio's level above that of what is added.
+    pub snr_db: f32,
+    /// The room that it is heard in, if any.
+    pub room: Option<RecordingDraw>,
+}
+
+impl Interference {
+    /// Noise throughout, at one of `snrs_db`, each within -100 to 200 dB.
+    pub fn noise(noises: Arc<dyn Recordings>, snrs_db: &[f32]) -> Result<Self> {
+        Self::new("additive_noise", noises, snrs_db)
+    }
+
+    /// Speech that sets in within the first three quarters, perhaps in a room of its own.
+    pub fn speech(
+        speech: Arc<dyn Recordings>,
+        snrs_db: &[f32],
+        room: Option<RoomResponse>,
+    ) -> Result<Self> {
+        Ok(Self { latest_onset: 0.75, room, ..Self::new("overlapping_speech", speech, snrs_db)? })
+    }
+
+    fn new(name: &'static str, recordings: Arc<dyn Recordings>, snrs_db: &[f32]) -> Result<Self> {
+        let snrs_db = Parameter("snrs_db", -100.0..=200.0).choices(name, snrs_db)?;
+        Ok(Self {
+            name,
+            source: Source::new(name, recordings)?,
+            snrs_db,
+            latest_onset: 0.0,
+            room: None,
+        })
+    }
+}
+
+impl Transform for Interference {
+    type Draw = InterferenceDraw;
+
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn draw(&self, seed: u64) -> InterferenceDraw {
+        InterferenceDraw {
+            recording: self.source.draw(seed),
+            position: uniform(derive(seed, "position", 0), 0.0, 1.0),
+            onset: uniform(derive(seed, "onset", 0), 0.0, self.latest_onset),
+            snr_db: self.snrs_db.draw(seed),
+            room: self.room.as_ref().map(|room| room.draw(derive(seed, "room", 0))),
+        }
+    }
+
+    fn apply(&self, draw: &InterferenceDraw, audio: &mut Array2<f32>) -> Result<()> {
+        let onset = (audio.ncols() as f64 * f64::from(draw.onset)) as usize;
+        if audio.is_empty() || onset >= audio.ncols() {
+            return Ok(());
+        }
+        let other =
+            self.source.read_stretch(&draw.recording, draw.position, audio.ncols() - onset)?;
+        let mut added = Array2::zeros((1, audio.ncols()));
+        added.slice_mut(s![0, onset..onset + other.ncols()]).assign(&other.row(0));
+        if let Some((room, draw)) = self.room.as_ref().zip(draw.room.as_ref()) {
+            room.apply(draw, &mut added)?;
+        }
+        let before = energy(samples(audio));
+        let wanted = before / audio.nrows() as f64 / 10f64.powf(f64::from(draw.snr_db) / 10.0);
+        audio.scaled_add(gain_between(energy(samples(&mut added)), wanted), &added);
+        let after = energy(samples(audio));
+        *audio *= gain_between(after, before);
+        Ok(())
+    }
+}

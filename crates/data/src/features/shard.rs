@@ -1,0 +1,115 @@
+//! One writer's part of a store: a file of rows, and a journal that says whose they are.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use memmap2::{Mmap, MmapOptions};
+use serde::{Deserialize, Serialize};
+
+use super::FeatureSource;
+use crate::{Error, Result};
+
+const MAX_LINE_BYTES: u64 = 1 << 16;
+const ADVICE: &str = "delete both files of this shard, and build the store again to fill the gap";
+
+/// The journal, and the rows.
+pub(super) fn paths(folder: &Path, number: usize) -> [PathBuf; 2] {
+    ["jsonl", "f32"].map(|extension| folder.join(format!("shard-{number}.{extension}")))
+}
+
+pub(super) fn numbers(folder: &Path) -> Result<Vec<usize>> {
+    let number = |name: &str| name.strip_prefix("shard-")?.strip_suffix(".jsonl")?.parse().ok();
+    let entries = fs::read_dir(folder).map_err(|cause| Error::io("list", folder, cause))?;
+    let mut all = Vec::from_iter(entries.filter_map(|it| number(it.ok()?.file_name().to_str()?)));
+    all.sort_unstable();
+    Ok(all)
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Line {
+    #[serde(flatten)]
+    pub(super) source: FeatureSource,
+    pub(super) row: u64,
+    pub(super) frames: u64,
+    /// Higher than that of every line that was there when its writer began.
+    pub(super) generation: u64,
+}
+
+/// The whole lines of a journal. One that a crash has cut short does not count.
+#[derive(Default)]
+pub(super) struct Journal {
+    pub(super) lines: Vec<Line>,
+    pub(super) bytes: u64,
+    pub(super) rows: u64,
+}
+
+impl Journal {
+    pub(super) fn read(folder: &Path, number: usize) -> Result<Self> {
+        let [path, _] = paths(folder, number);
+        let failed = |cause| Error::io("read", &path, cause);
+        let (mut file, mut journal) =
+            (BufReader::new(File::open(&path).map_err(failed)?), Self::default());
+        loop {
+            let mut text = Vec::new();
+            let len =
+                file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text).map_err(failed)?
+                    as u64;
+            if !text.ends_with(b"\n") && len < MAX_LINE_BYTES {
+                return Ok(journal);
+            }
+            let line =
+                serde_json::from_slice::<Line>(&text).ok().filter(|it| it.row == journal.rows);
+            let Some((end, line)) = line.and_then(|it| Some((it.row.checked_add(it.frames)?, it)))
+            else {
+                return Err(Error::line(
+                    &path,
+                    journal.lines.len() + 1,
+                    format!("it is damaged; {ADVICE}"),
+                ));
+            };
+            (journal.bytes, journal.rows) = (journal.bytes + len, end);
+            journal.lines.push(line);
+        }
+    }
+}
+
+/// The rows that a journal vouches for, as little-endian `f32`.
+#[derive(Debug)]
+pub(super) struct Rows(Option<Mmap>);
+
+#[allow(unsafe_code)]
+impl Rows {
+    pub(super) fn map(folder: &Path, number: usize, rows: u64, features: usize) -> Result<Self> {
+        const { assert!(cfg!(target_endian = "little")) };
+        if rows == 0 {
+            return Ok(Self(None));
+        }
+        let [_, path] = paths(folder, number);
+        let failed = |cause| Error::io("read", &path, cause);
+        let (file, bytes) =
+            (File::open(&path).map_err(failed)?, rows.saturating_mul(4 * features as u64));
+        if file.metadata().map_err(failed)?.len() < bytes {
+            return Err(Error::file(
+                &path,
+                format!("it is shorter than its journal says; {ADVICE}"),
+            ));
+        }
+        // SAFETY: writers neither change nor cut off the rows that a journal vouches for.
+        Ok(Self(Some(
+            unsafe { MmapOptions::new().len(bytes as usize).map(&file) }.map_err(failed)?,
+        )))
+    }
+
+    pub(super) fn numbers(&self) -> &[f32] {
+        self.0.as_deref().map_or(&[], bytemuck::cast_slice)
+    }
+
+    pub(super) fn release(&self) {
+        #[cfg(unix)]
+        if let Some(map) = &self.0 {
+            // SAFETY: a shared map of a file gives the same bytes again when it is next read.
+            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        }
+    }
+}

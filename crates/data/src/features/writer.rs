@@ -1,0 +1,111 @@
+//! Adding recordings to a shard, so that a crash at any moment loses only the last few seconds.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::FeatureSource;
+use super::shard::{Journal, Line, paths};
+use crate::{Error, Result};
+
+const COMMIT_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Appends to one shard of a [`FeatureStore`](super::FeatureStore).
+///
+/// It commits every few seconds by itself. What follows the last commit is lost when it is dropped.
+#[derive(Debug)]
+pub struct FeatureWriter {
+    folder: PathBuf,
+    journal: File,
+    rows: File,
+    features: usize,
+    generation: u64,
+    /// The rows of the finished recordings, and those appended since.
+    counts: [u64; 2],
+    uncommitted: Vec<u8>,
+    committed_at: Instant,
+}
+
+impl FeatureWriter {
+    pub(super) fn open(
+        folder: &Path,
+        number: usize,
+        features: usize,
+        generation: u64,
+    ) -> Result<Self> {
+        let [journal, rows] = paths(folder, number).map(|path| {
+            let file = File::options().write(true).create(true).truncate(false).open(&path);
+            file.map_err(|cause| Error::io("write", &path, cause))
+        });
+        let mut journal = journal?;
+        // Some network file systems have no locks, which is no reason to stop.
+        if let Err(TryLockError::WouldBlock) = journal.try_lock() {
+            return Err(Error::folder(
+                folder,
+                "another process is adding to it; wait until that ends",
+            ));
+        }
+        let known = Journal::read(folder, number)?;
+        cut(&mut journal, known.bytes).map_err(|cause| Error::io("write", folder, cause))?;
+        let (counts, uncommitted, committed_at) = ([known.rows, 0], Vec::new(), Instant::now());
+        let mut writer = Self {
+            folder: folder.into(),
+            journal,
+            rows: rows?,
+            features,
+            generation,
+            counts,
+            uncommitted,
+            committed_at,
+        };
+        writer.abandon().map(|()| writer)
+    }
+
+    /// Adds frames to the recording under way. They must be whole and finite.
+    pub fn append(&mut self, frames: &[f32]) -> Result<()> {
+        if !frames.len().is_multiple_of(self.features) || !frames.iter().all(|it| it.is_finite()) {
+            let problem = format!("it takes only frames of {} finite numbers", self.features);
+            return Err(Error::folder(&self.folder, problem));
+        }
+        self.counts[1] += (frames.len() / self.features) as u64;
+        self.rows.write_all(bytemuck::cast_slice(frames)).map_err(|cause| self.failed(cause))
+    }
+
+    /// Ends the recording under way.
+    pub fn finish(&mut self, source: FeatureSource) -> Result<()> {
+        let ([row, frames], generation, path) = (self.counts, self.generation, source.path.clone());
+        let line = serde_json::to_string(&Line { source, row, frames, generation })
+            .map_err(|_| Error::file(&path, "its path is not UTF-8; rename it"))?;
+        self.uncommitted.extend(line.bytes().chain([b'\n']));
+        self.counts = [row + frames, 0];
+        if self.committed_at.elapsed() < COMMIT_INTERVAL { Ok(()) } else { self.commit() }
+    }
+
+    /// Drops the frames of the recording under way.
+    pub fn abandon(&mut self) -> Result<()> {
+        self.counts[1] = 0;
+        cut(&mut self.rows, self.counts[0] * 4 * self.features as u64)
+            .map_err(|cause| self.failed(cause))
+    }
+
+    /// Makes the finished recordings part of the store.
+    pub fn commit(&mut self) -> Result<()> {
+        let lines = std::mem::take(&mut self.uncommitted);
+        self.committed_at = Instant::now();
+        // In this order, so that no line is on disk before its rows.
+        (self.rows.sync_data())
+            .and_then(|()| self.journal.write_all(&lines))
+            .and_then(|()| self.journal.sync_data())
+            .map_err(|cause| self.failed(cause))
+    }
+
+    fn failed(&self, cause: io::Error) -> Error {
+        Error::io("write", &self.folder, cause)
+    }
+}
+
+fn cut(file: &mut File, bytes: u64) -> io::Result<()> {
+    file.set_len(bytes)?;
+    file.seek(SeekFrom::Start(bytes)).map(drop)
+}

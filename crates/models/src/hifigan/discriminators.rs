@@ -1,0 +1,238 @@
+//! The discriminators of periods and of scales, and the losses that come from them.
+
+use candle_core::{Device, Result, Tensor, Var};
+use consort_ops::{
+    Conv1dOptions, Distance, Initializer, Parameters, Tape, Traced, activate, conv1d, error_means,
+};
+
+use super::{HifiGanConfig, LEAKY};
+use crate::layers::{SpectralNorm, WeightNorm, reflected};
+
+const PERIODS: [usize; 5] = [2, 3, 5, 7, 11];
+const SCALES: usize = 3;
+/// Each layer's channels, taps, stride and groups, at upstream's width.
+const OF_PERIOD: [[usize; 4]; 5] =
+    [[32, 5, 3, 1], [128, 5, 3, 1], [512, 5, 3, 1], [1024, 5, 3, 1], [1024, 5, 1, 1]];
+const OF_SCALE: [[usize; 4]; 7] = [
+    [128, 15, 1, 1],
+    [128, 41, 2, 4],
+    [256, 41, 2, 16],
+    [512, 41, 4, 16],
+    [1024, 41, 4, 16],
+    [1024, 41, 1, 16],
+    [1024, 5, 1, 1],
+];
+const FULL_WIDTH: usize = 1024;
+
+/// HiFi-GAN's five discriminators of periods, and then its three of scales.
+pub struct Discriminators {
+    parameters: Parameters,
+    members: Vec<Member>,
+}
+
+struct Member {
+    view: View,
+    layers: Vec<Layer>,
+}
+
+#[derive(Clone, Copy)]
+enum View {
+    /// Each phase of a period as a signal of its own.
+    Period(usize),
+    /// After so many halvings of the rate.
+    Scale(usize),
+}
+
+struct Layer {
+    weight: Weight,
+    bias: Var,
+    /// The channels out and in, and the taps.
+    dims: [usize; 3],
+    options: Conv1dOptions,
+}
+
+enum Weight {
+    ByLength(WeightNorm),
+    Spectral(SpectralNorm),
+}
+
+/// What one discriminator makes of real and of generated audio.
+#[derive(Debug)]
+pub struct Verdict {
+    /// What each layer gives for each: `[batch * period, channels, steps]`. The last are the scores.
+    maps: [Vec<Traced>; 2],
+    period: usize,
+}
+
+impl Discriminators {
+    /// Builds them, with initial weights drawn from `seed`.
+    pub fn new(config: &HifiGanConfig, seed: u64, device: &Device) -> crate::Result<Self> {
+        config.check()?;
+        let mut parameters = Parameters::new();
+        let mut init = Initializer::new(&mut parameters, seed, device);
+        let periods =
+            PERIODS.into_iter().enumerate().map(|(index, it)| ("mpd", index, View::Period(it)));
+        let members = periods.chain((0..SCALES).map(|it| ("msd", it, View::Scale(it)))).map(
+            |(kind, index, view)| {
+                Member::new(
+                    init.scope(format!("{kind}.discriminators.{index}")),
+                    view,
+                    config.discriminator_channels,
+                )
+            },
+        );
+        let members = members.collect::<Result<_>>()?;
+        Ok(Self { parameters, members })
+    }
+
+    /// Their variables, under upstream's names after `mpd.` and `msd.`.
+    pub fn parameters(&self) -> &Parameters {
+        &self.parameters
+    }
+
+    /// The verdict of each on `real` and `fake` `[batch, samples]`.
+    pub fn judge(&self, real: &Traced, fake: &Traced) -> Result<Vec<Verdict>> {
+        self.members.iter().map(|member| member.judge([real, fake])).collect()
+    }
+}
+
+impl Member {
+    fn new(mut init: Initializer, view: View, width: usize) -> Result<Self> {
+        let table = if matches!(view, View::Period(_)) { &OF_PERIOD[..] } else { &OF_SCALE };
+        let narrowed = table.iter().enumerate().map(|(index, &[outputs, taps, stride, groups])| {
+            let [outputs, groups] = [outputs, groups].map(|it| (it * width).div_ceil(FULL_WIDTH));
+            (format!("convs.{index}"), [outputs, taps, stride, groups])
+        });
+        let (mut layers, mut inputs) = (Vec::new(), 1);
+        for (name, [outputs, taps, stride, groups]) in
+            narrowed.chain([("conv_post".into(), [1, 3, 1, 1])])
+        {
+            let (mut init, dims) = (init.scope(name), [outputs, inputs / groups, taps]);
+            let weight = match view {
+                // Upstream's kernels are columns of a plane.
+                View::Period(_) => {
+                    Weight::ByLength(WeightNorm::new(&mut init, &[&dims[..], &[1]].concat(), 0)?)
+                }
+                View::Scale(0) => Weight::Spectral(SpectralNorm::new(&mut init, &dims)?),
+                View::Scale(_) => Weight::ByLength(WeightNorm::new(&mut init, &dims, 0)?),
+            };
+            let options = Conv1dOptions::default().stride(stride).groups(groups).padding(taps / 2);
+            layers.push(Layer {
+                weight,
+                bias: init.layer_bias("bias", outputs, &dims)?,
+                dims,
+                options,
+            });
+            inputs = outputs;
+        }
+        Ok(Self { view, layers })
+    }
+
+    fn judge(&self, audio: [&Traced; 2]) -> Result<Verdict> {
+        let (tape, [real, fake]) = (audio[0].tape(), audio.map(|it| self.view.of(it)));
+        let (real, fake, weights) = (real?, fake?, self.weights(tape)?);
+        let maps = match self.view {
+            // As upstream's, it improves its estimate of the norms between the two.
+            View::Scale(0) => [self.run(real, &weights)?, self.run(fake, &self.weights(tape)?)?],
+            // Together they read the weights once; apart, the real one needs no backward pass.
+            _ if fake.needs_gradient() => [self.run(real, &weights)?, self.run(fake, &weights)?],
+            _ => {
+                let (both, batch) =
+                    (self.run(Traced::concat(&[&real, &fake], 0)?, &weights)?, real.dims()[0]);
+                let [real, fake] = [0, batch].map(|start| {
+                    both.iter().map(|it| it.narrow(0, start, batch)).collect::<Result<_>>()
+                });
+                [real?, fake?]
+            }
+        };
+        Ok(Verdict { maps, period: if let View::Period(period) = self.view { period } else { 1 } })
+    }
+
+    fn weights(&self, tape: &Tape) -> Result<Vec<Traced>> {
+        let weight = |layer: &Layer| match &layer.weight {
+            Weight::ByLength(norm) => norm.weight(tape)?.reshape(&layer.dims),
+            Weight::Spectral(norm) => norm.weight(tape),
+        };
+        self.layers.iter().map(weight).collect()
+    }
+
+    fn run(&self, mut x: Traced, weights: &[Traced]) -> Result<Vec<Traced>> {
+        let mut maps = Vec::new();
+        for (layer, weight) in self.layers.iter().zip(weights) {
+            x = conv1d(&x, weight, Some(&x.tape().trace(&layer.bias)?), layer.options)?;
+            if maps.len() + 1 < self.layers.len() {
+                x = activate(&x, LEAKY)?;
+            }
+            maps.push(x.clone());
+        }
+        Ok(maps)
+    }
+}
+
+impl View {
+    fn of(self, audio: &Traced) -> Result<Traced> {
+        let (batch, samples) = audio.detach().dims2()?;
+        match self {
+            Self::Period(period) => {
+                let rows = samples.div_ceil(period);
+                let whole = reflected(audio, [0, rows * period - samples])?;
+                whole.reshape(&[batch, rows, period])?.permute(&[0, 2, 1])?.reshape(&[
+                    batch * period,
+                    1,
+                    rows,
+                ])
+            }
+            Self::Scale(halvings) => {
+                let mean = audio
+                    .tape()
+                    .trace(&(Tensor::ones((1, 1, 4), audio.dtype(), audio.device())? * 0.25)?)?;
+                let halve = |x: Traced, _| {
+                    conv1d(&x, &mean, None, Conv1dOptions::default().stride(2).padding(2))
+                };
+                (0..halvings).try_fold(audio.reshape(&[batch, 1, samples])?, halve)
+            }
+        }
+    }
+}
+
+impl Verdict {
+    /// The scores `[batch, scores]` of the real audio, and those of the generated.
+    pub fn scores(&self) -> Result<[Tensor; 2]> {
+        let [real, fake] = self.maps.each_ref().map(|maps| {
+            let scores = maps[maps.len() - 1].detach();
+            scores.reshape(((), self.period, scores.dim(2)?))?.t()?.flatten_from(1)
+        });
+        Ok([real?, fake?])
+    }
+
+    /// The discriminator's own loss, as `[1]`: the mean squared distances of the real scores from 1
+    /// and of the generated ones from 0.
+    pub fn discriminator_loss(&self) -> Result<Traced> {
+        self.miss(0, 1.0)?.add(&self.miss(1, 0.0)?)
+    }
+
+    /// The generator's, as `[1]`: that of its scores from 1.
+    pub fn adversarial_loss(&self) -> Result<Traced> {
+        self.miss(1, 1.0)
+    }
+
+    /// For each layer, the mean absolute distance of what it gives for the generated audio.
+    pub fn feature_distances(&self) -> Result<Traced> {
+        let [real, fake] = &self.maps;
+        let distances = fake
+            .iter()
+            .zip(real)
+            .map(|(fake, real)| mean(fake, &real.detach(), Distance::Absolute));
+        Traced::concat(&Vec::from_iter(&distances.collect::<Result<Vec<_>>>()?), 0)
+    }
+
+    fn miss(&self, side: usize, aim: f64) -> Result<Traced> {
+        let scores = &self.maps[side][self.maps[side].len() - 1];
+        mean(scores, &(scores.detach().ones_like()? * aim)?, Distance::Squared)
+    }
+}
+
+fn mean(values: &Traced, targets: &Tensor, distance: Distance) -> Result<Traced> {
+    let row = [1, targets.elem_count()];
+    error_means(&values.reshape(&row)?, &targets.reshape(&row)?, distance)
+}
