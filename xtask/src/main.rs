@@ -50,6 +50,8 @@ enum Task {
     TimeSeparation { config: PathBuf, settings: Vec<String> },
     #[command(hide = true)]
     TimeSynthesis { config: PathBuf, settings: Vec<String> },
+    #[command(hide = true)]
+    TimeMatching { queries: PathBuf, pool: PathBuf, out: PathBuf, settings: Vec<String> },
     /// Kill runs on 1 and 2 ranks at random moments, and compare them with unbroken ones
     Stress {
         /// How often each is killed
@@ -99,6 +101,9 @@ fn main() -> ExitCode {
         }
         Task::TimeSynthesis { config, settings } => {
             bench::speech::time_synthesis(&config, &settings).map(done)
+        }
+        Task::TimeMatching { queries, pool, out, settings } => {
+            bench::voice::time_matching([&queries, &pool, &out], &settings).map(done)
         }
         Task::Stress { kills, seed } => stress(kills, seed).map(done),
         Task::Tidy => tidy::run().map(done),

@@ -9,9 +9,15 @@ use consort_recipes::{
     separation::{EnsembleOptions, EnsembleType, SeparateOptions},
 };
 
-use crate::{msst, speech::SpeakingJob};
+use crate::{
+    msst,
+    overrides::Overrides,
+    pretraining::EmbeddingJob,
+    speech::SpeakingJob,
+    voice::{ConversionJob, PrematchingJob, StoringJob},
+};
 
-/// Train, score and run source separators and speech synthesisers.
+/// Train, score and run source separators, speech synthesisers, vocoders and speech encoders.
 ///
 /// MSST's command lines work too, as `consort train`, `consort valid` and `consort inference`.
 ///
@@ -133,7 +139,25 @@ pub(crate) enum Command {
         --text 'Something new.' --out new.wav"
     )]
     Speak(SpeakingJob),
-    /// Write a model's weights for other programs, and beside them a YAML for MSST or F5-TTS
+    /// Encode recordings into a feature store; the same line again goes on, and adds what is new
+    #[command(
+        after_help = "Example:\n  consort store speech/train --encoder WavLM-Large.pt --out stores/train"
+    )]
+    Store(StoringJob),
+    /// Replace a store's frames by their nearest in the speaker's other recordings, to train a vocoder on
+    #[command(
+        after_help = "Example:\n  consort prematch stores/train --speaker-folder 1 --out stores/matched"
+    )]
+    Prematch(PrematchingJob),
+    /// Say what a recording says in another voice, with kNN-VC
+    #[command(
+        after_help = "Example:\n  consort convert runs/vocoder me.wav --target voices/anna --out anna.wav"
+    )]
+    Convert(ConversionJob),
+    /// Write a PASE encoder's features of recordings
+    #[command(after_help = "Example:\n  consort embed runs/encoder speech --out features")]
+    Embed(EmbeddingJob),
+    /// Write a model's weights as its upstream loads them, and beside them a config
     #[command(after_help = "Example:\n  consort export runs/first --out model.ckpt")]
     Export {
         #[command(flatten)]
@@ -180,6 +204,11 @@ pub(crate) enum Command {
 }
 
 impl Command {
+    pub(crate) fn may_have_ranks(&self) -> bool {
+        use Command::{Convert, Embed, Prematch, Separate, Store, Train};
+        matches!(self, Train { .. } | Separate(_) | Store(_) | Prematch(_) | Convert(_) | Embed(_))
+    }
+
     /// Where a command that reads a config keeps what MSST's flags set.
     pub(crate) fn msst_settings(&mut self) -> Option<&mut msst::Settings> {
         match self {
@@ -203,11 +232,11 @@ pub(crate) struct TrainingJob {
     /// As CONFIG, for likeness with the other commands
     #[arg(long = "config", value_name = "FILE", hide = true, conflicts_with = "configs")]
     named_configs: Vec<PathBuf>,
-    /// A built-in config to start from, such as small, mdx23c, f5_tiny or f5_v1_base
+    /// A built-in config to start from, such as small, mdx23c, f5_v1_base, hifigan or pase_plus
     #[arg(long, value_name = "NAME")]
     preset: Option<String>,
-    /// A folder of SONG/STEM.wav (or any other audio format) to train on, or for speech a
-    /// metadata.csv; may be repeated
+    /// A folder of SONG/STEM.wav (or any other audio format) to train on, for speech a
+    /// metadata.csv, or for a vocoder a feature store; may be repeated
     #[arg(long, value_name = "DIR")]
     data: Vec<PathBuf>,
     /// The layout of --data, by MSST's number or by name: 1 songs, 2 stem_folders, 3 manifest,
@@ -405,58 +434,6 @@ impl From<Format> for FileType {
             Format::Flac => Self::Flac24,
             Format::Flac16 => Self::Flac16,
         }
-    }
-}
-
-#[derive(Args)]
-pub(crate) struct Overrides {
-    /// The architecture, by upstream's name [default: mdx23c]
-    #[arg(long, value_name = "TYPE")]
-    model: Option<String>,
-    /// What to compute on [default: a card if there is one, in a build with CUDA]
-    #[arg(long, value_name = "KIND", value_parser = ["cpu", "cuda"])]
-    device: Option<String>,
-    /// Change one setting; `consort config` lists them
-    #[arg(long = "set", value_name = "KEY=VALUE")]
-    assignments: Vec<String>,
-    #[arg(skip)]
-    msst: msst::Settings,
-}
-
-impl Overrides {
-    /// All layers, lowest first.
-    pub(crate) fn stack(
-        &self,
-        base: Option<Layer>,
-        files: &[PathBuf],
-        flags: impl IntoIterator<Item = Layer>,
-    ) -> Result<Vec<Layer>> {
-        let mut layers = Vec::from_iter(base);
-        let files_at = layers.len();
-        for file in files {
-            layers.push(Layer::file(file)?);
-        }
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        layers.push(Layer::environment(
-            std::env::vars_os().map(|(name, value)| (text(name), text(value))),
-        ));
-        let flags_at = layers.len();
-        layers.extend(flags);
-        layers.extend(
-            self.model
-                .as_ref()
-                .map(|name| Layer::flag("--model", "model.type", name))
-                .transpose()?,
-        );
-        layers.extend(
-            self.device
-                .as_ref()
-                .map(|kind| Layer::flag("--device", "runtime.device", kind))
-                .transpose()?,
-        );
-        layers.push(Layer::assignments(&self.assignments)?);
-        self.msst.insert(&mut layers, files_at, flags_at);
-        Ok(layers)
     }
 }
 

@@ -8,11 +8,11 @@ use std::{
 
 use consort_dist::{Collective, Error::Job, Failure, Solo, launch};
 use consort_recipes::{
-    Error, Result, Trained,
+    Error, Recipe, Result, Trained,
     config::{Layer, Resolved},
-    inspect,
+    inspect, pretraining,
     separation::{self, AugmentOptions, Config, Model, ReplayOptions, SongScores, ValidateOptions},
-    speech,
+    speech, voice,
 };
 use consort_train::{Summary, Terminal};
 use serde::Serialize;
@@ -41,6 +41,10 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
         }
         Command::Separate(job) => return separate(&job),
         Command::Speak(job) => job.run().and_then(|file| print(file.display())),
+        Command::Store(job) => return job.run(),
+        Command::Prematch(job) => return job.run(),
+        Command::Convert(job) => return job.run(),
+        Command::Embed(job) => return job.run(),
         Command::Ensemble(job) => ensemble(&job),
         Command::Export { job, out, adapters } => export(&job, &out, adapters),
         Command::Replay { run, step, out, max_steps, init, json } => {
@@ -78,28 +82,31 @@ fn train(
         (0, false) => print(describe(&summary, out)),
         _ => Ok(()),
     };
-    if speech::is_chosen(&layers) {
-        let mut config = speech::Config::resolve(&layers).map_err(refused)?.into_config();
-        config.runtime.profile |= profile;
-        return on_each_rank(&config.dist, &files, |world| {
-            let train = || speech::train(&config, out, init, world, &mut Terminal::new());
-            tell(world, config.runtime.run(world, train)?)
-        });
+    // The recipes' configs and calls have the same form, and no common type.
+    macro_rules! train {
+        ($recipe:ident, $resolve:ident) => {{
+            let mut config = $recipe::Config::$resolve(&layers).map_err(refused)?.into_config();
+            config.runtime.profile |= profile;
+            on_each_rank(&config.dist, &files, |world| {
+                let train = || $recipe::train(&config, out, init, world, &mut Terminal::new());
+                tell(world, config.runtime.run(world, train)?)
+            })
+        }};
     }
-    let mut config = Config::for_training(&layers).map_err(refused)?.into_config();
-    config.runtime.profile |= profile;
-    on_each_rank(&config.dist, &files, |world| {
-        let train = || separation::train(&config, out, init, world, &mut Terminal::new());
-        tell(world, config.runtime.run(world, train)?)
-    })
+    match Recipe::of(&layers) {
+        Recipe::Speech => train!(speech, resolve),
+        Recipe::Voice => train!(voice, resolve),
+        Recipe::Pretraining => train!(pretraining, for_training),
+        _ => train!(separation, for_training),
+    }
 }
 
-fn refused(error: Error) -> consort_dist::Error {
+pub(crate) fn refused(error: Error) -> consort_dist::Error {
     Job(failure(error))
 }
 
 /// Runs `job` on the devices of `dist`, which was read from `files`.
-fn on_each_rank(
+pub(crate) fn on_each_rank(
     dist: &consort_dist::Settings,
     files: &[PathBuf],
     job: impl FnOnce(&dyn Collective) -> Result<()>,
@@ -161,11 +168,21 @@ fn export(job: &InferenceJob, out: &Path, adapters: bool) -> Result<()> {
         return print(out.display());
     }
     let layers = job.layers(trained.config().cloned(), Vec::new())?;
-    let files = if speech::is_chosen(&layers) {
-        let average = speech::open_weights(trained.path(), false)?;
-        speech::export(&speech::Config::resolve(&layers)?.into_config(), &average, out)?
-    } else {
-        separation::export(&trained, &job.layers(None, Vec::new())?, out)?
+    let files = match Recipe::of(&layers) {
+        Recipe::Speech => {
+            let average = speech::open_weights(trained.path(), false)?;
+            speech::export(&speech::Config::resolve(&layers)?.into_config(), &average, out)?
+        }
+        Recipe::Voice => {
+            let average = voice::open_weights(trained.path())?;
+            voice::export(&voice::Config::resolve(&layers)?.into_config(), &average, out)?
+        }
+        Recipe::Pretraining => pretraining::export(
+            &pretraining::Config::for_inference(&layers)?.into_config(),
+            &trained,
+            out,
+        )?,
+        _ => separation::export(&trained, &job.layers(None, Vec::new())?, out)?,
     };
     files.iter().try_for_each(|file| print(file.display()))
 }
@@ -187,9 +204,11 @@ fn config(job: &TrainingJob, json: bool) -> Result<()> {
         }
     }
     let layers = job.layers()?;
-    match speech::is_chosen(&layers) {
-        true => show(&speech::Config::resolve(&layers)?, json),
-        false => show(&Config::for_training(&layers)?, json),
+    match Recipe::of(&layers) {
+        Recipe::Speech => show(&speech::Config::resolve(&layers)?, json),
+        Recipe::Voice => show(&voice::Config::resolve(&layers)?, json),
+        Recipe::Pretraining => show(&pretraining::Config::for_training(&layers)?, json),
+        _ => show(&Config::for_training(&layers)?, json),
     }
 }
 
@@ -208,8 +227,8 @@ fn open(job: &InferenceJob, flags: Vec<Layer>) -> Result<(Trained, Config)> {
             "{path} does not say what model it is for; add --config FILE"
         )));
     }
-    let config =
-        Config::for_inference(&job.layers(trained.config().cloned(), flags)?)?.into_config();
+    let layers = job.layers(trained.config().cloned(), flags)?;
+    let config = Config::for_inference(&layers)?.into_config();
     tracing::info!("weights: {path}");
     Ok((trained, config))
 }
@@ -231,12 +250,12 @@ fn describe(summary: &Summary, run: &Path) -> String {
     lines.join("\n")
 }
 
-fn show(result: &(impl Display + Serialize), json: bool) -> Result<()> {
+pub(crate) fn show(result: &(impl Display + Serialize), json: bool) -> Result<()> {
     if json { print(json!(result)) } else { print(result) }
 }
 
 /// A reader that has seen enough, as `head` does, is no failure.
-fn print(text: impl Display) -> Result<()> {
+pub(crate) fn print(text: impl Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Error::Failed(format!("cannot write to standard output: {error}")))

@@ -4,13 +4,14 @@ mod arguments;
 mod commands;
 mod messages;
 mod msst;
+mod overrides;
+mod pretraining;
 mod speech;
+mod voice;
 
 use std::process::ExitCode;
 
 use consort_dist::Failure;
-
-use crate::arguments::Command;
 
 // The system's allocator returns large blocks at once, so each step would fault them in again.
 #[global_allocator]
@@ -33,7 +34,7 @@ fn main() -> ExitCode {
     keep_candle_within_budget();
     let (command, notes) =
         msst::parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit());
-    messages::install(matches!(command, Command::Train { .. } | Command::Separate(_)));
+    messages::install(command.may_have_ranks());
     notes.iter().for_each(|note| tracing::info!("{note}"));
     let Err(error) = commands::run(command) else { return ExitCode::SUCCESS };
     match error {

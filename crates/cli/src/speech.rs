@@ -10,7 +10,7 @@ use consort_recipes::{
     speech::{self, Config, Model, Pace, Reference, Vocoder},
 };
 
-use crate::arguments::Overrides;
+use crate::overrides::Overrides;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]

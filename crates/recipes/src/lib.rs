@@ -19,19 +19,25 @@
 //! # Ok::<(), consort_recipes::Error>(())
 //! ```
 
+mod choice;
 pub mod config;
 mod costs;
 mod error;
 mod hub;
+mod inputs;
 mod inspection;
 mod memory;
 mod precision;
+pub mod pretraining;
 mod runtime;
 pub mod separation;
 pub mod speech;
 mod storage;
 mod trained;
+pub mod voice;
+mod watch;
 
+pub use choice::Recipe;
 pub use consort_data::FileType;
 pub use error::{Error, Result};
 pub use inspection::{Inspection, inspect};

@@ -123,6 +123,16 @@ pub(crate) fn describe_devices(count: usize, device: &Device) -> String {
     format!("devices: {count} ({kind}), threads on each: {}", rayon::current_num_threads())
 }
 
+/// A run's error, with `advice` in its place if the card was full.
+pub(crate) fn with_memory_advice(error: consort_train::Error, advice: &str) -> Error {
+    match gpu::is_out_of_memory(&error) {
+        true => Error::Failed(format!(
+            "the card ran out of memory, and the last checkpoint is intact; {advice}"
+        )),
+        false => error.into(),
+    }
+}
+
 fn unavailable(reason: Unavailable) -> Error {
     Error::Config(format!("cannot run on a GPU: {reason}. --device cpu runs without one"))
 }

@@ -101,6 +101,14 @@ impl Trained {
 
     /// Writes them under upstream's names: as safetensors, or else as a PyTorch state dict.
     pub fn export(&self, file: &Path) -> Result<()> {
+        self.export_with(file, |file, weights| consort_models::write_weights(file, weights))
+    }
+
+    pub(crate) fn export_with(
+        &self,
+        file: &Path,
+        write: impl FnOnce(&Path, &Weights) -> std::io::Result<()>,
+    ) -> Result<()> {
         self.check_finite(self.weights.keys())?;
         let unwritable =
             |problem| Error::Input(format!("cannot write {}: {problem}", file.display()));
@@ -113,7 +121,7 @@ impl Trained {
             return Err(unwritable("they were read from it; choose another --out".to_owned()));
         }
         std::fs::create_dir_all(folder)
-            .and_then(|()| consort_models::write_weights(file, &self.weights))
+            .and_then(|()| write(file, &self.weights))
             .map_err(|error| unwritable(error.to_string()))
     }
 

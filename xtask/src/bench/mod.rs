@@ -3,9 +3,11 @@
 pub(crate) mod devices;
 mod loader;
 mod overhead;
+mod pretraining;
 mod run;
 pub(crate) mod speech;
 pub(crate) mod step;
+pub(crate) mod voice;
 
 use std::{path::PathBuf, process::Command};
 
@@ -35,6 +37,9 @@ pub(crate) struct Options {
     /// The steps of `--of loop`
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u64).range(200..))]
     steps: u64,
+    /// The examples in a step of `--of vocoder` or `pretraining` [default: 16]
+    #[arg(long)]
+    batch: Option<usize>,
     /// Limit both sides to AVX2
     #[arg(long)]
     avx2: bool,
@@ -62,6 +67,12 @@ enum Subject {
     Loader,
     /// A training step of F5-TTS and its synthesis, beside upstream's
     Speech,
+    /// kNN-VC's matching, beside its method on PyTorch
+    Matching,
+    /// A training step of HiFi-GAN beside PyTorch's, short files beside long, and validation on two ranks
+    Vocoder,
+    /// PASE+'s examples from --data and its training step, beside Python's and PyTorch's
+    Pretraining,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -73,8 +84,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Subject::Loop => &["learn"],
         Subject::Loader => &["loader-plain", "loader-augmented"],
         Subject::Speech => &["../upstream-configs/f5/F5TTS_v1_Small"],
+        Subject::Matching | Subject::Pretraining => &[],
+        Subject::Vocoder => &["../upstream-configs/knn-vc/config_v1_wavlm.json"],
     };
-    let default = default.iter().map(|name| options.shared().join(format!("bench/{name}.yaml")));
+    let default = default.iter().map(|name| {
+        let path = options.shared().join("bench").join(name);
+        if path.extension().is_some() { path } else { path.with_extension("yaml") }
+    });
     let configs =
         if options.configs.is_empty() { default.collect() } else { options.configs.clone() };
     for config in &configs {
@@ -89,6 +105,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let modes =
         String::from_iter(modes.into_iter().filter_map(|(is_on, mode)| is_on.then_some(mode)));
     println!("threads {}, rounds {}{modes}", options.threads, options.rounds);
+    match options.of {
+        Subject::Matching => return voice::matching(options),
+        Subject::Pretraining => return pretraining::compare(&binary, options),
+        _ => {}
+    }
 
     let mut compared =
         [(Subject::Step, "step", vec![]), (Subject::Separation, "separation", vec![])];
@@ -99,7 +120,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Subject::Loop => overhead::measure(&binary, config, options)?,
             Subject::Loader => loader::compare(&binary, config, options)?,
             Subject::Speech => speech::compare(&binary, config, options)?,
-            Subject::Both | Subject::Step | Subject::Separation => {}
+            Subject::Vocoder => voice::training(&binary, config, options)?,
+            _ => {}
         }
         for (subject, work, all) in &mut compared {
             let figures = match subject {

@@ -1,7 +1,10 @@
 //! Checks a model against a reference case: a tiny config, its PyTorch checkpoint, and what PyTorch
 //! computed from them. docs/development.md gives the format.
 
+mod pase;
+mod recorded;
 mod speech;
+mod voice;
 
 use std::{collections::HashMap, fs, path::Path};
 
@@ -67,9 +70,12 @@ pub(crate) fn run_on(
             } else {
                 "gpu".into()
             };
-            let checks = kernels.scope(|| match speech::has_case(name) {
-                true => speech::check(&folder.join(name), device),
-                false => Case::open(folder, name, device)?.check(),
+            let checks = kernels.scope(|| match recorded::checker(name) {
+                Some(check) => {
+                    let folder = folder.join(name);
+                    check(&recorded::Case::open(&folder, device)?, &folder, device)
+                }
+                None => Case::open(folder, name, device)?.check(),
             })?;
             for Check { what, share_of_bound } in checks.with_context(|| format!("case {name}"))? {
                 let has_passed = share_of_bound <= 1.0;
@@ -91,7 +97,7 @@ fn model_layer(case: &str) -> consort_recipes::Result<Layer> {
 }
 
 pub(crate) fn has_model(case: &str) -> bool {
-    speech::has_case(case)
+    recorded::checker(case).is_some()
         || model_layer(case).and_then(|layer| Config::for_inference(&[layer])).is_ok()
 }
 

@@ -1,39 +1,27 @@
-//! The cases of F5-TTS and Vocos, whose bounds are on the largest error of an output.
+//! The cases of F5-TTS and Vocos.
 
-use std::{collections::HashMap, fs, path::Path};
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Tensor};
-use consort_dist::Solo;
+use candle_core::{Device, Tensor};
 use consort_models::{
     Dropped, F5, FlowBatch, FlowClip, LogMel, Solver, Utterance, Vocos, VocosPadding,
 };
-use consort_ops::{Distance, Parameters, Tape, Traced, error_means};
+use consort_ops::{Distance, Tape, error_means};
 use consort_recipes::{
     config::Layer,
     speech::{Config, Model, Tokenizer, open_vocos, open_weights},
 };
-use consort_train::{Accumulator, Loss, OptimizerName, OptimizerSettings};
+use consort_train::{OptimizerName, OptimizerSettings};
 use serde_json::{Value, json};
 
-use super::{Check, OUTPUT_BOUND, gradients};
-
-/// Of a loss at the stored weights, and of one after some updates.
-const LOSS_BOUNDS: [f64; 2] = [1e-5, 1e-3];
-
-pub(super) fn has_case(name: &str) -> bool {
-    name == "vocos" || name.starts_with("f5-")
-}
-
-pub(super) fn check(folder: &Path, device: &Device) -> Result<Vec<Check>> {
-    let case = Case(candle_core::safetensors::load(folder.join("case.safetensors"), device)?);
-    if folder.ends_with("vocos") { case.vocos(folder, device) } else { case.f5(folder, device) }
-}
-
-struct Case(HashMap<String, Tensor>);
+use super::{
+    Check, gradients,
+    recorded::{Case, largest_error},
+};
 
 impl Case {
-    fn f5(&self, folder: &Path, device: &Device) -> Result<Vec<Check>> {
+    pub(super) fn f5(&self, folder: &Path, device: &Device) -> Result<Vec<Check>> {
         let upstream = Layer::assignments(&["model.upstream_padding=true", "model.dropout=0"])?;
         let config =
             Config::resolve(&[Layer::file(&folder.join("config.yaml"))?, upstream])?.into_config();
@@ -63,10 +51,7 @@ impl Case {
         {
             let (loss, velocity) = mean(&Tape::inference(), &self.batch(dropped)?)?;
             outputs.push(self.compare(&format!("output.{name}"), &velocity)?);
-            let error = f64::from(loss.detach().to_scalar::<f32>()?)
-                / self.numbers(&format!("loss.{name}"))?[0]
-                - 1.0;
-            losses.push(Check { what: name.into(), share_of_bound: error.abs() / LOSS_BOUNDS[0] });
+            losses.push(self.loss(name, &loss.detach())?);
         }
         let batch = self.batch(Dropped::Nothing)?;
         let (loss, velocity) = mean(&Tape::recording(), &batch)?;
@@ -137,7 +122,7 @@ impl Case {
         Ok(checks)
     }
 
-    fn vocos(&self, folder: &Path, device: &Device) -> Result<Vec<Check>> {
+    pub(super) fn vocos(&self, folder: &Path, device: &Device) -> Result<Vec<Check>> {
         let (vocos, mut config) = open_vocos(folder, device)?;
         let (mel, input) = (
             LogMel::new(&config.mel, Vocos::MEL_FLOOR, device)?,
@@ -167,63 +152,11 @@ impl Case {
         ])
     }
 
-    fn updates(
-        &self,
-        parameters: &Parameters,
-        settings: &OptimizerSettings,
-        loss: impl Fn() -> Result<Traced>,
-    ) -> Result<Vec<Check>> {
-        let (mut optimizer, mut checks) = (settings.build(parameters)?, Vec::new());
-        let max_norm = Some(settings.grad_clip).filter(|&norm| norm > 0.0);
-        for (step, expected) in self.numbers("losses")?.into_iter().enumerate() {
-            let reduced = Accumulator::new().reduce(
-                Some(Loss::mean_of(loss()?, 1)),
-                parameters,
-                &Solo,
-                max_norm,
-            )?;
-            optimizer.step(reduced.gradients.context("the step is not finite")?, settings.lr)?;
-            let share_of_bound = (reduced.loss / expected - 1.0).abs() / LOSS_BOUNDS[step.min(1)];
-            checks.push(Check { what: format!("step {}", step + 1), share_of_bound });
-        }
-        Ok(checks)
-    }
-
-    fn tensor(&self, name: &str) -> Result<&Tensor> {
-        self.0.get(name).with_context(|| format!("case.safetensors has no `{name}`"))
-    }
-
-    fn numbers(&self, name: &str) -> Result<Vec<f64>> {
-        Ok(self.tensor(name)?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_vec1()?)
-    }
-
     /// Without their padding of -1.
     fn texts(&self, name: &str) -> Result<Vec<Vec<u32>>> {
         let own = |ids: Vec<i64>| ids.into_iter().filter_map(|id| id.try_into().ok()).collect();
         Ok(self.tensor(name)?.to_vec2()?.into_iter().map(own).collect())
     }
-
-    fn compare(&self, name: &str, found: &Tensor) -> Result<Check> {
-        largest_error(name, found, self.tensor(name)?)
-    }
-}
-
-fn largest_error(what: &str, found: &Tensor, expected: &Tensor) -> Result<Check> {
-    ensure!(
-        found.dims() == expected.dims(),
-        "{what} is {:?}, not {:?}",
-        found.dims(),
-        expected.dims()
-    );
-    // In the order in which a NaN is the largest.
-    let largest = |it: &Tensor| {
-        anyhow::Ok(
-            it.flatten_all()?.to_vec1::<f32>()?.into_iter().map(f32::abs).max_by(f32::total_cmp),
-        )
-    };
-    let (error, size) =
-        largest(&(found - expected)?)?.zip(largest(expected)?).context("it is empty")?;
-    Ok(Check { what: what.to_owned(), share_of_bound: f64::from(error / size) / OUTPUT_BOUND })
 }
 
 fn tokens(model: &Model, folder: &Path) -> Result<Check> {

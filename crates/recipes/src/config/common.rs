@@ -6,6 +6,26 @@ use consort_train::{MuonScaling, ParameterGroup, Settings};
 
 use crate::{DeviceKind, Runtime};
 
+/// Declares a section: a struct that refuses unknown keys, with each default beside its field.
+macro_rules! section {
+    ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty = $default:expr,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$meta])* pub $field: $type,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+    };
+}
+pub(crate) use section;
+
 /// A key, and the rest of a sentence about its value.
 pub(crate) type Fault = (String, String);
 

@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::{Error, Result};
 
-const MAX_BYTES: u64 = 1 << 20;
+/// Some of PASE's files list 60,000 room responses.
+const MAX_BYTES: u64 = 16 << 20;
 const MAX_DEPTH: usize = 16;
 
 /// The file's top-level table. Its extension says which language it is in.
@@ -17,6 +18,7 @@ pub(super) fn read(path: &Path) -> Result<Value> {
         let table = match extension.as_ref().and_then(|extension| extension.to_str()) {
             Some("toml") => parse_toml(&text)?,
             Some("yaml" | "yml" | "json") => parse_yaml(&text)?,
+            _ if text.trim_start().starts_with('{') => parse_yaml(&text)?,
             _ => parse_toml(&text).or_else(|_| parse_yaml(&text)).unwrap_or_default(),
         };
         match table.as_object().is_some_and(|sections| !sections.is_empty()) {

@@ -11,7 +11,7 @@ mod resolve;
 mod values;
 pub(crate) mod yaml;
 
-pub(crate) use common::{Fault, check_common, fault, set_every_common_key, within};
+pub(crate) use common::{Fault, check_common, fault, section, set_every_common_key, within};
 pub use layer::Layer;
 pub(crate) use layer::{Entry, Kind};
 pub use presets::preset;

@@ -6,10 +6,9 @@ use consort_data::{Index, IndexedFile, read_transcripts};
 use rayon::prelude::*;
 
 use super::{Config, prepared};
-use crate::{Error, Result};
+use crate::{Error, Result, inputs::warn_of};
 
 const LIST: &str = "metadata.csv";
-const MAX_NAMED: usize = 5;
 
 pub(super) struct Clip {
     pub(super) file: IndexedFile,
@@ -73,18 +72,6 @@ pub(super) fn open(
         return Err(Error::Input(format!("none of the {count} clips of {key} can be used")));
     }
     Ok(clips)
-}
-
-fn warn_of(names: &[String], what: &str) {
-    if !names.is_empty() {
-        let (shown, more) = names.split_at(names.len().min(MAX_NAMED));
-        tracing::warn!(
-            "{} {what}: {}{}",
-            names.len(),
-            shown.join(", "),
-            if more.is_empty() { "" } else { ", …" }
-        );
-    }
 }
 
 type Test<'a> = &'a dyn Fn(&Clip) -> bool;

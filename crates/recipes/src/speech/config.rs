@@ -196,13 +196,6 @@ impl SynthesisConfig {
     }
 }
 
-/// Whether `layers` are those of a speech job, before any of their keys is checked.
-pub fn is_chosen(layers: &[Layer]) -> bool {
-    let is_sign = |entry: &&Entry| entry.key == "model.type" || upstream::is_sign(&entry.key);
-    let last = layers.iter().flat_map(|layer| &layer.entries).rfind(is_sign);
-    last.is_some_and(|entry| entry.key != "model.type" || entry.value == "f5")
-}
-
 impl Config {
     /// Merges `layers`, lowest first, over the defaults, and checks the result.
     pub fn resolve(layers: &[Layer]) -> Result<Resolved<Self>> {
@@ -247,6 +240,7 @@ impl Schema for Speech {
     }
 
     fn translate(&self, layers: Vec<Layer>) -> Result<Vec<Entry>> {
+        crate::Recipe::Speech.expect(&layers)?;
         let mut entries = upstream::translate(layers)?;
         // Of two ways to give one thing, the later layer's holds.
         for [weaker, stronger] in [["data.epochs", "train.steps"], ["text.tokens", "text.vocab"]] {

@@ -14,10 +14,10 @@ mod upstream;
 mod vocabulary;
 mod vocoder;
 
+pub(crate) use self::upstream::is_sign;
 pub use self::{
     config::{
         BatchConfig, Config, DataConfig, ModelConfig, SynthesisConfig, TextConfig, Tokenizer,
-        is_chosen,
     },
     export::export,
     model::{Model, open_weights},

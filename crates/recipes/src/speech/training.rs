@@ -6,7 +6,6 @@ use candle_core::{Device, Tensor};
 use consort_data::{BucketSampler, FrameBudget, Sampler};
 use consort_dist::Collective;
 use consort_models::F5;
-use consort_ops::gpu;
 use consort_train::{Checkpoint, CheckpointStore, Observer, Summary, Task, Trainer};
 
 use super::{
@@ -17,7 +16,10 @@ use super::{
     task::{Examples, Synthesis},
 };
 use crate::{
-    Error, Result, Trained, config::Layer, precision::agreed, runtime::describe_devices,
+    Error, Result, Trained,
+    config::Layer,
+    precision::agreed,
+    runtime::{describe_devices, with_memory_advice},
     trained::check_same_model,
 };
 
@@ -77,16 +79,12 @@ pub fn train(
     let task = Synthesis { model, train, valid, sampler, vocoder };
     describe(&task, world.world_size());
     let trainer = Trainer::new(&task, &config.trainer, out).config(text).collective(world);
-    trainer.profile(config.runtime.profile).observer(observer).run().map_err(|error| {
-        match device.is_cuda() && gpu::is_out_of_memory(&error) {
-            true => Error::Failed(format!(
-                "the card ran out of memory, and the last checkpoint is intact; lower batch.frames = {} \
-                 and raise batch.passes, or set batch.recompute",
-                config.batch.frames
-            )),
-            false => error.into(),
-        }
-    })
+    let advice = format!(
+        "lower batch.frames = {} and raise batch.passes, or set batch.recompute",
+        config.batch.frames
+    );
+    let outcome = trainer.profile(config.runtime.profile).observer(observer).run();
+    outcome.map_err(|error| with_memory_advice(error, &advice))
 }
 
 /// Fills in the passes of a step and the steps of the run, which it then keeps.

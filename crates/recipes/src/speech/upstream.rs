@@ -67,7 +67,7 @@ const OTHERS: [&str; 9] = [
 ];
 
 /// Whether only a config of F5-TTS has this key.
-pub(super) fn is_sign(key: &str) -> bool {
+pub(crate) fn is_sign(key: &str) -> bool {
     key == "model.backbone" || key.starts_with(ARCH)
 }
 

@@ -298,7 +298,7 @@ fn a_fault_is_named_with_its_layer_and_the_way_out() {
         (of_file("a.yaml", "train:\n  steps: 1\n  steps: 2\n"), "keep one"),
         (of_file("a.toml", "[train]\nsteps = \n"), "line 2"),
         (of_file("a.txt", "some notes"), "holds no settings"),
-        (of_file("a.yaml", &"#".repeat(2 << 20)), "limit of 1 MiB"),
+        (of_file("a.yaml", &"#".repeat(17 << 20)), "limit of 16 MiB"),
         (of_file("a.yaml", &format!("a: {}{}", "[".repeat(100), "]".repeat(100))), "a.yaml"),
         (of_file("a.toml", &format!("a = {}", "[".repeat(100_000))), "a.toml"),
     ];

@@ -5,5 +5,7 @@ mod custom;
 mod inference;
 mod losses;
 mod model_keys;
+mod pretraining;
 mod scores;
 mod separation;
+mod voice;

@@ -167,12 +167,7 @@ impl Schema for Purpose {
     }
 
     fn translate(&self, layers: Vec<Layer>) -> Result<Vec<Entry>> {
-        if crate::speech::is_chosen(&layers) {
-            let commands = "train, config, speak and export take it";
-            return Err(Error::Config(format!(
-                "this job is for separators, and not for F5-TTS; {commands}"
-            )));
-        }
+        crate::Recipe::Separation.expect(&layers)?;
         let entries = msst::translate(layers, *self)?;
         // Before any key is judged, since another architecture's keys would all be unknown.
         let chosen = entries.iter().rfind(|entry| entry.key == "model.type");

@@ -1,0 +1,158 @@
+//! The whole path of kNN-VC: storing, prematching, training a vocoder, converting and exporting.
+
+use std::fs;
+
+use crate::project::Project;
+
+const STORE: &str = "store clips --encoder encoder --layer 2";
+const TRAIN: &str = "train vocoder.toml --data matched --valid matched";
+
+const CONFIG: &str = r#"
+audio.segment_size = 1280
+batch = { global = 4, micro = 2 }
+train.steps = 6
+validation.every = 3
+
+[model]
+type = "hifigan"
+hifi_dim = 8
+upsample_initial_channel = 16
+resblock_kernel_sizes = [3]
+resblock_dilation_sizes = [[1, 2]]
+discriminator_channels = 32
+"#;
+
+/// With two speakers of three recordings, one of a single, and the tiny WavLM of the recipe's tests.
+fn project() -> Project {
+    let project = Project::new();
+    ["clips", "encoder"].iter().for_each(|it| fs::create_dir(project.path(it)).unwrap());
+    for (clip, speaker) in "aaabbbc".chars().enumerate() {
+        project.write_tone_of(
+            &format!("clips/{speaker}{clip}.wav"),
+            500 + 650 * clip,
+            0.13 * clip as f32 + 0.2,
+        );
+    }
+    for name in ["config.json", "model.safetensors"] {
+        let fixture = format!(
+            "{}/../recipes/tests/recipes/fixtures/wavlm/{name}",
+            env!("CARGO_MANIFEST_DIR")
+        );
+        fs::copy(fixture, project.path(&format!("encoder/{name}"))).unwrap();
+    }
+    fs::write(project.path("vocoder.toml"), CONFIG).unwrap();
+    project
+}
+
+fn prepare(project: &Project, devices: &str) {
+    let printed = project.succeed(&format!("{STORE} --out store {devices}")).stdout;
+    assert!(printed.starts_with("store: 7 recordings (7 new)"), "{printed}");
+    let said = project
+        .succeed(&format!("prematch store --speaker-pattern ^. --out matched {devices}"))
+        .stderr;
+    assert!(said.contains("single recording, which is left out: c (c6.wav)"), "{said}");
+}
+
+#[cfg(unix)]
+#[test]
+fn ranks_change_no_loss_and_a_resume_no_bit_of_either_optimizer() {
+    let project = project();
+    prepare(&project, "--devices 2");
+    let losses = |run: &str, starts: &[(u32, u32)]| {
+        for (devices, steps) in starts {
+            project.succeed(&format!(
+                "{TRAIN} --out {run} --devices {devices} --set train.steps={steps}"
+            ));
+        }
+        let places = ["/loss", "/objectives/discriminators/loss", "/metrics/mel_error"];
+        let log = project.log(run);
+        Vec::from_iter(
+            log.iter().flat_map(|line| places.map(|it| line.pointer(it)?.as_f64())).flatten(),
+        )
+    };
+    let (expected, found) = (losses("one", &[(1, 6)]), losses("two", &[(2, 6)]));
+    assert_eq!([expected.len(), found.len()], [14; 2]);
+    assert!(found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-5), "{found:?}");
+    assert_eq!(losses("resumed", &[(1, 3), (1, 6)]), expected);
+    let [whole, resumed] =
+        ["one", "resumed"].map(|run| project.files(&format!("{run}/checkpoints/step-6")));
+    assert!(
+        ["model.safetensors", "optimizer.safetensors"].iter().all(|&it| whole[it] == resumed[it])
+    );
+    assert!(
+        fs::read_to_string(project.path("two/report.html"))
+            .unwrap()
+            .contains("<figcaption>generated")
+    );
+    project.is_refused(&format!("{TRAIN} --out more --devices 3"), &["3 devices idle"]);
+}
+
+#[test]
+fn a_conversion_is_the_same_from_recordings_a_store_an_export_and_two_ranks() {
+    let project = project();
+    prepare(&project, "");
+    project.succeed(&format!("{TRAIN} --out run"));
+    project.succeed(&format!("{STORE} --trim --out voice"));
+    project.succeed("export run --out out/g_6.pt");
+    let convert = |line: &str| {
+        project.succeed(&format!("convert {line} --out new/a.wav"));
+        let files = project.files("new");
+        assert_eq!(files.len(), 1);
+        files["a.wav"].clone()
+    };
+    let expected = convert("run clips/c6.wav --target clips");
+    assert!(convert("run clips/c6.wav --target voice") == expected);
+    assert!(
+        convert(
+            "out/g_6.pt clips/c6.wav --target voice --config out/g_6.json --encoder encoder --layer 2"
+        ) == expected
+    );
+    assert!(!cfg!(unix) || convert("run clips/c6.wav --target clips --devices 2") == expected);
+    assert!(convert("run clips/c6.wav --target clips/a1.wav clips/a2.wav") != expected);
+
+    project.is_refused(
+        "convert run clips/c6.wav --target voice --layer 1 --out a.wav",
+        &["another encoder"],
+    );
+    project.is_refused(
+        "convert run clips/c6.wav --target clips --out clips/a0.wav",
+        &["one of the inputs"],
+    );
+    project.is_refused("validate run --valid clips", &["for separators", "convert"]);
+    let said = project.succeed(&format!("{TRAIN} --out tuned --init out/g_6.pt")).stderr;
+    assert!(said.contains("discriminators start afresh"), "{said}");
+    project.write_tone_of("clips/a1.wav", 5000, 0.3);
+    project.is_refused(&format!("{TRAIN} --out other"), &["a1.wav has changed"]);
+}
+
+#[test]
+fn a_bad_recording_is_named_and_costs_no_other() {
+    let project = project();
+    project.write_nan("clips/b.wav");
+    project.is_refused(&format!("{STORE} --out store"), &["1 of the recordings"]);
+    fs::remove_file(project.path("clips/b.wav")).unwrap();
+    assert!(
+        project.succeed(&format!("{STORE} --out store")).stdout.contains("7 recordings (0 new)")
+    );
+    project.is_refused(&format!("{STORE} --out clips"), &["not empty"]);
+    project.is_refused("store clips --encoder encoder --out other", &["no layer 6"]);
+}
+
+#[test]
+fn recordings_train_a_vocoder_of_spectrograms_from_upstreams_json() {
+    let project = project();
+    let json = r#"{"resblock": "2", "upsample_rates": [20, 16], "upsample_kernel_sizes": [40, 16], "batch_size": 2,
+        "upsample_initial_channel": 8, "adam_b1": 0.5, "segment_size": 1280, "num_gpus": 0}"#;
+    fs::write(project.path("up.json"), json).unwrap();
+    let line = "train up.json --data clips --out run --set model.discriminator_channels=32 --set train.steps=2";
+    assert!(project.succeed(line).stderr.contains("spectrograms of 80 bands"));
+    let config = fs::read_to_string(project.path("run/config.toml")).unwrap();
+    for part in ["betas = [0.5, 0.99]", "hifi_dim = 0", "step_size = 4", "gamma = 0.999"] {
+        assert!(config.contains(part), "no {part} in {config}");
+    }
+    project.is_refused(
+        "convert run clips/c6.wav --target clips --out a.wav",
+        &["learnt from spectrograms"],
+    );
+    project.is_refused("config up.json --set audio.hop_length=256", &["multiply to 320"]);
+}

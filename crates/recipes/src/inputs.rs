@@ -1,0 +1,62 @@
+//! The recordings that some files, folders and lists stand for.
+
+use std::path::{Path, PathBuf};
+
+use consort_data::{Index, IndexedFile, find_audio_files, read_paths};
+
+use crate::{Error, Result};
+
+const LISTS: [&str; 7] = ["csv", "tsv", "txt", "jsonl", "scp", "lst", "list"];
+const MAX_NAMED: usize = 5;
+
+/// Each recording once, under its absolute path, in the order of those.
+pub(crate) fn recordings(inputs: &[PathBuf]) -> Result<Vec<IndexedFile>> {
+    let (mut index, mut files) = (Index::default(), Vec::new());
+    index.threads = rayon::current_num_threads();
+    for input in inputs {
+        input
+            .metadata()
+            .map_err(|error| Error::Input(format!("cannot open {}: {error}", input.display())))?;
+        let input = resolved(input);
+        let found = match (input.is_dir(), is_list(&input)) {
+            (true, _) => find_audio_files(&input)?,
+            (_, true) => read_paths(&input)?,
+            _ => {
+                files.push(IndexedFile::open(&input)?);
+                continue;
+            }
+        };
+        if found.is_empty() {
+            return Err(Error::Input(format!("{} holds no audio files", input.display())));
+        }
+        files.extend(index.open(&input, &Vec::from_iter(found.iter().map(|it| resolved(it))))?);
+    }
+    files.sort_by(|a, b| a.path().cmp(b.path()));
+    files.dedup_by(|a, b| a.path() == b.path());
+    Ok(files)
+}
+
+pub(crate) fn is_list(path: &Path) -> bool {
+    path.is_file()
+        && path.extension().is_some_and(|own| LISTS.iter().any(|it| own.eq_ignore_ascii_case(it)))
+}
+
+/// One spelling of a path, however it was reached. A link to a file keeps its own name.
+pub(crate) fn resolved(path: &Path) -> PathBuf {
+    let whole = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let folder = whole.parent().and_then(|it| it.canonicalize().ok());
+    folder.zip(whole.file_name()).map_or(whole.clone(), |(folder, name)| folder.join(name))
+}
+
+pub(crate) fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Says how many `names` there are, `what` they are, and the first few.
+pub(crate) fn warn_of(names: &[String], what: &str) {
+    if !names.is_empty() {
+        let (shown, more) = names.split_at(names.len().min(MAX_NAMED));
+        let rest = if more.is_empty() { "" } else { ", …" };
+        tracing::warn!("{} {what}: {}{rest}", names.len(), shown.join(", "));
+    }
+}

@@ -1,0 +1,267 @@
+//! The settings of a pretraining job.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use consort_models::{PaseConfig, WorkerConfig, WorkerKind};
+use consort_train::{ScheduleName, Settings};
+use serde::{Deserialize, Serialize};
+
+use super::{DistortionsConfig, targets::target_of, upstream};
+use crate::{
+    Error, Recipe, Result, Runtime,
+    config::{
+        Entry, Fault, Layer, Resolved, Schema, check_common, fault, resolve, section,
+        set_every_common_key, within,
+    },
+};
+
+/// Every setting of a pretraining job. Each field is a section of a config file, and the defaults
+/// are those of PASE+.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Config {
+    /// The encoder.
+    pub model: ModelConfig,
+    /// Its tasks.
+    pub workers: WorkersConfig,
+    /// What is done to the audio that it hears.
+    pub distortions: DistortionsConfig,
+    /// The recordings.
+    pub data: DataConfig,
+    /// The examples of a step.
+    pub batch: BatchConfig,
+    /// The sections `train`, `optimizer`, `schedule`, `ema`, `validation` and `checkpoint`.
+    #[serde(flatten)]
+    pub trainer: Settings,
+    /// The devices, and how long they may keep each other waiting.
+    pub dist: consort_dist::Settings,
+    /// The device, threads and kernels.
+    pub runtime: Runtime,
+}
+
+/// The `model` section: its `type`, and that architecture's settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ModelConfig {
+    /// `pase`.
+    Pase(PaseConfig),
+}
+
+section! {
+    /// The `workers` section.
+    WorkersConfig {
+        /// Their learning rate. `optimizer.lr` is the encoder's, and the schedule scales both.
+        lr: f64 = 5e-4,
+        /// Those that give a target.
+        regr: Vec<WorkerConfig> = regressors(),
+        /// Those that tell two cases apart.
+        cls: Vec<WorkerConfig> = vec![worker("mi", |_| ()), worker("cmi", |it| it.augment = true)],
+    }
+}
+
+section! {
+    /// The `data` section.
+    DataConfig {
+        /// Recordings, folders, lists, or upstream's data files.
+        train: Vec<PathBuf> = Vec::new(),
+        /// The same to score on. Without any, a part of `train` is held out.
+        valid: Vec<PathBuf> = Vec::new(),
+        /// The folder that the names in lists start from. Unset, the list's own.
+        root: Option<PathBuf> = None,
+        /// The samples of an example.
+        chunk_size: usize = 32_000,
+        /// Whether each chunk is scaled to a peak that is drawn from 0 to 1.
+        random_scale: bool = true,
+        /// The share of the segments that is held out, up to 256 of them.
+        valid_share: f64 = 0.1,
+        /// What is held out, as a run records it: recordings, or segments as `PATH#NUMBER`.
+        held_out: Vec<String> = Vec::new(),
+    }
+}
+
+section! {
+    /// The `batch` section.
+    BatchConfig {
+        /// The examples of a step, over all devices.
+        global: usize = 16,
+        /// Those of one forward pass, which share the statistics of the batch norms.
+        micro: usize = 4,
+    }
+}
+
+fn worker(name: &str, change: impl FnOnce(&mut WorkerConfig)) -> WorkerConfig {
+    let mut config = WorkerConfig::default();
+    config.name = name.into();
+    change(&mut config);
+    config
+}
+
+fn regressors() -> Vec<WorkerConfig> {
+    let decoder = worker("cchunk", |it| {
+        (it.hidden_size, it.fmaps, it.strides, it.kwidths) =
+            (64, vec![512, 256, 128], vec![4, 4, 10], vec![30; 3]);
+    });
+    let targets: [(_, &[_]); 9] = [
+        ("lps", &[]),
+        ("lps_long", &[("win", 512)]),
+        ("fbank", &[]),
+        ("fbank_long", &[("win", 1024), ("n_fft", 1024)]),
+        ("gtn", &[]),
+        ("gtn_long", &[("win", 2048)]),
+        ("mfcc", &[]),
+        ("mfcc_long", &[("win", 2048), ("order", 20)]),
+        ("prosody", &[]),
+    ];
+    let others = targets.map(|(name, settings)| {
+        worker(name, |it| {
+            (it.r, it.transform) =
+                (7, settings.iter().map(|&(key, value)| (key.into(), value)).collect())
+        })
+    });
+    [decoder].into_iter().chain(others).collect()
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let mut trainer = Settings::default();
+        (trainer.optimizer.lr, trainer.schedule.name) = (1e-3, ScheduleName::Polynomial);
+        Self {
+            model: ModelConfig::Pase(PaseConfig::default()),
+            workers: WorkersConfig::default(),
+            distortions: DistortionsConfig::default(),
+            data: DataConfig::default(),
+            batch: BatchConfig::default(),
+            trainer,
+            dist: consort_dist::Settings::default(),
+            runtime: Runtime::default(),
+        }
+    }
+}
+
+impl Config {
+    /// Merges `layers`, lowest first, over the defaults, and checks the result.
+    pub fn for_training(layers: &[Layer]) -> Result<Resolved<Self>> {
+        resolve(&Keys { trains: true }, layers)
+    }
+
+    /// The same, but the workers need not fit the encoder.
+    pub fn for_inference(layers: &[Layer]) -> Result<Resolved<Self>> {
+        resolve(&Keys { trains: false }, layers)
+    }
+
+    /// The encoder's settings.
+    pub fn network(&self) -> &PaseConfig {
+        let ModelConfig::Pase(network) = &self.model;
+        network
+    }
+
+    /// Those of `workers.regr`, and then those of `workers.cls`.
+    pub fn all_workers(&self) -> impl Iterator<Item = &WorkerConfig> {
+        self.workers.regr.iter().chain(&self.workers.cls)
+    }
+
+    /// Refuses a config that a program has put together or changed wrongly.
+    pub(super) fn check(&self) -> Result<()> {
+        Keys { trains: true }
+            .check(self)
+            .map_err(|(key, problem)| Error::Config(format!("{key} {problem}")))
+    }
+
+    fn check_workers(&self) -> Result<(), Fault> {
+        let (hop, samples, mut names) =
+            (self.network().hop(), self.data.chunk_size, BTreeSet::new());
+        let lists = [("workers.regr", &self.workers.regr), ("workers.cls", &self.workers.cls)];
+        for (key, worker) in
+            lists.into_iter().flat_map(|(key, all)| all.iter().map(move |it| (key, it)))
+        {
+            let refuse = |problem: &dyn std::fmt::Display| {
+                fault(key, format!("has `{}`, {problem}", worker.name))
+            };
+            if worker.name.is_empty()
+                || !worker.name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+                || !names.insert(&worker.name)
+            {
+                return refuse(
+                    &"but each worker needs a name of its own, of letters, digits and _",
+                );
+            } else if matches!(worker.kind(), WorkerKind::Decoder | WorkerKind::Frames)
+                != (key == "workers.regr")
+            {
+                return refuse(&"but just mi, cmi and spc belong in workers.cls");
+            }
+            worker.check(samples / hop, hop).or_else(|error| refuse(&format!("whose {error}")))?;
+            let target = match target_of(worker, hop) {
+                Ok(target) => target,
+                Err(problem) => return refuse(&problem),
+            };
+            let (features, shortest) = target.map_or((1, 0), |it| (it.features(), it.shortest()));
+            if let Some(given) = worker.num_outputs.filter(|&it| it != features) {
+                return refuse(&format!(
+                    "whose num_outputs is {given}, but whose target has {features} features"
+                ));
+            }
+            within("data.chunk_size", samples, shortest..=usize::MAX)?;
+        }
+        if names.is_empty() {
+            fault("workers.regr", "and workers.cls are both empty")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+struct Keys {
+    trains: bool,
+}
+
+impl Schema for Keys {
+    type Config = Config;
+
+    fn example(&self) -> Config {
+        let mut config = Config::default();
+        let Config { data, distortions, .. } = &mut config;
+        (data.train, data.valid, data.root) = (vec!["".into()], vec!["".into()], Some("".into()));
+        data.held_out = vec!["".into()];
+        distortions.set_every_key();
+        set_every_common_key(&mut config.trainer, &mut config.runtime);
+        config
+    }
+
+    fn pattern(&self, key: &str) -> String {
+        key.to_owned()
+    }
+
+    fn upstream_keys(&self) -> Vec<String> {
+        upstream::keys()
+    }
+
+    fn translate(&self, layers: Vec<Layer>) -> Result<Vec<Entry>> {
+        Recipe::Pretraining.expect(&layers)?;
+        upstream::translate(&layers)
+    }
+
+    fn check(&self, config: &Config) -> Result<(), Fault> {
+        let (Config { data, batch, workers, .. }, network) = (config, config.network());
+        if let Err(consort_models::Error::Setting { name, problem }) = network.check() {
+            return fault(&format!("model.{name}"), problem);
+        }
+        if self.trains {
+            within("data.chunk_size", data.chunk_size, network.shortest()..=1 << 22)?;
+            if !data.chunk_size.is_multiple_of(network.hop()) {
+                return fault(
+                    "data.chunk_size",
+                    format!("must be a multiple of the encoder's hop, {}", network.hop()),
+                );
+            }
+            config.check_workers()?;
+        }
+        within("workers.lr", workers.lr, 0.0..=1e3)?;
+        within("data.valid_share", data.valid_share, 0.0..=0.5)?;
+        within("batch.global", batch.global, 1..=1 << 16)?;
+        within("batch.micro", batch.micro, 1..=1 << 16)?;
+        config.distortions.check()?;
+        check_common(&config.trainer, &config.dist, &config.runtime)
+    }
+}

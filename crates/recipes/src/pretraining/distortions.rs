@@ -1,0 +1,220 @@
+//! The `distortions` section, under upstream's keys, and the pipeline that it describes.
+
+use std::{path::PathBuf, sync::Arc};
+
+use consort_augment::{
+    BandDrop, Clipping, FirFilter, Interference, Pipeline, Recordings, Resample, RoomResponse,
+    TimeMask,
+};
+use consort_data::IndexedFile;
+
+use super::{
+    responses::Responses,
+    sources::{self, FORMAT},
+    split::{Segments, Split},
+};
+use crate::{
+    Error, Result,
+    config::{Fault, section, within},
+};
+
+const RATE: u32 = FORMAT.sample_rate;
+
+section! {
+    /// The `distortions` section. Each `_p` is the chance of one, and they are applied in this order.
+    DistortionsConfig {
+        /// Reverberation.
+        reverb_p: f64 = 0.5,
+        /// A folder of room responses, as audio, `.npy` or text. Unset, there is no reverberation.
+        reverb_data_root: Option<PathBuf> = None,
+        /// Those of them that are used; none for all.
+        reverb_irfiles: Vec<PathBuf> = Vec::new(),
+        /// Someone else's speech.
+        overlap_p: f64 = 0.1,
+        /// Folders of it; none for the training set.
+        overlap_dir: Vec<PathBuf> = Vec::new(),
+        /// A list of the files in the first that are used.
+        overlap_list: Option<PathBuf> = None,
+        /// The ratios that are drawn from, in decibels.
+        overlap_snrs: Vec<f32> = vec![5.0, 7.5, 10.0],
+        /// Whether that speech is in a room, if there are rooms.
+        overlap_reverb: bool = true,
+        /// Noise.
+        noises_p: f64 = 0.4,
+        /// Folders of it. Without any there is no noise.
+        noises_dir: Vec<PathBuf> = Vec::new(),
+        /// The ratios that are drawn from, in decibels.
+        noises_snrs: Vec<f32> = vec![0.0, 5.0, 10.0],
+        /// Clipping.
+        clip_p: f64 = 0.2,
+        /// The shares of the peaks that are drawn from.
+        clip_factors: Vec<f32> = vec![0.1, 0.3, 0.5],
+        /// Gaps.
+        chop_p: f64 = 0.2,
+        /// The means and deviations of their seconds that are drawn from.
+        chop_factors: Vec<[f32; 2]> = vec![[0.05, 0.025], [0.1, 0.05]],
+        /// The most of them.
+        max_chops: usize = 5,
+        /// A missing band.
+        bandrop_p: f64 = 0.35,
+        /// A folder of filters. If it is unset or absent, they are designed.
+        bandrop_data_root: Option<PathBuf> = None,
+        /// Those of them that are used; none for all.
+        bandrop_irfiles: Vec<PathBuf> = Vec::new(),
+        /// The band of a telephone.
+        downsample_p: f64 = 0.25,
+        /// A folder of filters. If it is unset or absent, audio is resampled to 8 kHz and back.
+        downsample_data_root: Option<PathBuf> = None,
+        /// Those of them that are used; none for all.
+        downsample_irfiles: Vec<PathBuf> = Vec::new(),
+    }
+}
+
+impl DistortionsConfig {
+    pub(super) fn set_every_key(&mut self) {
+        [
+            self.reverb_data_root,
+            self.overlap_list,
+            self.bandrop_data_root,
+            self.downsample_data_root,
+        ] = [(); 4].map(|()| Some("".into()));
+        [
+            self.reverb_irfiles,
+            self.overlap_dir,
+            self.noises_dir,
+            self.bandrop_irfiles,
+            self.downsample_irfiles,
+        ] = [(); 5].map(|()| vec!["".into()]);
+    }
+
+    pub(super) fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let single = [
+            &mut self.reverb_data_root,
+            &mut self.overlap_list,
+            &mut self.bandrop_data_root,
+            &mut self.downsample_data_root,
+        ];
+        single.into_iter().flatten().chain(&mut self.overlap_dir).chain(&mut self.noises_dir)
+    }
+
+    pub(super) fn check(&self) -> Result<(), Fault> {
+        let chances = [
+            ("reverb", self.reverb_p),
+            ("overlap", self.overlap_p),
+            ("noises", self.noises_p),
+            ("clip", self.clip_p),
+            ("chop", self.chop_p),
+            ("bandrop", self.bandrop_p),
+            ("downsample", self.downsample_p),
+        ];
+        chances
+            .into_iter()
+            .try_for_each(|(name, it)| within(&format!("distortions.{name}_p"), it, 0.0..=1.0))
+    }
+
+    pub(super) fn pipeline(&self, split: &Split) -> Result<Pipeline> {
+        let wrong = |key: &'static str| {
+            move |error| Error::Config(format!("distortions.{key} is wrong: {error}"))
+        };
+        let (mut all, mut room) = (Pipeline::new(), None);
+        let wants_rooms = self.reverb_p > 0.0 || self.overlap_p > 0.0 && self.overlap_reverb;
+        match &self.reverb_data_root {
+            Some(root) if wants_rooms => {
+                room =
+                    Some(RoomResponse::new(Responses::open("reverb", root, &self.reverb_irfiles)?)?)
+            }
+            None if self.reverb_p > 0.0 => {
+                tracing::warn!("there is no reverberation without distortions.reverb_data_root")
+            }
+            _ => {}
+        }
+        if let Some(room) = room.clone().filter(|_| self.reverb_p > 0.0) {
+            all = all.then(self.reverb_p, room)?;
+        }
+        if self.overlap_p > 0.0 {
+            let speech = Interference::speech(
+                self.other_speech(split)?,
+                &self.overlap_snrs,
+                room.filter(|_| self.overlap_reverb),
+            );
+            all = all.then(self.overlap_p, speech.map_err(wrong("overlap_snrs"))?)?;
+        }
+        if self.noises_p > 0.0 && self.noises_dir.is_empty() {
+            tracing::warn!("there is no noise without distortions.noises_dir");
+        } else if self.noises_p > 0.0 {
+            let noises = Arc::new(Segments::whole(found("noises_dir", &self.noises_dir, None)?));
+            all = all.then(
+                self.noises_p,
+                Interference::noise(noises, &self.noises_snrs).map_err(wrong("noises_snrs"))?,
+            )?;
+        }
+        if self.clip_p > 0.0 {
+            all = all.then(
+                self.clip_p,
+                Clipping::new(&self.clip_factors).map_err(wrong("clip_factors"))?,
+            )?;
+        }
+        if self.chop_p > 0.0 {
+            let mask = TimeMask::new(RATE, &self.chop_factors, self.max_chops);
+            all = all.then(self.chop_p, mask.map_err(wrong("chop_factors or max_chops"))?)?;
+        }
+        if self.bandrop_p > 0.0 {
+            all = match filters("bandrop", self.bandrop_data_root.as_ref(), &self.bandrop_irfiles)?
+            {
+                Some(given) => all.then_named("band_drop", self.bandrop_p, given),
+                None => all.then(self.bandrop_p, BandDrop::new(RATE)?),
+            }?;
+        }
+        if self.downsample_p > 0.0 {
+            all = match filters(
+                "downsample",
+                self.downsample_data_root.as_ref(),
+                &self.downsample_irfiles,
+            )? {
+                Some(given) => all.then_named("downsample", self.downsample_p, given),
+                None => {
+                    all.then_named("downsample", self.downsample_p, Resample::new(RATE, 8e3..=8e3)?)
+                }
+            }?;
+        }
+        Ok(all)
+    }
+
+    /// Never any of the validation set, nor a copy that has the name and the length of one.
+    fn other_speech(&self, split: &Split) -> Result<Arc<dyn Recordings>> {
+        let mut files = match (&self.overlap_list, self.overlap_dir.first()) {
+            (None, None) => return Ok(split.train.clone()),
+            (None, Some(_)) => found("overlap_dir", &self.overlap_dir, None)?,
+            (Some(list), root) => found("overlap_list", std::slice::from_ref(list), root)?,
+        };
+        let (count, is_held) = (files.len(), split.valid.has_file());
+        files.retain(|file| !is_held(file));
+        if files.len() < count {
+            tracing::info!(
+                "{} of the {count} recordings for overlaps are left out, as the validation set has them",
+                count - files.len()
+            );
+        }
+        Ok(if files.is_empty() { split.train.clone() } else { Arc::new(Segments::whole(files)) })
+    }
+}
+
+fn found(key: &str, paths: &[PathBuf], root: Option<&PathBuf>) -> Result<Vec<IndexedFile>> {
+    sources::open(paths, root.map(PathBuf::as_path), "train").map_err(|error| {
+        Error::Input(format!(
+            "{error}\nGive other files with --set distortions.{key}=PATH, or set their _p to 0."
+        ))
+    })
+}
+
+fn filters(name: &str, root: Option<&PathBuf>, files: &[PathBuf]) -> Result<Option<FirFilter>> {
+    let Some(root) = root else { return Ok(None) };
+    if !root.exists() || !files.is_empty() && !files.iter().any(|it| root.join(it).exists()) {
+        tracing::info!(
+            "the filters of distortions.{name}_data_root are not in {}, so they are designed",
+            root.display()
+        );
+        return Ok(None);
+    }
+    Ok(Some(FirFilter::new(Responses::open(name, root, files)?)?))
+}

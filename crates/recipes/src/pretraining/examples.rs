@@ -1,0 +1,192 @@
+//! An example: a distorted chunk, its clean targets, and the two chunks that it is compared with.
+
+use std::sync::Arc;
+
+use consort_augment::{Pipeline, Transform, targets::Target};
+use consort_data::{Dataset, Key};
+use consort_models::WorkerKind;
+use ndarray::{Array1, Array2, Axis};
+use rayon::prelude::*;
+
+use super::{
+    Config,
+    sources::FORMAT,
+    split::{Segments, Split},
+    targets::target_of,
+};
+use crate::{Error, Result};
+
+/// The chunks that the targets' statistics are of.
+const SAMPLED: usize = 256;
+/// A feature that hardly varies is not blown up beyond this.
+const MIN_DEVIATION: f64 = 1e-3;
+
+/// The training or the validation set of a job. A key's item is a segment.
+#[derive(Clone)]
+pub struct Examples {
+    pub(super) segments: Arc<Segments>,
+    pub(super) distortions: Pipeline,
+    /// For each worker that gives frames.
+    pub(super) targets: Vec<Target>,
+    /// For each target, the means of its features and their deviations, once those are known.
+    pub(super) statistics: Vec<[Array1<f32>; 2]>,
+    chunk_size: usize,
+    is_scaled: bool,
+    is_compared: bool,
+}
+
+/// What [`Examples`] gives.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Example {
+    /// What the encoder hears: the distorted chunk, and for `mi` and `cmi` a clean one of the same
+    /// recording and one of another.
+    pub heard: Vec<Vec<f32>>,
+    /// The first of those before its distortion.
+    pub clean: Vec<f32>,
+    /// For each worker that gives frames, those of the clean chunk.
+    pub targets: Vec<Array2<f32>>,
+    /// Where it is from, and what was done to it.
+    pub origin: String,
+    pub(super) key: Key,
+}
+
+impl Examples {
+    /// The training set, and the validation set, which has no distortions. Fills in `data.held_out`.
+    pub fn open(config: &mut Config) -> Result<[Self; 2]> {
+        config.check()?;
+        let (split, hop) = (Split::open(&mut config.data)?, config.network().hop());
+        let targets = config
+            .all_workers()
+            .filter_map(|it| target_of(it, hop).map_err(Error::Config).transpose());
+        let valid = Self {
+            segments: split.valid.clone(),
+            distortions: Pipeline::new(),
+            targets: targets.collect::<Result<_>>()?,
+            statistics: Vec::new(),
+            chunk_size: config.data.chunk_size,
+            is_scaled: config.data.random_scale,
+            is_compared: config
+                .all_workers()
+                .any(|it| matches!(it.kind(), WorkerKind::Local | WorkerKind::Global)),
+        };
+        Ok([
+            Self {
+                distortions: config.distortions.pipeline(&split)?,
+                segments: split.train,
+                ..valid.clone()
+            },
+            valid,
+        ])
+    }
+
+    /// How many segments it has.
+    pub fn items(&self) -> usize {
+        self.segments.0.len()
+    }
+
+    /// The statistics of clean chunks from all over the set, whatever the seed and the threads are.
+    pub(super) fn measure(&self) -> Result<Vec<[Array1<f32>; 2]>> {
+        let moments = |index: usize| {
+            let item = index * self.items() / SAMPLED;
+            let (clean, _) = self.chunk(item, Key::new(0, 0, index).stage("statistics"))?;
+            let of = |target: &Target| {
+                let frames = target.compute(&clean)?.mapv(f64::from);
+                Ok([frames.sum_axis(Axis(0)), frames.pow2().sum_axis(Axis(0))]
+                    .map(|sum| sum / frames.nrows() as f64))
+            };
+            self.targets.iter().map(of).collect::<Result<Vec<_>>>()
+        };
+        let chunks = (0..SAMPLED).into_par_iter().map(moments).collect::<Result<Vec<_>>>()?;
+        let of = |(index, target): (usize, &Target)| {
+            let [mean, square] = [0, 1].map(|order| {
+                chunks.iter().fold(Array1::<f64>::zeros(target.features()), |sum, it| {
+                    sum + &it[index][order]
+                }) / SAMPLED as f64
+            });
+            let deviation =
+                (square - mean.pow2()).mapv(|variance| variance.max(0.0).sqrt().max(MIN_DEVIATION));
+            [mean, deviation].map(|all| all.mapv(|it| it as f32))
+        };
+        Ok(self.targets.iter().enumerate().map(of).collect())
+    }
+
+    /// From anywhere in a segment, with the sample that it begins at.
+    fn chunk(&self, item: usize, key: Key) -> Result<(Vec<f32>, u64)> {
+        let segment = &self.segments.0[item];
+        let len = segment.len().min(self.chunk_size);
+        let start =
+            segment.samples.start + key.stage("start").below((segment.len() - len) as u64 + 1);
+        let mut samples =
+            mirrored(Vec::from_iter(segment.file.read(FORMAT, start, len)?), self.chunk_size);
+        let peak = samples.iter().fold(0f32, |peak, it| peak.max(it.abs()));
+        if self.is_scaled && peak > 1e-9 {
+            let gain = (key.stage("scale").below(1 << 24) + 1) as f32 / (1 << 24) as f32 / peak;
+            samples.iter_mut().for_each(|sample| *sample *= gain);
+        }
+        Ok((samples, start))
+    }
+
+    /// A segment beside `item` in its recording, or else itself; and one of another recording, or else any other.
+    fn companions(&self, item: usize, key: Key) -> [usize; 2] {
+        let own = self.segments.of_recording(item);
+        let beside = Vec::from_iter(
+            [item.wrapping_sub(1), item + 1].into_iter().filter(|it| own.contains(it)),
+        );
+        let context = beside
+            .get(key.stage("beside").below(beside.len() as u64) as usize)
+            .copied()
+            .unwrap_or(item);
+        let barred = if own.len() < self.items() { own } else { item..item + 1 };
+        let other =
+            barred.end + key.stage("apart").below((self.items() - barred.len()) as u64) as usize;
+        [context, other % self.items()]
+    }
+}
+
+/// At least `len` samples, by going back and forth through those that there are.
+pub(super) fn mirrored(mut samples: Vec<f32>, len: usize) -> Vec<f32> {
+    let (known, period) = (samples.len(), (2 * samples.len()).saturating_sub(2).max(1));
+    for at in known..len {
+        samples.push(samples.get((at % period).min(period - at % period)).copied().unwrap_or(0.0));
+    }
+    samples
+}
+
+impl Dataset for Examples {
+    type Example = Example;
+    type Error = Error;
+
+    fn example(&self, key: Key) -> Result<Example> {
+        let item = key.item().unwrap_or_default();
+        let (clean, start) = self.chunk(item, key)?;
+        let mut targets =
+            self.targets.iter().map(|it| it.compute(&clean)).collect::<Result<Vec<_>, _>>()?;
+        for (frames, [mean, deviation]) in targets.iter_mut().zip(&self.statistics) {
+            *frames -= mean;
+            *frames /= deviation;
+        }
+        let (mut audio, draw) = (
+            Array1::from(clean.clone()).insert_axis(Axis(0)),
+            self.distortions.draw(key.stage("distortions").value()),
+        );
+        self.distortions.apply(&draw, &mut audio)?;
+        let mut heard = vec![Vec::from_iter(audio)];
+        for (other, name) in self
+            .companions(item, key)
+            .into_iter()
+            .zip(["context", "other"])
+            .filter(|_| self.is_compared)
+        {
+            heard.push(self.chunk(other, key.stage(name))?.0);
+        }
+        let (path, secs) = (
+            self.segments.0[item].file.path().display(),
+            start as f64 / f64::from(FORMAT.sample_rate),
+        );
+        let origin = draw
+            .applied()
+            .fold(format!("{path} at {secs:.2} s"), |text, name| format!("{text}, {name}"));
+        Ok(Example { heard, clean, targets, origin, key })
+    }
+}

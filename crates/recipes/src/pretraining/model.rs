@@ -1,0 +1,109 @@
+//! The encoder: loading it, running it on any length, and writing it for upstream.
+
+use std::{
+    fs,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use candle_core::{Device, Tensor};
+use consort_models::Pase;
+use consort_ops::Tape;
+
+use super::{Config, examples::mirrored, upstream};
+use crate::{Error, Result, Trained};
+
+/// The frames that are made at once, and those before and after them that are heard too.
+const WINDOW: usize = 3000;
+const CONTEXT: [usize; 2] = [300, 50];
+
+/// A PASE encoder together with its config.
+pub struct Model {
+    config: Config,
+    network: Pase,
+}
+
+impl Model {
+    /// The model of a config, with initial weights drawn from `train.seed`.
+    pub fn new(config: &Config, device: &Device) -> Result<Self> {
+        Ok(Self {
+            network: Pase::new(config.network(), config.trainer.train.seed, device)?,
+            config: config.clone(),
+        })
+    }
+
+    /// The model of a config, with the weights of a run or of upstream's file.
+    pub fn load(config: &Config, trained: &Trained, device: &Device) -> Result<Self> {
+        let (model, mut own) = (Self::new(config, device)?, encoder_of(trained));
+        let named = std::mem::take(own.weights_mut())
+            .into_iter()
+            .map(|(name, it)| (format!("{}{name}", Pase::PREFIX), it));
+        *own.weights_mut() = named.collect();
+        own.load_into(model.network.parameters()).map(|()| model)
+    }
+
+    /// The network.
+    pub fn network(&self) -> &Pase {
+        &self.network
+    }
+
+    /// The features `[frames, features]` of so many samples at 16 kHz, on the CPU. `read` gives any
+    /// range of them. Beyond half a minute, the audio is heard in overlapping windows.
+    pub fn embed(
+        &self,
+        samples: usize,
+        mut read: impl FnMut(Range<usize>) -> Result<Vec<f32>>,
+    ) -> Result<Tensor> {
+        let (hop, shortest) = (self.config.network().hop(), self.config.network().shortest());
+        let (frames, mut parts) = ((samples / hop).max(1), Vec::new());
+        for start in (0..frames).step_by(WINDOW) {
+            let (first, is_last) = (start.saturating_sub(CONTEXT[0]), start + WINDOW >= frames);
+            let audio = mirrored(
+                read(first * hop..samples.min((start + WINDOW + CONTEXT[1]) * hop))?,
+                shortest,
+            );
+            let audio = Tensor::new(audio, self.network.parameters().device())?.unsqueeze(0)?;
+            let all =
+                self.network.forward(&Tape::inference().trace(&audio)?)?.detach().squeeze(0)?;
+            let count = match is_last {
+                _ if samples < shortest => frames,
+                true => all.dim(0)? - (start - first),
+                false => WINDOW,
+            };
+            parts.push(all.narrow(0, start - first, count)?.to_device(&Device::Cpu)?);
+        }
+        Ok(Tensor::cat(&parts, 0)?)
+    }
+}
+
+/// Just the encoder's weights, under upstream's names.
+fn encoder_of(trained: &Trained) -> Trained {
+    let (mut own, all) = (trained.clone(), trained.weights());
+    if all.keys().any(|name| name.starts_with(Pase::PREFIX)) {
+        *own.weights_mut() = all
+            .iter()
+            .filter_map(|(name, it)| Some((name.strip_prefix(Pase::PREFIX)?.into(), it.clone())))
+            .collect();
+    }
+    own
+}
+
+/// Writes the encoder to `out`, and beside it the `.cfg` of its frontend. Returns the files.
+pub fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<PathBuf>> {
+    let settings = out.with_extension("cfg");
+    let unwritable =
+        |problem: &str| Error::Input(format!("cannot write {}: {problem}", settings.display()));
+    if settings == out
+        || fs::read(&settings)
+            .is_ok_and(|it| !String::from_utf8_lossy(&it).contains(upstream::MARK))
+    {
+        return Err(unwritable(
+            "it is a file that no export wrote, or the weights' own; choose another --out",
+        ));
+    }
+    Model::load(config, trained, &Device::Cpu)?;
+    encoder_of(trained).export(out)?;
+    fs::write(&settings, format!("{:#}\n", upstream::frontend_of(config)))
+        .map_err(|it| unwritable(&it.to_string()))?;
+    Ok(vec![out.into(), settings])
+}

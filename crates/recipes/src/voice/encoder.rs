@@ -1,0 +1,213 @@
+//! The frozen encoder: finding its files, telling it from others, and running it on any length.
+
+use std::{
+    fs,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use candle_core::{Device, Tensor};
+use consort_data::{AudioFormat, FeatureKind, IndexedFile};
+use consort_models::{WavLm, read_wavlm};
+use consort_ops::Tape;
+use serde_json::Value;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::EncoderConfig;
+use crate::{Error, Result, hub};
+
+/// The fact of a store that says which encoder made it.
+pub(super) const ENCODER: &str = "encoder";
+pub(super) const FORMAT: AudioFormat = AudioFormat { sample_rate: WavLm::SAMPLE_RATE, channels: 1 };
+const WEIGHT_FILES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
+const MAX_JSON_BYTES: u64 = 1 << 20;
+
+/// WavLM or wav2vec 2.0, up to one layer.
+pub struct Encoder {
+    /// With nothing left unset.
+    config: EncoderConfig,
+    network: WavLm,
+    features: usize,
+    identity: String,
+}
+
+impl Encoder {
+    /// Loads it, and downloads it first if need be.
+    pub fn open(config: &EncoderConfig, device: &Device) -> Result<Self> {
+        let (file, folder) = locate(&config.weights)?;
+        let described = json(&folder, "config.json")?;
+        let (sizes, weights) = read_wavlm(&file, described.as_ref(), Some(config.layer))?;
+        let is_wav2vec = described.is_some_and(|it| it["model_type"] == "wav2vec2");
+        let normalizes = match config.normalize {
+            None if is_wav2vec => json(&folder, "preprocessor_config.json")?
+                .is_some_and(|it| it["do_normalize"] == true),
+            given => given.unwrap_or(false),
+        };
+        let network = WavLm::new(&sizes, 0, device)?;
+        network
+            .parameters()
+            .load(&weights)
+            .map_err(|it| Error::Input(format!("{}: {it}", file.display())))?;
+
+        let mut hash = Xxh3::new();
+        let form = (sizes.convolutions()?, sizes.encoder_attention_heads, sizes.layer_norm_first);
+        hash.update(serde_json::json!(form).to_string().as_bytes());
+        for (name, tensor) in network.parameters().weights() {
+            let numbers = tensor.flatten_all()?.to_vec1::<f32>()?;
+            if !numbers.iter().all(|it| it.is_finite()) {
+                return Err(Error::Input(format!("{}: {name} is not finite", file.display())));
+            }
+            hash.update(bytemuck::cast_slice(&numbers));
+        }
+        let audio = if normalizes { " on normalised audio" } else { "" };
+        let identity = format!("layer {} of {:016x}{audio}", config.layer, hash.digest());
+        let weights = config.weights.canonicalize().unwrap_or_else(|_| config.weights.clone());
+        let config = EncoderConfig { weights, normalize: Some(normalizes), ..config.clone() };
+        Ok(Self { config, network, features: sizes.encoder_embed_dim, identity })
+    }
+
+    /// The network.
+    pub fn network(&self) -> &WavLm {
+        &self.network
+    }
+
+    /// The features `[frames, features]` of mono audio at 16 kHz, which it hears all at once.
+    pub fn encode(&self, samples: &[f32]) -> Result<Tensor> {
+        let mut samples = samples.to_vec();
+        if self.config.normalize == Some(true) {
+            let mean = |term: &dyn Fn(f64) -> f64| {
+                samples.iter().map(|&it| term(it.into())).sum::<f64>() / samples.len() as f64
+            };
+            let centre = mean(&|it| it);
+            let deviation = (mean(&|it| (it - centre).powi(2)) + 1e-7).sqrt();
+            samples.iter_mut().for_each(|it| *it = ((f64::from(*it) - centre) / deviation) as f32);
+        }
+        let audio = Tensor::new(samples, self.network.parameters().device())?.unsqueeze(0)?;
+        let features =
+            self.network.forward(&Tape::inference().trace(&audio)?, None, self.config.layer)?;
+        Ok(features.detach().squeeze(0)?)
+    }
+
+    /// Hands over the features of some samples of a file in order, a window at a time.
+    pub(super) fn encode_file(
+        &self,
+        file: &IndexedFile,
+        samples: Range<u64>,
+        mut take: impl FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let (hop, reach) = (self.network.hop() as u64, self.network.reach() as u64);
+        let frames =
+            (samples.end - samples.start).checked_sub(reach).map_or(0, |rest| rest / hop + 1);
+        let most = ((self.config.window_secs * f64::from(FORMAT.sample_rate)) as u64 / hop).max(1);
+        for (heard, kept) in windows(frames, most) {
+            let start = samples.start + heard.start * hop;
+            let end = if heard.end == frames {
+                samples.end
+            } else {
+                samples.start + (heard.end - 1) * hop + reach
+            };
+            let audio = Vec::from_iter(file.read(FORMAT, start, (end - start) as usize)?);
+            let own = self.encode(&audio)?.narrow(
+                0,
+                (kept.start - heard.start) as usize,
+                kept.count(),
+            )?;
+            let own = own.flatten_all()?.to_vec1::<f32>()?;
+            if !own.iter().all(|it| it.is_finite()) {
+                return Err(Error::Input(format!(
+                    "{}: its features are not finite; check its level",
+                    file.path().display()
+                )));
+            }
+            take(&own)?;
+        }
+        Ok(())
+    }
+
+    /// That of a store of its features.
+    pub(super) fn kind(&self) -> Result<FeatureKind> {
+        let mut kind = FeatureKind::new(self.features, FORMAT.sample_rate, self.network.hop());
+        kind.made_by.insert(ENCODER.into(), self.identity.clone());
+        kind.made_by.insert("encoder.window_secs".into(), self.config.window_secs.to_string());
+        kind.note = toml::to_string(&self.config)
+            .map_err(|it| Error::Config(format!("encoder.weights: {it}")))?;
+        Ok(kind)
+    }
+
+    /// Refuses to go with `what`, which has the features of another.
+    pub(super) fn check_is(&self, identity: &str, what: &Path) -> Result<()> {
+        match identity == self.identity {
+            true => Ok(()),
+            false => Err(Error::Input(format!(
+                "{} is of another encoder ({identity}) than {} ({}); give its own with --encoder and --layer",
+                what.display(),
+                self.config.weights.display(),
+                self.identity
+            ))),
+        }
+    }
+}
+
+/// The frames that are heard together, each time with those of them that are kept. A tenth of a
+/// window at each end is only context.
+fn windows(frames: u64, most: u64) -> impl Iterator<Item = (Range<u64>, Range<u64>)> {
+    let context = if frames <= most { 0 } else { most / 10 };
+    let count = frames.div_ceil(most - 2 * context);
+    (0..count).map(move |index| {
+        let kept = index * frames / count..(index + 1) * frames / count;
+        (kept.start.saturating_sub(context)..frames.min(kept.end + context), kept)
+    })
+}
+
+/// The file of weights, and where the files that describe it are.
+fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
+    let parts = path
+        .to_str()
+        .and_then(|it| it.strip_prefix(hub::SCHEME))
+        .map(|it| it.split_terminator('/').count());
+    if !path.is_dir() && parts != Some(2) {
+        let file = hub::local(path)?;
+        let is_described = WEIGHT_FILES.iter().any(|name| path.ends_with(name));
+        let folder = if is_described { path } else { &file }.with_file_name("");
+        return Ok((file, folder));
+    }
+    let mut problem = format!("{} has neither {}", path.display(), WEIGHT_FILES.join(" nor "));
+    for name in WEIGHT_FILES {
+        match hub::local(&path.join(name)) {
+            Ok(file) if file.is_file() => return Ok((file, path.into())),
+            Ok(_) => {}
+            Err(error) => problem = error.to_string(),
+        }
+    }
+    Err(Error::Input(format!(
+        "{problem}; --encoder takes WavLM-Large.pt, or a folder of Hugging Face's"
+    )))
+}
+
+fn json(folder: &Path, name: &str) -> Result<Option<Value>> {
+    // What cannot be fetched is an error, since taking it for absent could change the features.
+    let path = hub::local(&folder.join(name))?;
+    if !path.metadata().is_ok_and(|it| it.len() <= MAX_JSON_BYTES) {
+        return Ok(None);
+    }
+    let text = fs::read_to_string(&path).map_err(|error| error.to_string());
+    let parsed = text.and_then(|it| {
+        serde_json::from_str(it.trim_start_matches('\u{feff}')).map_err(|it| it.to_string())
+    });
+    parsed
+        .map(Some)
+        .map_err(|problem| Error::Input(format!("cannot read {}: {problem}", path.display())))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn windows_keep_each_frame_once_and_stay_within_their_size() {
+        for (frames, most) in (0..200).flat_map(|frames| [1, 9, 25].map(|most| (frames, most))) {
+            let all = Vec::from_iter(super::windows(frames, most));
+            assert!(all.iter().flat_map(|it| it.1.clone()).eq(0..frames));
+            assert!(all.iter().all(|it| it.0.end - it.0.start <= most));
+            assert!(frames > most || all.len() <= 1);
+        }
+    }
+}

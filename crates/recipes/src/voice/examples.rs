@@ -1,0 +1,209 @@
+//! The segments that a vocoder learns from: audio, and its features if a store has them.
+
+use std::{
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use consort_data::{AudioFormat, Dataset, FeatureStore, Index, IndexedFile, Key};
+
+use super::{Config, InputKind, encoder::ENCODER};
+use crate::{
+    Error, Result,
+    inputs::{name_of, recordings, warn_of},
+};
+
+/// A longer recording counts as several, so that it is drawn from as often as its length deserves.
+const PIECE_SECS: usize = 20;
+
+pub(super) struct Examples {
+    stores: Vec<FeatureStore>,
+    recordings: Vec<Recording>,
+    /// Each is a recording, and some of its frames.
+    pieces: Vec<(usize, Range<usize>)>,
+    format: AudioFormat,
+    hop: usize,
+    segment_frames: usize,
+}
+
+struct Recording {
+    file: IndexedFile,
+    first_sample: u64,
+    frames: usize,
+    /// The store, and the number of the first frame there.
+    stored: Option<(usize, u64)>,
+    stamp: u64,
+}
+
+pub(super) struct Segment {
+    pub(super) audio: Vec<f32>,
+    /// None, for a vocoder of spectrograms.
+    pub(super) features: Vec<f32>,
+    pub(super) origin: String,
+}
+
+impl Examples {
+    /// Fills in what `config` leaves open about its input, and refuses `sources` that do not fit it.
+    pub(super) fn open(config: &mut Config, sources: &[PathBuf]) -> Result<Self> {
+        let (rate, hop) = (config.audio.sample_rate, config.audio.hop_length);
+        let (mut stores, mut all) = (Vec::new(), Vec::new());
+        for source in sources {
+            let store =
+                FeatureStore::is_at(source).then(|| FeatureStore::open(source)).transpose()?;
+            settle_input(config, source, store.as_ref())?;
+            let Some(store) = store else {
+                all.extend(recordings(std::slice::from_ref(source))?.into_iter().map(|file| {
+                    Recording {
+                        frames: file.frames_at(rate) as usize / hop,
+                        file,
+                        first_sample: 0,
+                        stored: None,
+                        stamp: 0,
+                    }
+                }));
+                continue;
+            };
+            let own = Vec::from_iter(store.recordings().iter().filter(|it| !it.frames.is_empty()));
+            let files = Index::default()
+                .open(source, &Vec::from_iter(own.iter().map(|it| it.source.path.clone())))?;
+            for (known, file) in own.into_iter().zip(files) {
+                if file.frames_at(rate) != known.source.samples {
+                    let (file, source) = (file.path().display(), source.display());
+                    return Err(Error::Input(format!(
+                        "{file} has changed since {source} was built; build that again"
+                    )));
+                }
+                let (frames, stored) =
+                    (known.frames.clone().count(), Some((stores.len(), known.frames.start)));
+                all.push(Recording {
+                    file,
+                    first_sample: known.source.start,
+                    frames,
+                    stored,
+                    stamp: known.source.stamp,
+                });
+            }
+            stores.push(store);
+        }
+        let short = all.extract_if(.., |it| it.frames == 0).map(|it| name_of(it.file.path()));
+        warn_of(&Vec::from_iter(short), "recordings are too short for a frame, and are left out");
+        if let Some(source) = sources.first().filter(|_| all.is_empty()) {
+            return Err(Error::Input(format!("{} has no frames", source.display())));
+        }
+        let pieces = all.iter().enumerate().flat_map(|(index, &Recording { frames, .. })| {
+            let count = frames.div_ceil((PIECE_SECS * rate as usize).div_ceil(hop));
+            (0..count)
+                .map(move |piece| (index, piece * frames / count..(piece + 1) * frames / count))
+        });
+        let (pieces, format) = (pieces.collect(), AudioFormat { sample_rate: rate, channels: 1 });
+        Ok(Self {
+            stores,
+            recordings: all,
+            pieces,
+            format,
+            hop,
+            segment_frames: config.audio.segment_size / hop,
+        })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.pieces.len()
+    }
+
+    pub(super) fn frames_of(&self, piece: usize) -> usize {
+        self.pieces[piece].1.len()
+    }
+
+    pub(super) fn name(&self, piece: usize) -> String {
+        let (recording, frames) = &self.pieces[piece];
+        let name = name_of(self.recordings[*recording].file.path());
+        if frames.start == 0 {
+            name
+        } else {
+            format!("{name} from {:.0} s", self.secs(frames.start))
+        }
+    }
+
+    /// How many recordings there are, and how long.
+    pub(super) fn summary(&self) -> String {
+        let minutes = self.secs(self.recordings.iter().map(|it| it.frames).sum()) / 60.0;
+        format!("{} recordings ({minutes:.1} min)", self.recordings.len())
+    }
+
+    pub(super) fn fingerprint(&self) -> u64 {
+        let with = |key: Key, it: &Recording| {
+            key.stage(&name_of(it.file.path())).index(it.frames).index(it.stamp as usize)
+        };
+        self.recordings.iter().fold(Key::new(0, 0, 0), with).value()
+    }
+
+    /// All of a piece, and at least a segment.
+    pub(super) fn whole(&self, piece: usize) -> Result<Segment> {
+        let (recording, frames) = &self.pieces[piece];
+        self.read(&self.recordings[*recording], frames.start, frames.len().max(self.segment_frames))
+    }
+
+    /// Zeros follow a recording's last frame.
+    fn read(&self, recording: &Recording, start: usize, frames: usize) -> Result<Segment> {
+        let (own, first) = (
+            frames.min(recording.frames - start),
+            recording.first_sample + (start * self.hop) as u64,
+        );
+        let (mut audio, mut features) =
+            (Vec::from_iter(recording.file.read(self.format, first, own * self.hop)?), Vec::new());
+        audio.resize(frames * self.hop, 0.0);
+        if let Some((store, first)) = recording.stored {
+            let (store, first) = (&self.stores[store], first + start as u64);
+            store.runs(first..first + own as u64).for_each(|run| features.extend(run.1));
+            features.resize(frames * store.kind().features, 0.0);
+        }
+        let origin = format!(
+            "{} at {:.2} s",
+            recording.file.path().display(),
+            first as f64 / f64::from(self.format.sample_rate)
+        );
+        Ok(Segment { audio, features, origin })
+    }
+
+    fn secs(&self, frames: usize) -> f64 {
+        (frames * self.hop) as f64 / f64::from(self.format.sample_rate)
+    }
+}
+
+impl Dataset for Examples {
+    type Example = Segment;
+    type Error = Error;
+
+    fn example(&self, key: Key) -> Result<Segment> {
+        let (recording, frames) = &self.pieces[key.item().unwrap_or_default()];
+        let starts = frames.len().saturating_sub(self.segment_frames) as u64 + 1;
+        self.read(
+            &self.recordings[*recording],
+            frames.start + key.stage("start").below(starts) as usize,
+            self.segment_frames,
+        )
+    }
+}
+
+fn settle_input(config: &mut Config, source: &Path, store: Option<&FeatureStore>) -> Result<()> {
+    let (Config { audio, input, encoder, .. }, kind) = (config, store.map(FeatureStore::kind));
+    let differs = |key: &str, own: &dyn std::fmt::Debug, found: &dyn std::fmt::Debug| {
+        let (own, found) = (format!("{own:?}").to_lowercase(), format!("{found:?}").to_lowercase());
+        let advice = "change it, or give data that all come from one encoder or are all recordings";
+        let problem =
+            format!("{key} is {own}, but that of {} is {found}; {advice}", source.display());
+        if own == found { Ok(()) } else { Err(Error::Input(problem)) }
+    };
+    let (own, features) =
+        kind.map_or((InputKind::Mel, audio.n_mels), |it| (InputKind::Features, it.features));
+    differs("input.kind", input.kind.get_or_insert(own), &own)?;
+    differs("input.features", input.features.get_or_insert(features), &features)?;
+    let Some(kind) = kind else { return Ok(()) };
+    differs("audio.sample_rate", &audio.sample_rate, &kind.sample_rate)?;
+    differs("audio.hop_length", &audio.hop_length, &kind.hop)?;
+    if let Some(identity) = kind.made_by.get(ENCODER) {
+        differs("input.made_by", input.made_by.get_or_insert_with(|| identity.clone()), identity)?;
+        *encoder = toml::from_str(&kind.note).unwrap_or_else(|_| encoder.clone());
+    }
+    Ok(())
+}

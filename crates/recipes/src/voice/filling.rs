@@ -1,0 +1,105 @@
+//! Adding to a feature store on all ranks.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use consort_data::{FeatureKind, FeatureStore, FeatureWriter};
+use consort_dist::Collective;
+use consort_train::{gather, share_of};
+use serde::Serialize;
+
+use crate::{Error, Result, watch::Watch};
+
+/// A feature store after a job has added to it. It displays as a line.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct StoreSummary {
+    /// Its folder.
+    pub path: PathBuf,
+    /// The recordings that it has frames of.
+    pub recordings: usize,
+    /// Those that this job has added or made again.
+    pub added: usize,
+    /// Its frames.
+    pub frames: u64,
+    /// The audio that they stand for.
+    pub seconds: f64,
+}
+
+/// The store in `folder`, which rank 0 begins if there is none.
+pub(super) fn open(
+    folder: &Path,
+    kind: &FeatureKind,
+    world: &dyn Collective,
+) -> Result<FeatureStore> {
+    let own = (world.rank() == 0).then(|| FeatureStore::create(folder, kind)).transpose()?;
+    gather(world, &())?;
+    Ok(own.map_or_else(|| FeatureStore::create(folder, kind), Ok)?)
+}
+
+/// Deals jobs of these `costs` to the ranks. `work` is given a job and a call that shows it is alive.
+///
+/// A job that has bad input brings a warning at once, and an error when the others are done.
+pub(super) fn fill(
+    store: &FeatureStore,
+    (label, costs): (&'static str, &[u64]),
+    watch: &mut Watch,
+    mut work: impl FnMut(usize, &mut FeatureWriter, &mut dyn FnMut() -> Result<()>) -> Result<()>,
+) -> Result<StoreSummary> {
+    let world = watch.world;
+    // Ranks meet here, so none has read the store after another began to write to it.
+    let all = gather(world, &(costs.len(), costs.iter().sum::<u64>()))?;
+    if all.iter().any(|it| *it != all[0]) {
+        let advice = "give folders that all hosts share, and that do not change meanwhile";
+        return Err(Error::Input(format!("the devices see different files; {advice}")));
+    }
+    let (share, mut failures) = (share_of(world.rank(), world.world_size(), costs), 0);
+    if !share.is_empty() {
+        let mut writer = store.writer(world.rank())?;
+        let outcome = share.iter().zip(0..).try_for_each(|(&job, done)| {
+            match work(job, &mut writer, &mut || watch.at(label, done, share.len() as u64)) {
+                Err(Error::Data(error @ consort_data::Error::Io { action: "write", .. })) => {
+                    Err(Error::Failed(error.to_string()))
+                }
+                Err(error) if error.is_bad_input() => {
+                    tracing::warn!("{error}");
+                    failures += 1;
+                    Ok(writer.abandon()?)
+                }
+                other => other,
+            }
+        });
+        watch.done();
+        outcome.and(writer.commit().map_err(|error| Error::Failed(error.to_string())))?;
+    }
+    let (failures, path) = (gather(world, &failures)?.iter().sum::<usize>(), store.folder());
+    if failures > 0 {
+        let path = path.display();
+        return Err(Error::Input(format!(
+            "{failures} of the recordings cannot be used, and {path} has the others; mend or remove them"
+        )));
+    }
+    let filled = FeatureStore::open(path)?;
+    let with_frames = || filled.recordings().iter().filter(|it| !it.frames.is_empty());
+    let (frames, FeatureKind { hop, sample_rate, .. }) = (filled.frames(), filled.kind());
+    Ok(StoreSummary {
+        path: path.into(),
+        recordings: with_frames().count(),
+        added: with_frames().filter(|it| !store.has(&it.source.path, it.source.stamp)).count(),
+        frames,
+        seconds: frames as f64 * *hop as f64 / f64::from(*sample_rate),
+    })
+}
+
+impl fmt::Display for StoreSummary {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { path, recordings, added, frames, .. }, minutes) = (self, self.seconds / 60.0);
+        write!(
+            formatter,
+            "{}: {recordings} recordings ({added} new), {frames} frames, {minutes:.1} min",
+            path.display()
+        )
+    }
+}

@@ -1,0 +1,80 @@
+//! Loudness by ITU-R BS.1770, with the filters that torchaudio takes for it.
+
+use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+
+/// The gated loudness of mono audio in LUFS; `None` if it is silent, or shorter than 0.4 s.
+pub fn loudness(samples: &[f32], sample_rate: u32) -> Option<f64> {
+    let rate = f64::from(sample_rate);
+    let (mut shelf, mut high_pass) =
+        (Biquad::high_shelf(1500.0 / rate), Biquad::high_pass(38.0 / rate));
+    let powers = Vec::from_iter(
+        samples.iter().map(|&it| high_pass.next(shelf.next(it.into())).powi(2) as f32),
+    );
+    let block = ((0.4 * rate).round() as usize).max(4);
+    let blocks = powers.windows(block).step_by((block as f64 / 4.0).round() as usize);
+    let blocks = Vec::from_iter(
+        blocks.map(|it| it.iter().map(|&it| f64::from(it)).sum::<f64>() / block as f64),
+    );
+
+    let level = |power: f64| -0.691 + 10.0 * power.log10();
+    let above = |gate: f64| {
+        let loud = Vec::from_iter(blocks.iter().copied().filter(|&it| level(it) > gate));
+        (!loud.is_empty()).then(|| level(loud.iter().sum::<f64>() / loud.len() as f64))
+    };
+    above((above(-70.0)? - 10.0).max(-70.0))
+}
+
+/// A filter of Robert Bristow-Johnson's cookbook. Frequencies are shares of the rate.
+struct Biquad {
+    b: [f64; 3],
+    a: [f64; 3],
+    state: [f64; 2],
+}
+
+impl Biquad {
+    /// Of 4 dB.
+    fn high_shelf(frequency: f64) -> Self {
+        let ((sine, cosine), gain) = ((TAU * frequency).sin_cos(), 10f64.powf(4.0 / 40.0));
+        let (sum, difference, slope) = (gain + 1.0, gain - 1.0, gain.sqrt() * sine / FRAC_1_SQRT_2);
+        let side = |sign: f64| {
+            let outer = sum + sign * difference * cosine;
+            [outer + slope, -2.0 * (sign * difference + sum * cosine), outer - slope]
+        };
+        Self { b: side(1.0).map(|it| gain * it), a: side(-1.0), state: [0.0; 2] }
+    }
+
+    /// With a Q of one half.
+    fn high_pass(frequency: f64) -> Self {
+        let (sine, cosine) = (TAU * frequency).sin_cos();
+        let b = [0.5, -1.0, 0.5].map(|it| it * (1.0 + cosine));
+        Self { b, a: [1.0 + sine, -2.0 * cosine, 1.0 - sine], state: [0.0; 2] }
+    }
+
+    /// Clips what it gives, as torchaudio's filters do, so audio near full scale reads a little low.
+    fn next(&mut self, input: f64) -> f64 {
+        let Self { b, a, state } = self;
+        let output = (b[0] * input + state[0]) / a[0];
+        *state = [b[1] * input - a[1] * output + state[1], b[2] * input - a[2] * output];
+        output.clamp(-1.0, 1.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The standard's own example: a sine of 997 Hz is 3.01 dB below its peak.
+    #[test]
+    fn a_sine_has_its_known_level_whatever_silence_follows() {
+        let mut sine = Vec::from_iter(
+            (0..480_000).map(|at| (TAU * 997.0 * f64::from(at) / 48e3).sin() as f32 / 10.0),
+        );
+        assert!((loudness(&sine, 48_000).unwrap() + 23.01).abs() < 0.1);
+        sine.resize(960_000, 0.0);
+        assert!((loudness(&sine, 48_000).unwrap() + 23.01).abs() < 0.2);
+        assert_eq!(
+            [loudness(&sine[..19_000], 48_000), loudness(&sine[500_000..], 48_000)],
+            [None; 2]
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! The vocoder together with its config.
+
+use std::{ops::Range, path::Path};
+
+use candle_core::{Device, Tensor};
+use consort_models::{HifiGan, read_weights};
+use consort_ops::Tape;
+
+use super::Config;
+use crate::{Error, Result, Trained, hub};
+
+pub(super) const GENERATOR: &str = "generator.";
+/// The frames that are decoded at once, beside their context.
+const CHUNK: usize = 500;
+
+/// The weights of a run, a checkpoint or an upstream `g_` file, which may be `hf://OWNER/MODEL/FILE`.
+/// They are the moving average if there is one.
+pub fn open_weights(path: &Path) -> Result<Trained> {
+    Trained::open_average(&hub::local(path)?)
+}
+
+/// Adds to the weights of upstream's `g_` file those of the `do_` file beside it, if there is one.
+pub(super) fn with_discriminators(mut trained: Trained) -> Result<Trained> {
+    if let Some(path) = companion(trained.path()).filter(|it| it.is_file()) {
+        trained.weights_mut().extend(read_weights(path)?);
+    }
+    Ok(trained)
+}
+
+pub(super) fn companion(generator: &Path) -> Option<std::path::PathBuf> {
+    let rest = generator.file_name()?.to_str()?.strip_prefix("g_")?;
+    Some(generator.with_file_name(format!("do_{rest}")))
+}
+
+/// HiFi-GAN's generator.
+pub struct Model {
+    /// With `input.features` set.
+    pub(super) config: Config,
+    network: HifiGan,
+}
+
+impl Model {
+    /// The model of a config that has `input.features`, with initial weights drawn from `train.seed`.
+    pub fn new(config: &Config, device: &Device) -> Result<Self> {
+        config.check()?;
+        let features = config
+            .input
+            .features
+            .ok_or_else(|| Error::Config("input.features is not set".into()))?;
+        let network = HifiGan::new(config.network(), features, config.trainer.train.seed, device)?;
+        Ok(Self { config: config.clone(), network })
+    }
+
+    /// The model of a config, with weights from [`open_weights`].
+    pub fn load(config: &Config, trained: &Trained, device: &Device) -> Result<Self> {
+        let (mut config, mut own) = (config.clone(), trained.clone());
+        own.weights_mut().retain(|name, _| name.starts_with(GENERATOR));
+        let first = ["lin_pre.weight", "conv_pre.weight_v"]
+            .iter()
+            .find_map(|it| own.weights().get(&format!("{GENERATOR}{it}")));
+        let Some(first) = first else {
+            let path = trained.path().display();
+            return Err(Error::Input(format!(
+                "{path} holds no generator of HiFi-GAN; give a vocoder's run, or a g_ file"
+            )));
+        };
+        config.input.features.get_or_insert(first.dim(1)?);
+        let model = Self::new(&config, device)?;
+        own.load_into(model.network.parameters()).map(|()| model)
+    }
+
+    /// Its config.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The network.
+    pub fn network(&self) -> &HifiGan {
+        &self.network
+    }
+
+    /// The audio of so many frames, in bounded memory. `features` gives those of any range of them.
+    pub fn decode(
+        &self,
+        frames: usize,
+        mut features: impl FnMut(Range<usize>) -> Result<Vec<f32>>,
+    ) -> Result<Vec<f32>> {
+        let (hop, context) = (self.config.audio.hop_length, self.config.network().context_frames());
+        let mut audio = Vec::with_capacity(frames * hop);
+        for start in (0..frames).step_by(CHUNK) {
+            let heard = start.saturating_sub(context)..frames.min(start + CHUNK + context);
+            let input = Tensor::new(features(heard.clone())?, self.network.parameters().device())?;
+            let output = self.network.forward(&Tape::inference().trace(&input.reshape((
+                1,
+                heard.len(),
+                (),
+            ))?)?)?;
+            let own = output.detach().squeeze(0)?.narrow(
+                0,
+                (start - heard.start) * hop,
+                CHUNK.min(frames - start) * hop,
+            )?;
+            audio.extend(own.to_vec1::<f32>()?);
+        }
+        Ok(audio)
+    }
+}

@@ -1,0 +1,160 @@
+//! Prematching: each frame becomes the mean of its nearest in the speaker's other recordings, so
+//! that a vocoder learns from frames like those of a conversion.
+
+use std::{collections::BTreeMap, path::Path};
+
+use consort_data::{FeatureSource, FeatureStore, FeatureWriter, StoredRecording};
+use consort_dist::Collective;
+use consort_ops::NeighbourSearch;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{
+    Config, Speakers, StoreSummary, filling,
+    matching::{mean, scan},
+};
+use crate::{
+    Error, Result,
+    inputs::{name_of, warn_of},
+    watch::Watch,
+};
+
+/// The fact of a store that has been prematched.
+pub(super) const TOP_K: &str = "conversion.top_k";
+/// The most frames that are matched in one look through a pool.
+const QUERIES: u64 = 2048;
+
+struct Job<'a> {
+    /// Several short ones, or one of any length.
+    own: Vec<&'a StoredRecording>,
+    pool: &'a [&'a StoredRecording],
+    /// Of the pool.
+    stamp: u64,
+}
+
+/// Fills the store `out` from the store `source`, on all ranks.
+///
+/// A speaker's recordings are matched again just when any of them has changed or been added. One
+/// who has a single recording is named and left out.
+pub fn prematch(
+    config: &Config,
+    source: &Path,
+    speakers: &Speakers,
+    out: &Path,
+    world: &dyn Collective,
+) -> Result<StoreSummary> {
+    config.check()?;
+    let (source, count) = (FeatureStore::open(source)?, config.conversion.top_k);
+    let mut kind = source.kind().clone();
+    if kind.made_by.insert(TOP_K.into(), count.to_string()).is_some() {
+        return Err(Error::Input(format!(
+            "{} is prematched; give the store that it was made from",
+            source.folder().display()
+        )));
+    }
+    let all = Vec::from_iter(source.recordings().iter().filter(|it| !it.frames.is_empty()));
+    let (mut pools, paths) =
+        (BTreeMap::<_, Vec<_>>::new(), Vec::from_iter(all.iter().map(|it| &*it.source.path)));
+    speakers
+        .of(&paths)?
+        .into_iter()
+        .zip(all)
+        .for_each(|(name, it)| pools.entry(name).or_default().push(it));
+    let lone = Vec::from_iter(pools.extract_if(.., |_, pool| pool.len() == 1));
+    let names =
+        lone.iter().map(|(speaker, pool)| format!("{speaker} ({})", name_of(&pool[0].source.path)));
+    warn_of(&Vec::from_iter(names), "speakers have a single recording, which is left out");
+    if pools.is_empty() {
+        return Err(Error::Input(format!("by {speakers}, no speaker has two recordings")));
+    }
+    tracing::info!("speakers: {}, by {speakers}", pools.len());
+
+    let store = filling::open(out, &kind, world)?;
+    let jobs = Vec::from_iter(pools.values().flat_map(|pool| jobs_of(pool, &store)));
+    // What an earlier rule had matched and this one cannot is replaced by no frames.
+    let stale = lone.iter().map(|it| &it.1[0].source).filter(|it| {
+        store
+            .recordings()
+            .iter()
+            .any(|known| known.source.path == it.path && !known.frames.is_empty())
+    });
+    let stale = Vec::from_iter(stale);
+    let costs =
+        jobs.iter().map(|job| frames_of(&job.own).saturating_mul(frames_of(job.pool)) >> 10);
+    let costs = Vec::from_iter(costs.chain(stale.iter().map(|_| 0)));
+    filling::fill(
+        &store,
+        ("prematching batches", &costs),
+        &mut Watch::new(world),
+        |index, writer, alive| match jobs.get(index) {
+            Some(job) => job.run(&source, count, writer, alive),
+            None => Ok(writer.finish(stale[index - jobs.len()].clone())?),
+        },
+    )
+}
+
+fn frames_of(recordings: &[&StoredRecording]) -> u64 {
+    recordings.iter().map(|it| it.frames.end - it.frames.start).sum()
+}
+
+/// For those of a speaker's recordings that `store` lacks.
+fn jobs_of<'a>(pool: &'a [&'a StoredRecording], store: &FeatureStore) -> Vec<Job<'a>> {
+    let mut hash = Xxh3::new();
+    for FeatureSource { path, stamp, .. } in pool.iter().map(|it| &it.source) {
+        hash.update(path.as_os_str().as_encoded_bytes());
+        hash.update(&stamp.to_le_bytes());
+    }
+    let (stamp, mut jobs) = (hash.digest(), Vec::<Job>::new());
+    for &recording in pool.iter().filter(|it| !store.has(&it.source.path, stamp)) {
+        match jobs.last_mut().filter(|job| frames_of(&job.own) + frames_of(&[recording]) <= QUERIES)
+        {
+            Some(job) => job.own.push(recording),
+            None => jobs.push(Job { own: vec![recording], pool, stamp }),
+        }
+    }
+    jobs
+}
+
+impl Job<'_> {
+    fn run(
+        &self,
+        source: &FeatureStore,
+        count: usize,
+        writer: &mut FeatureWriter,
+        alive: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let features = source.kind().features;
+        for skipped in (0..frames_of(&self.own)).step_by(QUERIES as usize) {
+            let part = |it: &StoredRecording| {
+                it.frames.start + skipped..it.frames.end.min(it.frames.start + skipped + QUERIES)
+            };
+            let runs = self.own.iter().flat_map(|it| source.runs(part(it)));
+            let mut search = NeighbourSearch::new(
+                &Vec::from_iter(runs.map(|run| run.1)).concat(),
+                features,
+                count,
+            )?;
+            let places = self.own.iter().scan(0, |end, it| {
+                *end += part(it).count();
+                Some((it, *end - part(it).count()..*end))
+            });
+            places.clone().for_each(|(it, queries)| search.bar(queries, it.frames.clone()));
+            scan(
+                &mut search,
+                source,
+                self.pool.iter().flat_map(|it| source.runs(it.frames.clone())),
+                alive,
+            )?;
+            for (recording, queries) in places {
+                let matched = |query| {
+                    mean(search.neighbours(query).iter().map(|it| source.frame(it.row)), features)
+                };
+                writer.append(&Vec::from_iter(queries.flat_map(matched)))?;
+                if part(recording).end == recording.frames.end {
+                    writer
+                        .finish(FeatureSource { stamp: self.stamp, ..recording.source.clone() })?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

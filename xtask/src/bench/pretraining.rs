@@ -1,0 +1,88 @@
+//! PASE+'s examples and its training step, beside the Python libraries and PyTorch.
+
+use std::{path::Path, process::Command, time::Instant};
+
+use anyhow::{Context, Result};
+use consort_data::{Dataset, Key};
+use consort_recipes::{
+    config::{Layer, preset},
+    pretraining::{Config, Examples},
+};
+
+use super::{
+    Options,
+    run::{Run, TIMED_STEPS, WARM_UP_STEPS, resident_mib},
+    step::{AVX2_ONLY, Figures, figures_of},
+};
+use crate::consort::{Binary, workspace};
+
+const EXAMPLES: usize = 40;
+
+pub(super) fn compare(binary: &Binary, options: &Options) -> Result<()> {
+    let root = options
+        .data
+        .as_ref()
+        .context("give --data, a folder with the folders speech, noise and rir")?;
+    let [speech, noise, rooms] = ["speech", "noise", "rir"].map(|it| root.join(it));
+    let scratch = tempfile::tempdir()?;
+    let (path, batch) = (scratch.path().join("pase.json"), options.batch.unwrap_or(16));
+    let settings = serde_json::json!({
+        "model": { "type": "pase" },
+        "data": { "train": [&speech], "valid_share": 0 },
+        "batch": { "global": batch, "micro": batch },
+        "distortions": { "noises_dir": [&noise], "reverb_data_root": &rooms },
+    });
+    std::fs::write(&path, settings.to_string())?;
+    let [examples, _] = Examples::open(
+        &mut Config::for_training(&[preset("pase_plus")?, Layer::file(&path)?])?.into_config(),
+    )?;
+
+    let [ours, theirs] = options.in_turns(|| {
+        let began = Instant::now();
+        for slot in 0..EXAMPLES {
+            examples.example(Key::new(0, 1, slot).with_item(slot * examples.items() / EXAMPLES))?;
+        }
+        let ours = began.elapsed().as_secs_f64() / EXAMPLES as f64;
+        let mut python = peer("examples", 1, EXAMPLES, options)?;
+        Ok([ours, figures_of(python.args([&speech, &noise, &rooms]))?[0]])
+    })?;
+    println!(
+        "  an example on one core: Consort {:.1} ms, Python {:.1} ms, {:.1} times as fast",
+        1e3 * ours,
+        1e3 * theirs,
+        theirs / ours
+    );
+
+    let [secs, mib, their_secs, their_mib, waiting] = options.in_turns(|| {
+        let [secs, mib, waiting] = steps(binary, &path, &speech, options)?;
+        let [their_secs, their_mib] = figures_of(
+            peer("step", options.threads, TIMED_STEPS, options)?.arg(batch.to_string()),
+        )?;
+        Ok([secs, mib, their_secs, their_mib, waiting])
+    })?;
+    Figures([secs, mib, their_secs, their_mib]).show("step");
+    println!("  it waits for data {:.2}% of the time", 100.0 * waiting);
+    Ok(())
+}
+
+/// The seconds of a step, the peak in MiB, and the share of the time that goes to waiting.
+fn steps(binary: &Binary, config: &Path, data: &Path, options: &Options) -> Result<[f64; 3]> {
+    let (mut run, mut mib) =
+        (Run::start_on(binary, config, data, tempfile::tempdir()?, options, "")?, f64::NAN);
+    run.watch(|run| mib = mib.max(resident_mib(run.id(), "VmHWM")))?;
+    let sum = |key: &str| {
+        run.steps().iter().skip(WARM_UP_STEPS).filter_map(|it| it[key].as_f64()).sum::<f64>()
+    };
+    Ok([run.typical("/seconds"), mib, sum("data_wait") / sum("seconds")])
+}
+
+fn peer(job: &str, threads: usize, count: usize, options: &Options) -> Result<Command> {
+    let mut python = options.python()?;
+    python.arg(workspace().join("xtask/peers/pase.py")).args([job, &count.to_string()]);
+    python.envs(
+        ["OMP", "OPENBLAS", "MKL", "NUMBA"]
+            .map(|it| (format!("{it}_NUM_THREADS"), threads.to_string())),
+    );
+    python.envs(AVX2_ONLY.into_iter().filter(|_| options.avx2));
+    Ok(python)
+}

@@ -1,0 +1,160 @@
+//! kNN-VC's matching and its vocoder's training, beside the same methods on PyTorch.
+
+use std::{env, fs, path::Path, process::Command, time::Instant};
+
+use anyhow::Result;
+use consort_data::{FeatureKind, FeatureSource, FeatureStore, write_wav};
+use consort_dist::Solo;
+use consort_recipes::{
+    config::Layer,
+    voice::{Config, Voice},
+};
+use ndarray::Array2;
+use serde_json::json;
+
+use super::{
+    Options,
+    run::{Run, TIMED_STEPS, resident_mib},
+    step::{AVX2_ONLY, Figures, figures_of},
+};
+use crate::consort::{Binary, workspace};
+
+const FEATURES: usize = 1024;
+const HOP: usize = 320;
+const QUERIES: usize = 500;
+const NEIGHBOURS: usize = 4;
+/// Of a recording of 10 s.
+const FRAMES: usize = 500;
+/// A vocoder whose steps are so short that any wait for data would show.
+const SMALL: &str =
+    "model.hifi_dim=64 model.upsample_initial_channel=32 model.discriminator_channels=32";
+
+pub(super) fn matching(options: &Options) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let [queries, small, large] = [("queries", 1), ("small", 100), ("large", 1000)]
+        .map(|(name, count)| store(&scratch.path().join(name), [count, FRAMES], false));
+    let (queries, small, large) = (queries?, small?, large?);
+    let [ours, theirs] = ["ours", "theirs"].map(|it| scratch.path().join(it));
+    let time = |pool: &Path| {
+        let mut command = Command::new(env::current_exe()?);
+        figures_of(
+            command.arg("time-matching").args([&queries, pool, &ours]).args(options.runtime()),
+        )
+    };
+    let [secs, mib, their_secs, their_mib, small_secs, small_mib] = options.in_turns(|| {
+        let ([small_secs, small_mib], [secs, mib]) = (time(&small)?, time(&large)?);
+        let rows = [&queries, &large].map(|it| it.join("shard-0.f32"));
+        let [their_secs, their_mib] = figures_of(peer("match", options)?.args(rows).arg(&theirs))?;
+        Ok([secs, mib, their_secs, their_mib, small_secs, small_mib])
+    })?;
+    Figures([secs, mib, their_secs, their_mib]).show("matching");
+    let [ours, theirs] = [ours, theirs]
+        .map(|it| anyhow::Ok(serde_json::from_slice::<Vec<Vec<u64>>>(&fs::read(it)?)?));
+    let same = ours?
+        .iter()
+        .zip(&theirs?)
+        .filter(|(ours, theirs)| theirs.iter().all(|it| ours.contains(it)))
+        .count();
+    println!("  {same} of {QUERIES} frames have the same {NEIGHBOURS} neighbours");
+    println!(
+        "  a tenth of the store: {small_secs:.3} s and {small_mib:.0} MiB; all takes {:.1} times as long",
+        secs / small_secs
+    );
+    Ok(())
+}
+
+/// Prints what the peer's script does, and writes the neighbours.
+pub(crate) fn time_matching([queries, pool, out]: [&Path; 3], settings: &[String]) -> Result<()> {
+    let runtime = Config::resolve(&[Layer::assignments(settings)?])?.into_config().runtime;
+    let queries =
+        Vec::from_iter(FeatureStore::open(queries)?.runs(0..u64::MAX).flat_map(|it| it.1).copied());
+    let began = Instant::now();
+    let voice = Voice::new(vec![FeatureStore::open(pool)?])?;
+    let nearest =
+        runtime.run(&Solo, || voice.nearest(&queries, NEIGHBOURS, &Solo, &mut || Ok(())))?;
+    std::hint::black_box(voice.means(&nearest));
+    let (seconds, peak_mib) =
+        (began.elapsed().as_secs_f64(), resident_mib(std::process::id(), "VmHWM"));
+    println!("{}", json!({ "seconds": seconds, "peak_mib": peak_mib }));
+    Ok(fs::write(out, json!(nearest).to_string())?)
+}
+
+pub(super) fn training(binary: &Binary, config: &Path, options: &Options) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let short = store(&scratch.path().join("short"), [1000, 50], true)?;
+    let long = store(&scratch.path().join("long"), [5, 10_000], true)?;
+    let valid = store(&scratch.path().join("valid"), [24, 100], true)?;
+    let run = |data: &Path, settings: &str| {
+        let (mut run, mut mib) = (
+            Run::start_on(binary, config, data, tempfile::tempdir()?, options, settings)?,
+            f64::NAN,
+        );
+        run.watch(|run| mib = mib.max(resident_mib(run.id(), "VmHWM")))?;
+        anyhow::Ok((run, mib))
+    };
+    let batch = options.batch.map_or_else(
+        || anyhow::Ok(Config::resolve(&[Layer::file(config)?])?.into_config().batch.global),
+        Ok,
+    )?;
+    let steps = options.in_turns(|| {
+        let (ours, mib) = run(&short, &format!("batch.global={batch}"))?;
+        let [secs, their_mib] = figures_of(
+            peer("step", options)?.arg(config).args([batch, TIMED_STEPS].map(|it| it.to_string())),
+        )?;
+        Ok([ours.typical("/seconds"), mib, secs, their_mib])
+    })?;
+    Figures(steps).show("step");
+
+    let [of_short, of_long, on_one, on_two] = options.in_turns(|| {
+        let mean_step = |data| {
+            let steps = run(data, &format!("{SMALL} batch.global=16 train.steps=12"))?.0.steps();
+            anyhow::Ok(steps.iter().skip(2).filter_map(|it| it["seconds"].as_f64()).sum::<f64>() / 10.0)
+        };
+        let validation = |ranks: usize| {
+            let settings = format!("batch.global=2 runtime.threads=1 dist.devices={ranks} validation.every=1 train.steps=4");
+            let sizes = format!("{SMALL} model.upsample_initial_channel=128 data.valid={}", valid.display());
+            anyhow::Ok(run(&short, &format!("{settings} {sizes}"))?.0.typical("/time/validation"))
+        };
+        Ok([mean_step(&short)?, mean_step(&long)?, validation(1)?, validation(2)?])
+    })?;
+    println!(
+        "  a small model's step: {of_short:.3} s on 1,000 files of 1 s, {of_long:.3} s on 5 of 200 s"
+    );
+    println!(
+        "  validation: {on_one:.2} s on one rank, {on_two:.2} s on two, {:.2} of the time",
+        on_two / on_one
+    );
+    Ok(())
+}
+
+/// Of random features, and perhaps with noise as their recordings.
+fn store(
+    folder: &Path,
+    [count, frames]: [usize; 2],
+    has_audio: bool,
+) -> Result<std::path::PathBuf> {
+    let mut writer =
+        FeatureStore::create(folder, &FeatureKind::new(FEATURES, 16_000, HOP))?.writer(0)?;
+    let mut random = fastrand::Rng::with_seed(count as u64);
+    for index in 0..count {
+        let (path, samples) = (folder.join(format!("{index:04}.wav")), frames * HOP);
+        if has_audio {
+            write_wav(
+                &path,
+                Array2::from_shape_simple_fn((1, samples), || 0.2 * (random.f32() - 0.5)).view(),
+                16_000,
+            )?;
+        }
+        writer.append(&Vec::from_iter((0..frames * FEATURES).map(|_| random.f32() - 0.5)))?;
+        writer.finish(FeatureSource { path, stamp: 0, samples: samples as u64, start: 0 })?;
+    }
+    writer.commit()?;
+    Ok(folder.into())
+}
+
+fn peer(job: &str, options: &Options) -> Result<Command> {
+    let mut python = options.python()?;
+    python.arg(workspace().join("xtask/peers/knn_vc.py")).args([job, &options.threads.to_string()]);
+    python.envs(AVX2_ONLY.into_iter().filter(|_| options.avx2));
+    Ok(python)
+}

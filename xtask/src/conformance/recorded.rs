@@ -1,0 +1,94 @@
+//! The cases beside the separators', whose bounds are on the largest error of an output.
+
+use std::{collections::HashMap, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use consort_dist::Solo;
+use consort_ops::{Parameters, Traced};
+use consort_train::{Accumulator, Loss, OptimizerSettings};
+
+use super::{Check, OUTPUT_BOUND};
+
+/// Of a loss at the stored weights, and of one after some updates.
+pub(super) const LOSS_BOUNDS: [f64; 2] = [1e-5, 1e-3];
+
+type Run = fn(&Case, &Path, &Device) -> Result<Vec<Check>>;
+
+/// What checks the case of this name.
+pub(super) fn checker(name: &str) -> Option<Run> {
+    match name {
+        "vocos" => Some(Case::vocos),
+        "pase" => Some(Case::pase),
+        "wavlm" => Some(Case::wavlm),
+        "hifigan" => Some(Case::hifigan),
+        _ => name.starts_with("f5-").then_some(Case::f5),
+    }
+}
+
+pub(super) struct Case(pub(super) HashMap<String, Tensor>);
+
+impl Case {
+    pub(super) fn open(folder: &Path, device: &Device) -> Result<Self> {
+        Ok(Self(candle_core::safetensors::load(folder.join("case.safetensors"), device)?))
+    }
+
+    /// One of the losses at the stored weights.
+    pub(super) fn loss(&self, name: &str, found: &Tensor) -> Result<Check> {
+        let found = f64::from(found.sum_all()?.to_scalar::<f32>()?);
+        let error = found / self.numbers(&format!("loss.{name}"))?[0] - 1.0;
+        Ok(Check { what: name.into(), share_of_bound: error.abs() / LOSS_BOUNDS[0] })
+    }
+
+    pub(super) fn updates(
+        &self,
+        parameters: &Parameters,
+        settings: &OptimizerSettings,
+        loss: impl Fn() -> Result<Traced>,
+    ) -> Result<Vec<Check>> {
+        let (mut optimizer, mut checks) = (settings.build(parameters)?, Vec::new());
+        let max_norm = Some(settings.grad_clip).filter(|&norm| norm > 0.0);
+        for (step, expected) in self.numbers("losses")?.into_iter().enumerate() {
+            let reduced = Accumulator::new().reduce(
+                Some(Loss::mean_of(loss()?, 1)),
+                parameters,
+                &Solo,
+                max_norm,
+            )?;
+            optimizer.step(reduced.gradients.context("the step is not finite")?, settings.lr)?;
+            let share_of_bound = (reduced.loss / expected - 1.0).abs() / LOSS_BOUNDS[step.min(1)];
+            checks.push(Check { what: format!("step {}", step + 1), share_of_bound });
+        }
+        Ok(checks)
+    }
+
+    pub(super) fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.0.get(name).with_context(|| format!("case.safetensors has no `{name}`"))
+    }
+
+    pub(super) fn numbers(&self, name: &str) -> Result<Vec<f64>> {
+        Ok(self.tensor(name)?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_vec1()?)
+    }
+
+    pub(super) fn compare(&self, name: &str, found: &Tensor) -> Result<Check> {
+        largest_error(name, found, self.tensor(name)?)
+    }
+}
+
+pub(super) fn largest_error(what: &str, found: &Tensor, expected: &Tensor) -> Result<Check> {
+    ensure!(
+        found.dims() == expected.dims(),
+        "{what} is {:?}, not {:?}",
+        found.dims(),
+        expected.dims()
+    );
+    // In the order in which a NaN is the largest.
+    let largest = |it: &Tensor| {
+        anyhow::Ok(
+            it.flatten_all()?.to_vec1::<f32>()?.into_iter().map(f32::abs).max_by(f32::total_cmp),
+        )
+    };
+    let (error, size) =
+        largest(&(found - expected)?)?.zip(largest(expected)?).context("it is empty")?;
+    Ok(Check { what: what.to_owned(), share_of_bound: f64::from(error / size) / OUTPUT_BOUND })
+}
