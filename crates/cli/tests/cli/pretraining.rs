@@ -69,6 +69,9 @@ fn a_run_and_its_export_embed_alike() {
     let project = project();
     project.succeed(&format!("{TRAIN} --out run"));
     project.succeed("export run --out out/FE_e0.ckpt");
+    project.succeed("export run --out out/FE_e0.ckpt");
+    // With one, upstream would look for another kind of frontend.
+    assert!(!fs::read_to_string(project.path("out/FE_e0.cfg")).unwrap().contains("\"name\""));
     project.succeed("embed run clips --out first");
     project.succeed("embed out/FE_e0.ckpt clips --config out/FE_e0.cfg --out second");
     let files = project.files("first");

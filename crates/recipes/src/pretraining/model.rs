@@ -93,17 +93,18 @@ pub fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<Path
     let settings = out.with_extension("cfg");
     let unwritable =
         |problem: &str| Error::Input(format!("cannot write {}: {problem}", settings.display()));
-    if settings == out
-        || fs::read(&settings)
-            .is_ok_and(|it| !String::from_utf8_lossy(&it).contains(upstream::MARK))
-    {
+    // Upstream takes no key that could mark the file, so an export is known by having just its keys.
+    let frontend = upstream::frontend_of(config);
+    let keys = |it: &serde_json::Value| it.as_object().map(|it| Vec::from_iter(it.keys().cloned()));
+    let is_export =
+        |bytes: &[u8]| serde_json::from_slice(bytes).is_ok_and(|it| keys(&it) == keys(&frontend));
+    if settings == out || fs::read(&settings).is_ok_and(|it| !is_export(&it)) {
         return Err(unwritable(
             "it is a file that no export wrote, or the weights' own; choose another --out",
         ));
     }
     Model::load(config, trained, &Device::Cpu)?;
     encoder_of(trained).export(out)?;
-    fs::write(&settings, format!("{:#}\n", upstream::frontend_of(config)))
-        .map_err(|it| unwritable(&it.to_string()))?;
+    fs::write(&settings, format!("{frontend:#}\n")).map_err(|it| unwritable(&it.to_string()))?;
     Ok(vec![out.into(), settings])
 }

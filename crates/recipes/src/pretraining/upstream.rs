@@ -8,9 +8,6 @@ use crate::{
     config::{Entry, Layer, flatten},
 };
 
-/// The `name` by which an export knows its own file.
-pub(super) const MARK: &str = "exported by Consort";
-
 /// What upstream's frontend has where its file says nothing.
 fn frontend_defaults() -> Value {
     json!({
@@ -42,8 +39,7 @@ const SWITCHES: [(&str, &str); 7] = [
     ("downsample", "downsample_irfiles"),
 ];
 /// Those that have no effect here.
-const IDLE: [&str; 11] = [
-    "name",
+const IDLE: [&str; 10] = [
     "report",
     "reverb_fmt",
     "reverb_cache",
@@ -118,6 +114,11 @@ pub(super) fn translate(layers: &[Layer]) -> Result<Vec<Entry>> {
             let refused = |problem| Error::Config(format!("{problem} (from {origin})"));
             let (section, value) = match key.as_str() {
                 _ if IDLE.contains(&&**key) || is_fixed(key, value).map_err(refused)? => continue,
+                "name" => {
+                    return Err(refused(format!(
+                        "name is {value}, but Consort has only the frontend that has no name"
+                    )));
+                }
                 "rnn_dim" if value.is_null() => continue,
                 "regr" | "cls" => ("workers.", own_workers(value).map_err(refused)?),
                 _ if frontend_defaults().get(key).is_some() => ("model.", value.clone()),
@@ -169,7 +170,7 @@ fn own_workers(list: &Value) -> Result<Value, String> {
 /// What upstream's `wf_builder` reads.
 pub(super) fn frontend_of(config: &Config) -> Value {
     let (network, mut all) = (config.network(), json!(config.network()));
-    (all["name"], all["dilations"]) = (MARK.into(), vec![1; network.strides.len()].into());
+    all["dilations"] = vec![1; network.strides.len()].into();
     if network.rnn_dim == 0 {
         all["rnn_dim"] = Value::Null;
     }
