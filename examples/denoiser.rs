@@ -82,8 +82,7 @@ impl Task for Denoiser {
 
 fn main() -> anyhow::Result<()> {
     let folder = PathBuf::from(env::args_os().nth(1).context("usage: denoiser RUN [DEVICES]")?);
-    // Shows the libraries' warnings. `consort_dist::relay_message` can show each rank's once.
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    consort_train::show_messages(true);
     let mut settings = Settings::default();
     (settings.train.steps, settings.optimizer.lr) = (600, 3e-3);
     (settings.validation.every, settings.validation.at_start) = (200, true);

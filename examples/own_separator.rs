@@ -87,7 +87,7 @@ impl Separator for Masker {
 }
 
 fn main() -> anyhow::Result<()> {
-    tracing_subscriber::fmt().without_time().with_writer(std::io::stderr).init();
+    consort_train::show_messages(false);
     let [songs, valid, run, settings @ ..] = &Vec::from_iter(env::args().skip(1))[..] else {
         anyhow::bail!("usage: own_separator SONGS VALID RUN [KEY=VALUE…]");
     };

@@ -2,7 +2,6 @@
 
 mod arguments;
 mod commands;
-mod messages;
 mod msst;
 mod overrides;
 mod pretraining;
@@ -10,8 +9,6 @@ mod speech;
 mod voice;
 
 use std::process::ExitCode;
-
-use consort_dist::Failure;
 
 // The system's allocator returns large blocks at once, so each step would fault them in again.
 #[global_allocator]
@@ -34,12 +31,8 @@ fn main() -> ExitCode {
     keep_candle_within_budget();
     let (command, notes) =
         msst::parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit());
-    messages::install(command.may_have_ranks());
+    consort_train::show_messages(command.may_have_ranks());
     notes.iter().for_each(|note| tracing::info!("{note}"));
-    let Err(error) = commands::run(command) else { return ExitCode::SUCCESS };
-    match error {
-        consort_dist::Error::Job(Failure { signal: Some(_), .. }) => tracing::info!("{error}"),
-        _ => tracing::error!("{error}"),
-    }
-    ExitCode::from(error.exit_status())
+    commands::run(command)
+        .map_or_else(|error| consort_train::show_failure(&error), |()| ExitCode::SUCCESS)
 }

@@ -9,7 +9,7 @@ use crate::msst;
 
 #[derive(Args)]
 pub(crate) struct Overrides {
-    /// The architecture, by upstream's name [default: mdx23c]
+    /// The architecture, by upstream's name [default: the config's; for a separator, mdx23c]
     #[arg(long, value_name = "TYPE")]
     model: Option<String>,
     /// What to compute on [default: a card if there is one, in a build with CUDA]

@@ -63,6 +63,14 @@ pub enum Error {
         /// The message of each, which names the file and the cause.
         faults: Vec<String>,
     },
+    /// A model's file could not be had.
+    #[error("cannot get {name}: {problem}")]
+    Download {
+        /// Its `hf://` name.
+        name: String,
+        /// Why, and the way out.
+        problem: String,
+    },
     /// The data is sound, but there is nothing in it to draw.
     #[error("{0}")]
     NothingToDraw(String),

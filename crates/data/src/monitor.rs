@@ -1,6 +1,7 @@
 //! What a loader's threads are doing, and where their time has gone.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::AddAssign;
 use std::path::Path;
@@ -12,7 +13,7 @@ use crate::{Key, lock};
 /// A view of a [`Loader`](crate::Loader)'s threads from any other thread. Clones share it.
 ///
 /// It sees reads through [`IndexedFile`](crate::IndexedFile), [`AudioCache`](crate::AudioCache) and
-/// [`TrainingSongs`](crate::TrainingSongs). Asking never waits for a read, even a stuck one.
+/// [`TrainingSongs`](crate::TrainingSongs), and any other work in a [`Monitor::stage`]. Asking never waits for a read, even a stuck one.
 #[derive(Debug, Clone, Default)]
 pub struct Monitor(Arc<Mutex<Vec<Arc<Mutex<Worker>>>>>);
 
@@ -56,6 +57,7 @@ struct Worker {
     example: Option<(Key, Instant)>,
     read: Option<(Arc<Path>, Instant)>,
     finished: LoadingTotals,
+    stages: BTreeMap<&'static str, Duration>,
     /// Of the example in hand.
     unfinished: LoadingTotals,
 }
@@ -86,6 +88,48 @@ impl Monitor {
         let mut totals = LoadingTotals::default();
         lock(&self.0).iter().for_each(|worker| totals.add(lock(worker).finished));
         totals
+    }
+
+    /// Does `work` as a named part of making an example, perhaps on a file. Stages do not nest.
+    /// Outside a loader's threads it is simply done.
+    pub fn stage<T>(name: &'static str, file: Option<&Path>, work: impl FnOnce() -> T) -> T {
+        let Some(worker) = WORKER.with_borrow(Clone::clone) else { return work() };
+        let start = Instant::now();
+        lock(&worker).read = file.map(|file| (file.into(), start));
+        let result = work();
+        let mut worker = lock(&worker);
+        *worker.stages.entry(name).or_default() += start.elapsed();
+        worker.read = None;
+        result
+    }
+
+    /// A phrase that names the files which the threads are reading, for the report of a stall.
+    pub fn files_in_hand(&self) -> String {
+        let files = self.activities().into_iter().filter_map(|activity| activity.file);
+        Vec::from_iter(files.map(|file| format!("reading {}", file.display()))).join(", ")
+    }
+
+    /// A phrase that names the slowest stage, and the threads that so many examples a second take.
+    pub fn bottleneck(&self, examples_per_sec: f64) -> Option<String> {
+        let (totals, threads) = (self.totals(), lock(&self.0).clone());
+        let mut stages = BTreeMap::from([("reading", totals.reading.wall)]);
+        for (name, time) in threads.iter().flat_map(|it| lock(it).stages.clone()) {
+            *stages.entry(name).or_default() += time;
+        }
+        let (all, named) = (totals.making.wall, stages.values().sum::<Duration>());
+        stages.insert("other work", all.saturating_sub(named));
+        let (name, time) =
+            stages.into_iter().max_by_key(|it| it.1).filter(|_| totals.examples > 0)?;
+        let (share, secs) = (
+            100.0 * time.div_duration_f64(all.max(named)),
+            all.as_secs_f64() / totals.examples as f64,
+        );
+        Some(format!(
+            "{name} is {share:.0}% of loading; at {:.0} ms for an example, a device needs {:.1} loader threads, and has {}",
+            1e3 * secs,
+            examples_per_sec * secs,
+            threads.len()
+        ))
     }
 
     pub(crate) fn watch_this_thread(&self) -> Watch {

@@ -53,6 +53,14 @@ fn ops(group: &mut BenchmarkGroup<WallTime>) {
     bench(group, "conv_transpose2d", &[IMAGE, &[64, 32, 2, 2]], |x| {
         conv_transpose2d(&x[0], &x[1], None, halving)
     });
+    let along = consort_ops::Conv1dOptions::default();
+    bench(group, "grouped_conv1d", &[&[4, 256, 1760], &[512, 16, 41]], |x| {
+        consort_ops::conv1d(&x[0], &x[1], None, along.stride(4).padding(20).groups(16))
+    });
+    bench(group, "conv_transpose1d", &[&[4, 256, 220], &[256, 128, 16]], |x| {
+        consort_ops::conv_transpose1d(&x[0], &x[1], None, along.stride(8).padding(4))
+    });
+    bench(group, "prelu", &[IMAGE, &[64]], |x| consort_ops::prelu(&x[0], 1, &x[1]));
     bench(group, "linear", &[IMAGE, &[128, 256]], |x| linear(&x[0], &x[1]));
     bench(group, "gelu", &[IMAGE], |x| activate(&x[0], Activation::Gelu));
     bench(group, "instance_norm_gelu", &[IMAGE, &[64], &[64]], |x| {

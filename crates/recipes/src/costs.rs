@@ -3,12 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use consort_data::{Stopwatch, TimeSpent};
-use consort_train::{Event, Observer};
+use consort_train::Demand;
 
 /// The stage that reads, decodes and resamples.
 pub(crate) const READING: &str = "reading";
-/// The share of a run's time that it may wait for data.
-pub(crate) const MAX_WAITING: f64 = 0.1;
 
 /// The time that some examples have taken.
 #[derive(Clone, Debug, Default)]
@@ -33,13 +31,6 @@ impl Meter {
     pub(crate) fn lap(&mut self, stage: &'static str, stem: &str) {
         *self.costs.stages.entry((stage, stem.to_owned())).or_default() += self.watch.lap();
     }
-}
-
-/// What loading has to keep up with.
-pub(crate) struct Demand {
-    /// What the devices together would take if they never waited.
-    pub(crate) examples_per_sec: f64,
-    pub(crate) devices: usize,
 }
 
 impl Costs {
@@ -70,7 +61,7 @@ impl Costs {
     }
 
     /// Names the costliest stage, and the cores that loading needs.
-    pub(crate) fn verdict(&self, Demand { examples_per_sec, devices }: Demand) -> String {
+    pub(crate) fn verdict(&self, Demand { examples_per_sec, devices, .. }: Demand) -> String {
         let cpu_secs = |stage: &str| self.total(|it| it == stage).cpu.as_secs_f64();
         let stages = self.stages.keys().map(|(stage, _)| *stage);
         let stage = stages.max_by(|a, b| cpu_secs(a).total_cmp(&cpu_secs(b))).unwrap_or(READING);
@@ -107,98 +98,9 @@ impl Costs {
     }
 }
 
-/// Warns, once, when a run waits for data more than a tenth of the time.
-pub(crate) struct WaitWatch<F> {
-    verdict: F,
-    /// Unset until the first step, whose wait is the loader's start, is over.
-    stretch: Option<Stretch>,
-    has_warned: bool,
-}
-
-/// Some steps in a row. Each is judged alone, so that a disk that turns slow late is noticed.
-#[derive(Clone, Copy, Default)]
-struct Stretch {
-    steps: u64,
-    examples: usize,
-    secs: f64,
-    waiting_secs: f64,
-}
-
-impl Stretch {
-    fn is_complete(&self) -> bool {
-        (self.steps >= 20 && self.secs >= 5.0) || (self.steps >= 5 && self.secs >= 30.0)
-    }
-
-    fn has_waited(&self) -> bool {
-        self.steps >= 2 && self.waiting_secs > (MAX_WAITING * self.secs).max(0.1)
-    }
-}
-
-impl<F: Fn(f64) -> String> WaitWatch<F> {
-    /// `verdict` is given the examples that the devices could take in a second.
-    pub(crate) fn new(verdict: F) -> Self {
-        Self { verdict, stretch: None, has_warned: false }
-    }
-
-    fn warning(&mut self, event: &Event) -> Option<String> {
-        let stretch = match (event, &mut self.stretch) {
-            (Event::Step(_), None) => {
-                self.stretch = Some(Stretch::default());
-                return None;
-            }
-            (Event::Step(record), Some(stretch)) => {
-                stretch.steps += 1;
-                stretch.examples += record.examples;
-                stretch.secs += record.seconds;
-                stretch.waiting_secs += record.data_wait;
-                stretch.is_complete().then(|| std::mem::take(stretch))?
-            }
-            (Event::Ended(_), Some(stretch)) => *stretch,
-            _ => return None,
-        };
-        if !stretch.has_waited() || std::mem::replace(&mut self.has_warned, true) {
-            return None;
-        }
-        let Stretch { examples, secs, waiting_secs, .. } = stretch;
-        let verdict = (self.verdict)(examples as f64 / (secs - waiting_secs).max(1e-6));
-        let share = 100.0 * waiting_secs / secs;
-        Some(format!("training waits for data {share:.0}% of the time: {verdict}"))
-    }
-}
-
-impl<F: Fn(f64) -> String> Observer for WaitWatch<F> {
-    fn observe(&mut self, event: &Event) {
-        self.warning(event).iter().for_each(|warning| tracing::warn!("{warning}"));
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use consort_train::{StepRecord, Times};
-
     use super::*;
-
-    /// The warnings of a run whose steps compute for a second, after these waits.
-    fn warnings(waits: &[f64]) -> Vec<String> {
-        let mut watch = WaitWatch::new(|speed| format!("{speed:.0}"));
-        let steps = waits.iter().map(|&wait| {
-            let mut record = StepRecord::default();
-            (record.examples, record.seconds, record.data_wait) = (8, 1.0 + wait, wait);
-            Event::Step(record.into())
-        });
-        let events = steps.chain([Event::Ended(Times::default())]);
-        events.filter_map(|event| watch.warning(&event)).collect()
-    }
-
-    #[test]
-    fn waiting_over_a_tenth_is_told_once_and_the_start_is_not() {
-        let expected = ["training waits for data 20% of the time: 8"];
-        assert_eq!(warnings(&[0.25; 100]), expected);
-        assert_eq!(warnings(&[0.25; 4]), expected);
-        assert_eq!(warnings(&[[0.0; 1001].as_slice(), &[0.25; 20]].concat()), expected);
-        assert!(warnings(&[0.11; 100]).is_empty());
-        assert!(warnings(&[[60.0].as_slice(), &[0.0; 30]].concat()).is_empty());
-    }
 
     #[test]
     fn a_verdict_names_the_stage_its_stems_the_cores_and_a_slow_disk() {
@@ -213,7 +115,7 @@ mod tests {
                 stage("pitch_shift", "bass", 10, 10),
             ];
             let costs = Costs { examples: 10, stages: stages.into() };
-            costs.verdict(Demand { examples_per_sec: 90.0, devices: 6 })
+            costs.verdict(Demand::new(90.0, 6))
         };
         let start = "pitch_shift on drums is 61% of loading; 6 devices need 9.0 cores";
         assert!(verdict(390, 1).starts_with(start), "{}", verdict(390, 1));

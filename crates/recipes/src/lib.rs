@@ -23,13 +23,11 @@ mod choice;
 pub mod config;
 mod costs;
 mod error;
-mod hub;
 mod inputs;
 mod inspection;
 mod memory;
 mod precision;
 pub mod pretraining;
-mod runtime;
 pub mod separation;
 pub mod speech;
 mod storage;
@@ -39,10 +37,10 @@ mod watch;
 
 pub use choice::Recipe;
 pub use consort_data::FileType;
+use consort_train::PROGRESS_TARGET;
+pub use consort_train::{DeviceKind, Runtime};
 pub use error::{Error, Result};
 pub use inspection::{Inspection, inspect};
-pub use runtime::{DeviceKind, Runtime};
-pub use storage::PROGRESS_TARGET;
 pub use trained::Trained;
 
 /// A panic ends the job anyway, so a poisoned lock is as good as any.

@@ -17,12 +17,7 @@ use consort_data::{
 use consort_dist::Collective;
 use ndarray::Array2;
 
-use crate::{Error, Result, separation::CacheConfig};
-
-/// The `tracing` target of the events that tell how far opening the data, or separating a file, is.
-///
-/// They come several times a second, with the fields `done` and `total`; a `total` of 0 is unknown.
-pub const PROGRESS_TARGET: &str = "consort::progress";
+use crate::{Error, PROGRESS_TARGET, Result, separation::CacheConfig};
 
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 

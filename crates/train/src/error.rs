@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use consort_dist::StopSignal;
+use consort_dist::{Failure, StopSignal};
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -19,6 +19,9 @@ pub enum Error {
         /// Its value and the rule that it breaks.
         problem: String,
     },
+    /// The device, the threads or the kernels that were asked for cannot be had.
+    #[error("{0}")]
+    Runtime(String),
     /// The run folder cannot be used.
     #[error("cannot train in {}: {problem}", path.display())]
     RunFolder {
@@ -148,12 +151,23 @@ impl Error {
         matches!(
             self,
             Self::Setting { .. }
+                | Self::Runtime(_)
                 | Self::RunFolder { .. }
                 | Self::Report { .. }
                 | Self::DamagedCheckpoint { .. }
                 | Self::UnusableCheckpoint { .. }
                 | Self::SavedState { .. }
         )
+    }
+
+    /// What a rank's job ends with, so that a stop and bad input get their own exit statuses.
+    pub fn failure(&self) -> Failure {
+        let mut failure = Failure::new(self);
+        failure.is_bad_input = self.is_bad_input();
+        if let Self::Stopped { signal, .. } = self {
+            failure.signal = Some(*signal);
+        }
+        failure
     }
 
     pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {

@@ -3,13 +3,14 @@
 use std::{
     collections::BTreeMap,
     ops::{Deref, RangeInclusive},
+    path::Path,
 };
 
 use candle_core::Tensor;
 use consort_dist::Background;
 use consort_ops::{Parameters, Precision, Tape};
 
-use crate::{Clip, Loss};
+use crate::{Clip, Demand, Loss};
 
 /// A result whose error is the task's own.
 pub type TaskResult<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -73,6 +74,11 @@ pub trait Task {
         None
     }
 
+    /// Where the time of loading goes, for the warning of a run that waits for its data.
+    fn loading_cost(&self, _demand: Demand) -> Option<String> {
+        None
+    }
+
     /// How many items the validation set has; with none, the run is not validated.
     fn validation_items(&self) -> usize {
         0
@@ -109,6 +115,17 @@ pub trait Task {
     /// Short sounds for the report and TensorBoard, made on rank 0 after each validation.
     fn clips(&self) -> TaskResult<Vec<Clip>> {
         Ok(Vec::new())
+    }
+
+    /// How many files to write after each validation, for people to look at.
+    fn samples(&self) -> usize {
+        0
+    }
+
+    /// Writes one of those into `folder`, which is the run's `samples/step-N`. The ranks share
+    /// the work, with the moving average if there is one. A failure is only a warning.
+    fn write_sample(&self, index: usize, _folder: &Path) -> TaskResult<()> {
+        Err(format!("the task has samples, but no `write_sample` for number {index}").into())
     }
 }
 

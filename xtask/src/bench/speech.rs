@@ -73,7 +73,7 @@ pub(crate) fn time_synthesis(config: &Path, settings: &[String]) -> Result<()> {
     let seconds = config.runtime.run(&Solo, || {
         let (model, began) = (F5::new(config.network(), bands, 256, 0, device)?, Instant::now());
         model.synthesise(&[utterance], &SOLVER)?;
-        Ok(began.elapsed().as_secs_f64())
+        anyhow::Ok(began.elapsed().as_secs_f64())
     })?;
     let peak_mib = resident_mib(std::process::id(), "VmHWM");
     println!("{}", json!({ "seconds": seconds, "peak_mib": peak_mib }));

@@ -51,7 +51,7 @@ pub(crate) fn check_common(
     dist: &consort_dist::Settings,
     runtime: &Runtime,
 ) -> Result<(), Fault> {
-    within("runtime.threads", runtime.threads.unwrap_or(1), 1..=Runtime::MAX_THREADS)?;
+    within("runtime.threads", runtime.threads.unwrap_or(1), 1..=1024)?;
     within("runtime.memory_gb", runtime.memory_gb.unwrap_or(1.0), 0.001..=1e6)?;
     if let Err(consort_dist::Error::Setting { key, problem }) = dist.check() {
         return fault(key, problem);

@@ -52,7 +52,7 @@ pub struct Example {
 }
 
 impl Examples {
-    /// The training set, and the validation set, which has no distortions. Fills in `data.held_out`.
+    /// The training set and the validation set. Fills in `data.held_out`.
     pub fn open(config: &mut Config) -> Result<[Self; 2]> {
         config.check()?;
         let (split, hop) = (Split::open(&mut config.data)?, config.network().hop());
@@ -61,7 +61,8 @@ impl Examples {
             .filter_map(|it| target_of(it, hop).map_err(Error::Config).transpose());
         let valid = Self {
             segments: split.valid.clone(),
-            distortions: Pipeline::new(),
+            // Without them `cmi` would be scored on cases that it has learnt to call unrelated.
+            distortions: config.distortions.pipeline(&split)?,
             targets: targets.collect::<Result<_>>()?,
             statistics: Vec::new(),
             chunk_size: config.data.chunk_size,
@@ -70,14 +71,7 @@ impl Examples {
                 .all_workers()
                 .any(|it| matches!(it.kind(), WorkerKind::Local | WorkerKind::Global)),
         };
-        Ok([
-            Self {
-                distortions: config.distortions.pipeline(&split)?,
-                segments: split.train,
-                ..valid.clone()
-            },
-            valid,
-        ])
+        Ok([Self { segments: split.train, ..valid.clone() }, valid])
     }
 
     /// How many segments it has.
@@ -160,8 +154,9 @@ impl Dataset for Examples {
     fn example(&self, key: Key) -> Result<Example> {
         let item = key.item().unwrap_or_default();
         let (clean, start) = self.chunk(item, key)?;
-        let mut targets =
-            self.targets.iter().map(|it| it.compute(&clean)).collect::<Result<Vec<_>, _>>()?;
+        let mut targets = consort_data::Monitor::stage("computing targets", None, || {
+            self.targets.iter().map(|it| it.compute(&clean)).collect::<Result<Vec<_>, _>>()
+        })?;
         for (frames, [mean, deviation]) in targets.iter_mut().zip(&self.statistics) {
             *frames -= mean;
             *frames /= deviation;

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use candle_core::{Device, Tensor};
-use consort_data::{Dataset, Key, Loader, LoaderOptions, PassSampler};
+use consort_data::{Dataset, Key, Loader, LoaderOptions, Monitor, PassSampler};
 use consort_models::{Worker, WorkerKind};
 use consort_ops::{Parameters, Precision, Tape, Traced, gpu};
-use consort_train::{Batches, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult};
+use consort_train::{Batches, Demand, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult};
 
 use super::{Example, Examples, Model, sources::FORMAT};
 use crate::Result;
@@ -19,6 +19,7 @@ pub(super) struct Pretraining {
     pub(super) train: Arc<Examples>,
     pub(super) valid: Examples,
     pub(super) sampler: Arc<PassSampler>,
+    pub(super) monitor: Monitor,
 }
 
 pub(super) struct Batch {
@@ -94,6 +95,7 @@ impl Task for Pretraining {
         let mut options = LoaderOptions::default();
         (options.workers, options.rank, options.world_size) =
             (rayon::current_num_threads(), share.rank, share.world_size);
+        options.monitor = self.monitor.clone();
         let loader = Loader::start(self.train.clone(), self.sampler.clone(), share.steps, options)?;
         Ok(Box::new(loader.map(move |loaded| {
             let loaded = loaded?;
@@ -132,6 +134,10 @@ impl Task for Pretraining {
             format!("{} (hash {:016x})", segments.summary(), segments.fingerprint()),
         )]
         .into()
+    }
+
+    fn loading_cost(&self, demand: Demand) -> Option<String> {
+        self.monitor.bottleneck(demand.examples_per_sec / demand.devices as f64)
     }
 
     fn validation_items(&self) -> usize {

@@ -14,11 +14,7 @@ use ndarray::Array1;
 
 use super::{Config, Examples, Model, task::Pretraining};
 use crate::{
-    Error, Result, Trained,
-    config::Layer,
-    hub,
-    precision::agreed,
-    runtime::{describe_devices, with_memory_advice},
+    Error, Result, Trained, config::Layer, error::with_memory_advice, precision::agreed,
     trained::check_same_model,
 };
 
@@ -62,7 +58,7 @@ pub fn train(
 
     let init = init
         .filter(|_| earlier.is_none())
-        .map(|path| Trained::open(&hub::local(path)?))
+        .map(|path| Trained::open(&consort_data::local_file(path)?))
         .transpose()?;
     let model = init
         .as_ref()
@@ -90,7 +86,15 @@ pub fn train(
 
     let sampler =
         Arc::new(PassSampler::new(config.trainer.train.seed, train.items(), global, micro)?);
-    let task = Pretraining { model, workers, parameters, train: train.into(), valid, sampler };
+    let task = Pretraining {
+        model,
+        workers,
+        parameters,
+        train: train.into(),
+        valid,
+        sampler,
+        monitor: Default::default(),
+    };
     describe(&task, &config, ranks);
     let trainer = Trainer::new(&task, &settings(&config), out).config(text).collective(world);
     let outcome = trainer.profile(config.runtime.profile).observer(observer).run();
@@ -190,7 +194,7 @@ fn describe(task: &Pretraining, config: &Config, devices: usize) {
         "distortions: {}",
         if stages.is_empty() { "none".into() } else { stages.join(", ") }
     );
-    tracing::info!("{}", describe_devices(devices, task.parameters.device()));
+    tracing::info!("{}", consort_train::Runtime::describe(devices, task.parameters.device()));
     let Config { batch, data, trainer, .. } = config;
     tracing::info!(
         "batch: {} chunks of {} samples, in passes of {}",

@@ -17,7 +17,7 @@ use super::{
     dataset::Mixtures,
     scoring::{Scorer, average_stems},
 };
-use crate::{Result, runtime::describe_devices};
+use crate::Result;
 
 /// Past this many songs, a checkpoint keeps only their number and a hash.
 const MAX_LISTED_SONGS: usize = 5000;
@@ -95,7 +95,7 @@ impl Separation {
         );
         let (global, micro) = (config.batch.global, config.batch.micro_size());
         let accumulation = global.div_ceil(micro).div_ceil(devices);
-        tracing::info!("{}", describe_devices(devices, self.model.device()));
+        tracing::info!("{}", consort_train::Runtime::describe(devices, self.model.device()));
         tracing::info!("batch: global {global}, micro {micro}, accumulation {accumulation}");
         let terms = config.loss.terms().map(|(name, weight)| match (name, weight) {
             (name, 1.0) => self.model.resolved(name).to_string(),
@@ -166,10 +166,11 @@ impl Task for Separation {
 
     fn loading(&self) -> Option<Background> {
         let monitor = self.monitor.clone();
-        Some(Arc::new(move || {
-            let files = monitor.activities().into_iter().filter_map(|activity| activity.file);
-            Vec::from_iter(files.map(|file| format!("reading {}", file.display()))).join(", ")
-        }))
+        Some(Arc::new(move || monitor.files_in_hand()))
+    }
+
+    fn loading_cost(&self, demand: consort_train::Demand) -> Option<String> {
+        Some(self.mixtures.costs().verdict(demand))
     }
 
     fn validation_items(&self) -> usize {

@@ -12,12 +12,7 @@ use super::{
     task::Separation,
     tuning,
 };
-use crate::{
-    Error, Result,
-    costs::{Demand, WaitWatch},
-    memory,
-    precision::agreed,
-};
+use crate::{Error, Result, memory, precision::agreed};
 
 /// Trains in the run folder `out`, on the current rayon pool.
 ///
@@ -57,9 +52,6 @@ pub fn train(
     }
     collective.barrier().map_err(consort_train::Error::from)?;
 
-    let mut waits = WaitWatch::new(|examples_per_sec| {
-        task.mixtures.costs().verdict(Demand { examples_per_sec, devices })
-    });
     let mut hits = |event: &Event| {
         if let (Event::Ended(_), Some(rate)) = (event, task.mixtures.hit_rate()) {
             let (percent, limit) = (100.0 * rate, config.cache.limit_gb);
@@ -68,7 +60,7 @@ pub fn train(
     };
     let trainer = Trainer::new(&task, settings, out).config(text).collective(collective);
     let trainer = trainer.profile(config.runtime.profile);
-    match trainer.observer(observer).observer(&mut waits).observer(&mut hits).run() {
+    match trainer.observer(observer).observer(&mut hits).run() {
         Err(error) if device.is_cuda() && gpu::is_out_of_memory(&error) => {
             collective.announce(0, "measuring memory");
             Err(fitting::out_of_memory(&task, devices))

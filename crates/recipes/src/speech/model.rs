@@ -8,17 +8,17 @@ use consort_models::{F5, LogMel};
 use consort_ops::Tape;
 
 use super::{Config, Tokenizer, Vocabulary};
-use crate::{Error, Result, Trained, hub};
+use crate::{Error, Result, Trained};
 
 pub(super) const VOCABULARY: &str = "vocab.txt";
 
 /// The weights of a run, a checkpoint, or an upstream file, which may be `hf://OWNER/MODEL/FILE`.
 /// Unless the `raw` ones are asked for, they are the moving average if there is one.
 pub fn open_weights(path: &Path, raw: bool) -> Result<Trained> {
-    let local = hub::local(path)?;
+    let local = consort_data::local_file(path)?;
     if local != path {
         // Into the same folder, where it is then found. A model without one may be given its own.
-        let _ = hub::local(&path.with_file_name(VOCABULARY));
+        let _ = consort_data::local_file(&path.with_file_name(VOCABULARY));
     }
     let mut trained = if raw { Trained::open(&local) } else { Trained::open_average(&local) }?;
     *trained.weights_mut() = F5::own_weights(std::mem::take(trained.weights_mut()));
@@ -98,7 +98,9 @@ pub(super) fn vocabulary_of(config: &Config) -> Result<Option<Vocabulary>> {
     match (text.tokenizer, &text.tokens[..], &text.vocab) {
         (Tokenizer::Byte, ..) => Ok(Some(Vocabulary::of_bytes())),
         (_, [_, ..], _) => Ok(Some(Vocabulary::new(text.tokens.clone()))),
-        (_, _, path) => path.as_ref().map(|path| Vocabulary::read(&hub::local(path)?)).transpose(),
+        (_, _, path) => {
+            path.as_ref().map(|path| Vocabulary::read(&consort_data::local_file(path)?)).transpose()
+        }
     }
 }
 

@@ -16,10 +16,7 @@ use super::{
     task::{Examples, Synthesis},
 };
 use crate::{
-    Error, Result, Trained,
-    config::Layer,
-    precision::agreed,
-    runtime::{describe_devices, with_memory_advice},
+    Error, Result, Trained, config::Layer, error::with_memory_advice, precision::agreed,
     trained::check_same_model,
 };
 
@@ -185,7 +182,7 @@ fn describe(task: &Synthesis, devices: usize) {
         clips.len(),
         task.valid.clips.len()
     );
-    tracing::info!("{}", describe_devices(devices, task.parameters().device()));
+    tracing::info!("{}", consort_train::Runtime::describe(devices, task.parameters().device()));
 
     let (steps, mut padded) = (task.sampler.steps_per_pass(), 0);
     for plan in (1..=steps).map(|step| task.sampler.plan(step)) {

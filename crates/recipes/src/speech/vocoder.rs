@@ -7,7 +7,7 @@ use consort_models::{F5, LogMel, MelConfig, Vocos, VocosConfig, read_weights};
 use consort_ops::Tape;
 
 use super::Config;
-use crate::{Error, Result, config::Layer, hub};
+use crate::{Error, Result, config::Layer};
 
 /// The one that goes with the default spectrogram.
 const RELEASED: &str = "hf://charactr/vocos-mel-24khz";
@@ -88,7 +88,7 @@ impl Vocoder {
 
 /// Vocos from upstream's `config.yaml` and `pytorch_model.bin`, in a folder or in `hf://OWNER/MODEL`.
 pub fn open_vocos(folder: &Path, device: &Device) -> Result<(Vocos, VocosConfig)> {
-    let path = hub::local(&folder.join("config.yaml"))?;
+    let path = consort_data::local_file(&folder.join("config.yaml"))?;
     let (layer, mut config) = (Layer::file(&path)?, VocosConfig::default());
     let lacks = |key: &str| {
         Error::Input(format!(
@@ -111,8 +111,10 @@ pub fn open_vocos(folder: &Path, device: &Device) -> Result<(Vocos, VocosConfig)
     (mel.sample_rate, mel.win_length) = (layer.value(rate).ok_or_else(|| lacks(rate))?, mel.n_fft);
     *padding = layer.value(kind).ok_or_else(|| lacks(kind))?;
 
-    let (vocos, path) =
-        (Vocos::new(&config, 0, device)?, hub::local(&folder.join("pytorch_model.bin"))?);
+    let (vocos, path) = (
+        Vocos::new(&config, 0, device)?,
+        consort_data::local_file(&folder.join("pytorch_model.bin"))?,
+    );
     let loaded = vocos.parameters().load(&Vocos::own_weights(read_weights(&path)?));
     loaded.map_err(|mismatch| Error::Input(format!("{}: {mismatch}", path.display())))?;
     Ok((vocos, config))

@@ -14,7 +14,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::EncoderConfig;
-use crate::{Error, Result, hub};
+use crate::{Error, Result};
 
 /// The fact of a store that says which encoder made it.
 pub(super) const ENCODER: &str = "encoder";
@@ -163,17 +163,17 @@ fn windows(frames: u64, most: u64) -> impl Iterator<Item = (Range<u64>, Range<u6
 fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
     let parts = path
         .to_str()
-        .and_then(|it| it.strip_prefix(hub::SCHEME))
+        .and_then(|it| it.strip_prefix("hf://"))
         .map(|it| it.split_terminator('/').count());
     if !path.is_dir() && parts != Some(2) {
-        let file = hub::local(path)?;
+        let file = consort_data::local_file(path)?;
         let is_described = WEIGHT_FILES.iter().any(|name| path.ends_with(name));
         let folder = if is_described { path } else { &file }.with_file_name("");
         return Ok((file, folder));
     }
     let mut problem = format!("{} has neither {}", path.display(), WEIGHT_FILES.join(" nor "));
     for name in WEIGHT_FILES {
-        match hub::local(&path.join(name)) {
+        match consort_data::local_file(&path.join(name)) {
             Ok(file) if file.is_file() => return Ok((file, path.into())),
             Ok(_) => {}
             Err(error) => problem = error.to_string(),
@@ -186,7 +186,7 @@ fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
 
 fn json(folder: &Path, name: &str) -> Result<Option<Value>> {
     // What cannot be fetched is an error, since taking it for absent could change the features.
-    let path = hub::local(&folder.join(name))?;
+    let path = consort_data::local_file(&folder.join(name))?;
     if !path.metadata().is_ok_and(|it| it.len() <= MAX_JSON_BYTES) {
         return Ok(None);
     }

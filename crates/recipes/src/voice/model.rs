@@ -7,7 +7,7 @@ use consort_models::{HifiGan, read_weights};
 use consort_ops::Tape;
 
 use super::Config;
-use crate::{Error, Result, Trained, hub};
+use crate::{Error, Result, Trained};
 
 pub(super) const GENERATOR: &str = "generator.";
 /// The frames that are decoded at once, beside their context.
@@ -16,7 +16,7 @@ const CHUNK: usize = 500;
 /// The weights of a run, a checkpoint or an upstream `g_` file, which may be `hf://OWNER/MODEL/FILE`.
 /// They are the moving average if there is one.
 pub fn open_weights(path: &Path) -> Result<Trained> {
-    Trained::open_average(&hub::local(path)?)
+    Trained::open_average(&consort_data::local_file(path)?)
 }
 
 /// Adds to the weights of upstream's `g_` file those of the `do_` file beside it, if there is one.

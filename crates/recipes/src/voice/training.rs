@@ -14,11 +14,7 @@ use super::{
     task::{DISCRIMINATORS, Vocoding},
 };
 use crate::{
-    Error, Result, Trained,
-    config::Layer,
-    hub,
-    precision::agreed,
-    runtime::{describe_devices, with_memory_advice},
+    Error, Result, Trained, config::Layer, error::with_memory_advice, precision::agreed,
     trained::check_same_model,
 };
 
@@ -78,7 +74,7 @@ pub fn train(
     let task =
         Vocoding { model, discriminators, parameters, mel, train: train.into(), valid, sampler };
     if let Some(init) = init.filter(|_| earlier.is_none()) {
-        start_from(&with_discriminators(Trained::open(&hub::local(init)?)?)?, &task)?;
+        start_from(&with_discriminators(Trained::open(&consort_data::local_file(init)?)?)?, &task)?;
     }
     describe(&task, micro, ranks);
     let trainer = Trainer::new(&task, &config.trainer, out)
@@ -131,7 +127,7 @@ fn describe(task: &Vocoding, micro: usize, devices: usize) {
         task.train.summary(),
         task.valid.summary()
     );
-    tracing::info!("{}", describe_devices(devices, task.parameters.device()));
+    tracing::info!("{}", consort_train::Runtime::describe(devices, task.parameters.device()));
     tracing::info!(
         "batch: {} segments of {} samples, in passes of {micro}",
         batch.global,

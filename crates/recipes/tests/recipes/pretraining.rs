@@ -58,7 +58,9 @@ fn targets_are_clean_and_companions_and_overlaps_never_come_from_the_validation_
             assert_eq!(example.targets, [mfcc.compute(&example.clean).unwrap()]);
         }
         let example = valid.example(Key::new(0, 0, 0).with_item(0)).unwrap();
-        assert_eq!(example.heard, vec![vec![-0.5; 3200]; 3]);
+        assert!(
+            example.heard[1..] == vec![vec![-0.5; 3200]; 2] && example.heard[0] != example.clean
+        );
     }
 }
 

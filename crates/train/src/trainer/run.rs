@@ -14,7 +14,7 @@ use consort_ops::Profiler;
 
 use super::Trainer;
 use crate::{
-    Accumulator, Batches, CheckpointStore, Error, Event, Metrics, MovingAverage, Observer,
+    Accumulator, Batches, CheckpointStore, Demand, Error, Event, Metrics, MovingAverage, Observer,
     Progress, Result, Settings, Share, StepBatches, StepRecord, Summary, Task,
     buffers::BufferUpdate,
     checkpoint::Saver,
@@ -24,6 +24,7 @@ use crate::{
     profile::Profiling,
     run_files::RunFiles,
     times::{Phase, Stopwatch},
+    waiting::WaitWatch,
 };
 
 /// The most steps between two comparisons of the ranks' weights. Each checkpoint has one too.
@@ -50,6 +51,7 @@ pub(super) struct Run<'a, T> {
     pub(super) saved_at: Instant,
     pub(super) stopwatch: Stopwatch,
     profiling: Option<Profiling>,
+    waits: WaitWatch,
 }
 
 impl<'a, T: Task> Run<'a, T> {
@@ -90,6 +92,7 @@ impl<'a, T: Task> Run<'a, T> {
             saved_at: Instant::now(),
             stopwatch: Stopwatch::start(),
             profiling: None,
+            waits: WaitWatch::default(),
             task,
             settings,
             folder,
@@ -374,5 +377,12 @@ impl<'a, T: Task> Run<'a, T> {
 
     pub(super) fn emit(&mut self, event: Event) {
         self.observers.iter_mut().for_each(|observer| observer.observe(&event));
+        let cause =
+            |speed| self.task.loading_cost(Demand::new(speed, self.collective.world_size()));
+        if self.collective.rank() == 0
+            && let Some(warning) = self.waits.warning(&event, cause)
+        {
+            tracing::warn!("{warning}");
+        }
     }
 }

@@ -76,9 +76,33 @@ impl<T: Task> Run<'_, T> {
                 Err(error) => tracing::warn!("there are no clips of step {step}: {error}"),
             }
         }
+        self.write_samples(step)?;
         self.emit(Event::Validated { record, is_best });
         self.stopwatch.lap(Phase::Validation);
         Ok(is_among_best)
+    }
+
+    fn write_samples(&self, step: u64) -> Result<()> {
+        let (task, world) = (self.task, self.collective);
+        if task.samples() == 0 {
+            return Ok(());
+        }
+        let folder = self.folder.join(format!("samples/step-{step}"));
+        let own = (world.rank()..task.samples()).step_by(world.world_size());
+        let write_all = || {
+            for index in own.take_while(|_| self.signal().is_none()) {
+                world.announce(step, &format!("making sample {}", index + 1));
+                let made = std::fs::create_dir_all(&folder).map_err(Into::into);
+                if let Err(error) = made.and_then(|()| task.write_sample(index, &folder)) {
+                    tracing::warn!("there is no sample {} of step {step}: {error}", index + 1);
+                }
+            }
+        };
+        match &self.average {
+            Some(average) => average.swapped_in(task.parameters(), write_all)?,
+            None => write_all(),
+        }
+        Ok(world.barrier()?)
     }
 
     /// Scores the weights and their moving average. A signal or a failure cuts it short on all

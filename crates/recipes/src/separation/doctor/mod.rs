@@ -18,12 +18,10 @@ use consort_train::CheckpointStore;
 pub use self::report::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport,
 };
+use consort_train::{Demand, MAX_WAITING};
+
 use super::{Config, Micro, fitting, task::Separation, training::starting_model};
-use crate::{
-    Error, Result,
-    costs::{Demand, MAX_WAITING},
-    memory,
-};
+use crate::{Error, Result, memory};
 
 /// When the step's measurement is to be over, from the start.
 const STEP_DEADLINE: Duration = Duration::from_secs(38);
@@ -76,7 +74,7 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
         let costs =
             loading::measure(&task, Instant::now() + time_for(LOADING_TIME), &mut findings)?;
         tracing::info!("checking the audio");
-        Ok((costs, audit::examine(&task, time_for(AUDIT_TIME), &mut findings)?))
+        Result::<_>::Ok((costs, audit::examine(&task, time_for(AUDIT_TIME), &mut findings)?))
     })?;
     if let Some((needed, free)) = step.memory_mib.zip(step.available_mib)
         && needed * config.dist.devices as f64 > free
@@ -105,7 +103,7 @@ pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Resul
             "the model sets the pace, and loading would take"
         },
         100.0 * loading_share,
-        costs.verdict(Demand { examples_per_sec, devices })
+        costs.verdict(Demand::new(examples_per_sec, devices))
     );
     let loader = LoaderReport::new(&costs, task.mixtures.hit_rate(), is_bottleneck);
     Ok(Diagnosis { findings, checked, loader, step, verdict })

@@ -3,11 +3,11 @@
 use std::{
     fmt,
     io::IsTerminal,
+    process::ExitCode,
     sync::Mutex,
     time::{Duration, Instant},
 };
 
-use consort_recipes::PROGRESS_TARGET;
 use tracing::{
     Event, Level, Subscriber,
     field::{Field, Visit},
@@ -17,13 +17,21 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
+/// The `tracing` target of the events that tell how far a job without steps is.
+///
+/// They come several times a second, with the fields `done` and `total`; a `total` of 0 is unknown.
+pub const PROGRESS_TARGET: &str = "consort::progress";
+
 const ERASE_LINE: &str = "\r\x1b[2K";
 /// The time between lines of progress when there is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
-/// `may_be_rank` is whether this command launches a job, whose ranks speak with one voice.
-pub(crate) fn install(may_be_rank: bool) {
-    tracing_subscriber::fmt()
+/// Prints the messages of Consort's libraries, unless the program has a `tracing` subscriber already.
+///
+/// `may_be_rank` is whether it goes on to [launch](consort_dist::launch) a job, whose ranks then
+/// speak with one voice.
+pub fn show_messages(may_be_rank: bool) {
+    let _ = tracing_subscriber::fmt()
         .with_max_level(Level::INFO)
         .with_writer(std::io::stderr)
         .log_internal_errors(false)
@@ -32,7 +40,18 @@ pub(crate) fn install(may_be_rank: bool) {
             is_terminal: std::io::stderr().is_terminal(),
             last_progress: Mutex::default(),
         })
-        .init();
+        .try_init();
+}
+
+/// Tells why a job has ended early, and gives the program's exit status.
+pub fn show_failure(error: &consort_dist::Error) -> ExitCode {
+    match error {
+        consort_dist::Error::Job(consort_dist::Failure { signal: Some(_), .. }) => {
+            tracing::info!("{error}")
+        }
+        _ => tracing::error!("{error}"),
+    }
+    ExitCode::from(error.exit_status())
 }
 
 struct PlainLine {

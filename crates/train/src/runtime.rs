@@ -42,23 +42,21 @@ pub enum DeviceKind {
 }
 
 impl Runtime {
-    pub(crate) const MAX_THREADS: usize = 1024;
-
     /// Runs `job` on a pool of these threads, with these kernels, as one rank of `world`.
-    pub fn run<T: Send>(
+    pub fn run<T: Send, E: From<Error> + Send>(
         &self,
         world: &dyn Collective,
-        job: impl FnOnce() -> Result<T> + Send,
-    ) -> Result<T> {
+        job: impl FnOnce() -> Result<T, E> + Send,
+    ) -> Result<T, E> {
         let (kernels, threads) = (self.kernels()?, self.threads.unwrap_or_else(|| world.threads()));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(8 << 20);
         let pool =
             pool.thread_name(|index| format!("kernel-{index}")).build().map_err(|error| {
-                Error::Failed(format!(
+                Error::Runtime(format!(
                     "cannot start {threads} threads: {error}; lower runtime.threads"
                 ))
             })?;
-        pool.install(|| kernels.scope(job))?
+        pool.install(|| kernels.scope(job)).map_err(Error::from)?
     }
 
     /// The device of this rank of `world`.
@@ -68,8 +66,15 @@ impl Runtime {
     }
 
     /// What a run records, without what is for one start and not for every one from its file.
-    pub(crate) fn lasting(&self) -> Self {
+    pub fn lasting(&self) -> Self {
         Self { threads: self.threads, kernels: self.kernels.clone(), ..Self::default() }
+    }
+
+    /// The line in which a run says what it computes on, from within [`Runtime::run`].
+    pub fn describe(devices: usize, device: &Device) -> String {
+        let kind = gpu::describe(device)
+            .map_or(format!("CPU, {} kernels", Kernels::current()), |it| it.name);
+        format!("devices: {devices} ({kind}), threads on each: {}", rayon::current_num_threads())
     }
 
     /// `None` for the CPU.
@@ -94,7 +99,7 @@ impl Runtime {
             [] => local_rank,
             [only] => only,
             ref all => *all.get(local_rank).ok_or_else(|| {
-                Error::Config(format!("runtime.cards is {all:?}, but this host has more ranks"))
+                Error::Runtime(format!("runtime.cards is {all:?}, but this host has more ranks"))
             })?,
         };
         (wanted < count)
@@ -109,32 +114,15 @@ impl Runtime {
             let available: Vec<_> =
                 Kernels::available().map(|kernels| kernels.to_string()).collect();
             let available = available.join(", ");
-            Error::Config(format!(
+            Error::Runtime(format!(
                 "runtime.kernels is `{name}`, but this processor has {available}"
             ))
         })
     }
 }
 
-/// The line in which a run says what it computes on.
-pub(crate) fn describe_devices(count: usize, device: &Device) -> String {
-    let kind =
-        gpu::describe(device).map_or(format!("CPU, {} kernels", Kernels::current()), |it| it.name);
-    format!("devices: {count} ({kind}), threads on each: {}", rayon::current_num_threads())
-}
-
-/// A run's error, with `advice` in its place if the card was full.
-pub(crate) fn with_memory_advice(error: consort_train::Error, advice: &str) -> Error {
-    match gpu::is_out_of_memory(&error) {
-        true => Error::Failed(format!(
-            "the card ran out of memory, and the last checkpoint is intact; {advice}"
-        )),
-        false => error.into(),
-    }
-}
-
 fn unavailable(reason: Unavailable) -> Error {
-    Error::Config(format!("cannot run on a GPU: {reason}. --device cpu runs without one"))
+    Error::Runtime(format!("cannot run on a GPU: {reason}. --device cpu runs without one"))
 }
 
 #[cfg(test)]

@@ -9,14 +9,17 @@ use std::{
 
 use crate::{Error, Result};
 
-pub(crate) const SCHEME: &str = "hf://";
+const SCHEME: &str = "hf://";
 
-/// The file that `path` names: itself, or that of a model, which is downloaded if no cache has it.
-pub(crate) fn local(path: &Path) -> Result<PathBuf> {
+/// The file that `path` names: itself, or for `hf://OWNER/MODEL/FILE` a file of Hugging Face's.
+///
+/// That is taken from Hugging Face's own cache, or downloaded with `curl` into Consort's.
+/// `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` apply.
+pub fn local_file(path: &Path) -> Result<PathBuf> {
     let Some(name) = path.to_str().and_then(|it| it.strip_prefix(SCHEME)) else {
         return Ok(path.into());
     };
-    let failed = |problem: String| Error::Input(format!("cannot get {SCHEME}{name}: {problem}"));
+    let failed = |problem: String| Error::Download { name: format!("{SCHEME}{name}"), problem };
     let is_plain = |part: &str| {
         !part.is_empty()
             && !part.starts_with('.')
@@ -30,7 +33,7 @@ pub(crate) fn local(path: &Path) -> Result<PathBuf> {
     if let Some(cached) = in_hub_cache(owner, model, file) {
         return Ok(cached);
     }
-    let folder = consort_data::default_cache_folder()
+    let folder = crate::default_cache_folder()
         .ok_or_else(|| failed("there is no cache folder; set HOME".into()))?;
     let own = folder.join("models").join(name);
     if !own.is_file() {
@@ -53,7 +56,7 @@ fn in_hub_cache(owner: &str, model: &str, file: &str) -> Option<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let home = || {
         variable("HF_HOME")
-            .or_else(|| Some(consort_data::default_cache_folder()?.with_file_name("huggingface")))
+            .or_else(|| Some(crate::default_cache_folder()?.with_file_name("huggingface")))
     };
     let folder = variable("HF_HUB_CACHE")
         .or_else(|| Some(home()?.join("hub")))?
