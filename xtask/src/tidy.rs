@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::consort::{cargo, output_of, workspace};
 
 /// For each library and the binary, the Consort and Candle crates that it may depend on.
-const ALLOWED: [(&str, &str); 9] = [
+const ALLOWED: [(&str, &str); 10] = [
     ("consort-cuda", ""),
     ("consort-data", ""),
     ("consort-augment", ""),
@@ -25,6 +25,11 @@ const ALLOWED: [(&str, &str); 9] = [
          candle-core candle-nn",
     ),
     ("consort-cli", "consort-recipes consort-train consort-dist"),
+    (
+        "consort-video",
+        "consort-data consort-dist consort-ops consort-models consort-train candle-core candle-nn \
+         candle-transformers",
+    ),
 ];
 /// Packages that stand where a user does, and may use any crate.
 const USERS: [&str; 2] = ["consort-examples", "xtask"];

@@ -30,10 +30,31 @@ const LEARNING_RATE: f64 = 1e-3;
 /// The models whose cases do not take the loss of their config.
 const BY_SQUARED_ERROR: [&str; 3] = ["htdemucs", "hdemucs", "scnet"];
 
+/// The case of `examples/video`, whose own tests check it.
+const VIDEO: &str = "video-unet";
+
 pub(crate) fn run(folder: &Path, named: &[String]) -> Result<()> {
+    let own = Vec::from_iter(named.iter().filter(|it| *it != VIDEO).cloned());
+    if own.len() < named.len() || named.is_empty() && folder.join(VIDEO).is_dir() {
+        let mut test = crate::consort::cargo();
+        test.args([
+            "test",
+            "--workspace",
+            "--test=video",
+            "--",
+            "--ignored",
+            "--nocapture",
+            "conforms",
+        ]);
+        test.env("VIDEO_CASE", std::path::absolute(folder.join(VIDEO))?);
+        ensure!(test.status()?.success(), "the case {VIDEO} has failed");
+        if own.is_empty() && !named.is_empty() {
+            return Ok(());
+        }
+    }
     run_on(
         folder,
-        named,
+        &own,
         &Device::Cpu,
         &Vec::from_iter(Kernels::available().chain([Kernels::SimulatedGpu])),
     )
@@ -54,8 +75,10 @@ pub(crate) fn run_on(
             let name = entry.file_name().to_string_lossy().into_owned();
             match entry.path().is_dir().then(|| has_model(&name)) {
                 Some(true) => cases.push(name),
-                Some(false) => println!("{name}: skipped, as Consort has no such model"),
-                None => {}
+                Some(false) if name != VIDEO => {
+                    println!("{name}: skipped, as Consort has no such model")
+                }
+                _ => {}
             }
         }
         cases.sort();

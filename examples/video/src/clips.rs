@@ -1,0 +1,175 @@
+//! The dataset: some frames of a clip, its caption, and the noise that they get.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use anyhow::{Result, bail};
+use candle_core::Tensor;
+use consort_data::{BadFiles, Dataset, Key, Monitor, default_cache_folder};
+
+use crate::{
+    Config, Framing, Model, TextEncoder, Vae, Video,
+    cache::Cache,
+    diffusion::normal,
+    ffmpeg::bad_file,
+    list::{self, Entry},
+    pretrained::identity,
+};
+
+/// The cache holds runs of this many frames, from which any start and stride can be had.
+const BLOCK: usize = 32;
+const MAX_DRAWS: usize = 32;
+/// The clips whose frame times are remembered.
+const MAX_OPEN: usize = 4096;
+
+pub(crate) struct Clips {
+    pub(crate) entries: Vec<Entry>,
+    config: Config,
+    vae: Arc<Vae>,
+    text: Arc<TextEncoder>,
+    cache: Cache,
+    bad: BadFiles,
+    open: Mutex<HashMap<PathBuf, Arc<Video>>>,
+}
+
+pub(crate) struct Example {
+    pub(crate) key: Key,
+    /// `[channels, frames, height, width]`, as is the noise.
+    pub(crate) latents: Tensor,
+    pub(crate) noise: Tensor,
+    /// `[tokens, features]`.
+    pub(crate) text: Tensor,
+    pub(crate) origin: String,
+}
+
+impl Clips {
+    pub(crate) fn open(config: Config, list: &Path, model: &Model) -> Result<Self> {
+        let folder =
+            config.cache_dir.clone().or_else(|| Some(default_cache_folder()?.join("video")));
+        Ok(Self {
+            entries: list::read(&config.train_data.video_dir, list)?,
+            vae: model.vae.clone(),
+            text: model.text.clone(),
+            cache: Cache(folder.filter(|_| config.cache)),
+            bad: BadFiles::new(config.max_bad_files),
+            open: Mutex::default(),
+            config,
+        })
+    }
+
+    fn video(&self, path: &Path) -> Result<Arc<Video>> {
+        let open = || self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(video) = open().get(path) {
+            return Ok(video.clone());
+        }
+        let (video, mut open) = (Arc::new(Video::open(path)?), open());
+        if open.len() < MAX_OPEN {
+            open.insert(path.into(), video.clone());
+        }
+        Ok(video)
+    }
+
+    fn draw(&self, Entry { path, caption }: &Entry, key: Key) -> Result<Example> {
+        let (config, data, video) = (&self.config, &self.config.train_data, self.video(path)?);
+        let (mut random, rates) =
+            (fastrand::Rng::with_seed(key.stage("clip").value()), config.rates());
+        // Upstream counts strides at about 24 frames a second. The margin is for rounded times.
+        let fps = video.fps() + 0.01;
+        let scale = if fps > 30.02 { fps as usize / 24 } else { 1 };
+        let needed =
+            |rate: usize| data.sample_start_idx + (data.n_sample_frames - 1) * rate * scale + 1;
+        let fitting = Vec::from_iter(rates.iter().filter(|&&it| needed(it) <= video.frames()));
+        let Some(&rate) = random.choice(fitting) else {
+            let (has, least) =
+                (video.frames(), rates.iter().map(|&it| needed(it)).min().unwrap_or_default());
+            bail!(bad_file(
+                path,
+                format!("it has {has} frames, but an example spans {least}; take it off the list")
+            ));
+        };
+        let first = data.sample_start_idx + random.usize(..=video.frames() - needed(rate));
+        let framing = Framing {
+            width: data.width,
+            height: data.height,
+            offset: f64::from(random.u8(1..=3)) / 4.0,
+        };
+        let moments = self.moments(path, &video, [first, rate * scale], framing)?;
+        let latents =
+            self.vae.draw(&moments, key.stage("latents").value())?.transpose(0, 1)?.contiguous()?;
+
+        let is_marked = rates.len() > 1 && (rate != rates[0] || random.bool());
+        let caption = match random.f64() < config.caption_dropout {
+            true => String::new(),
+            false if is_marked => format!("{caption} ...{rate}x"),
+            false => caption.clone(),
+        };
+        let encode = || Monitor::stage("the text encoder", None, || self.text.encode(&caption));
+        let text = self.cache.get(&format!("{} {caption}", self.text.identity), encode)?;
+
+        let mut noise = normal(latents.dims(), key.stage("noise").value())?;
+        if config.use_offset_noise {
+            let offsets =
+                normal(&[latents.dim(0)?, latents.dim(1)?, 1, 1], key.stage("offsets").value())?;
+            noise = noise.broadcast_add(&(offsets * config.offset_noise_strength)?)?;
+        }
+        Ok(Example {
+            key,
+            latents,
+            noise,
+            text,
+            origin: format!("{} from frame {first}", path.display()),
+        })
+    }
+
+    /// What the VAE makes of an example's frames.
+    fn moments(
+        &self,
+        path: &Path,
+        video: &Video,
+        [first, stride]: [usize; 2],
+        framing: Framing,
+    ) -> Result<Tensor> {
+        let count = self.config.train_data.n_sample_frames;
+        let encode = |first, count, stride| {
+            let frames = video.decode(first, count, stride, framing)?;
+            Monitor::stage("the VAE", None, || self.vae.encode(&frames))
+        };
+        if self.cache.0.is_none() {
+            return encode(first, count, stride);
+        }
+        let file = identity(path).map_err(|error| bad_file(path, error.to_string()))?;
+        let (numbers, mut frames) =
+            (Vec::from_iter((first..).step_by(stride).take(count)), Vec::new());
+        for numbers in numbers.chunk_by(|a, b| a / BLOCK == b / BLOCK) {
+            let start = numbers[0] / BLOCK * BLOCK;
+            let what = format!("{} {file} {framing:?} {start}", self.vae.identity);
+            let block =
+                self.cache.get(&what, || encode(start, BLOCK.min(video.frames() - start), 1))?;
+            for number in numbers {
+                frames.push(block.get(number - start)?);
+            }
+        }
+        Ok(Tensor::stack(&frames, 0)?)
+    }
+}
+
+impl Dataset for Clips {
+    type Example = Example;
+    type Error = anyhow::Error;
+
+    /// In the place of a bad clip comes another, which depends on the key alone.
+    fn example(&self, key: Key) -> Result<Example> {
+        let others = (1..MAX_DRAWS)
+            .map(|it| key.stage("another").index(it).below(self.entries.len() as u64) as usize);
+        for item in key.item().into_iter().chain(others) {
+            match self.draw(&self.entries[item], key) {
+                Ok(example) => return Ok(example),
+                Err(error) => drop(self.bad.tolerate::<()>(Err(error.downcast()?))?),
+            }
+        }
+        bail!("{MAX_DRAWS} clips in a row were bad:\n  {}", self.bad.faults().join("\n  "))
+    }
+}

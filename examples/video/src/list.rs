@@ -1,0 +1,47 @@
+//! Lists of video files with their captions.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use consort_data::{Table, read_transcripts};
+
+const VIDEO_ENDINGS: [&str; 9] =
+    [".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".ts"];
+
+pub(crate) struct Entry {
+    pub(crate) path: PathBuf,
+    pub(crate) caption: String,
+}
+
+/// Reads upstream's lines of `PATH CAPTION`, or else a table of the two.
+pub(crate) fn read(folder: &Path, name: &Path) -> Result<Vec<Entry>> {
+    let list = folder.join(name);
+    let is_table = list
+        .extension()
+        .is_some_and(|it| ["csv", "tsv", "jsonl"].iter().any(|own| it.eq_ignore_ascii_case(own)));
+    let entries = match is_table {
+        true => Vec::from_iter(
+            read_transcripts(&list)?
+                .into_iter()
+                .map(|it| Entry { path: it.path, caption: it.text }),
+        ),
+        false => Vec::from_iter(
+            Table::read_without_header(&list, '\t')?
+                .rows()
+                .iter()
+                .map(|it| of_line(folder, &it.cells.join(" "))),
+        ),
+    };
+    ensure!(!entries.is_empty(), "{} lists no clip", list.display());
+    Ok(entries)
+}
+
+/// A path may hold spaces if it ends as a video's does.
+fn of_line(folder: &Path, line: &str) -> Entry {
+    let lower = line.to_ascii_lowercase();
+    let ends = || line.match_indices([' ', '|']).map(|it| it.0).chain([line.len()]);
+    let is_video = |&end: &usize| VIDEO_ENDINGS.iter().any(|it| lower[..end].ends_with(it));
+    let (path, rest) =
+        line.split_at(ends().find(is_video).or_else(|| ends().next()).unwrap_or_default());
+    Entry { path: folder.join(path), caption: rest.get(1..).unwrap_or_default().trim().into() }
+}

@@ -1,0 +1,135 @@
+//! The UNet with its frozen companions: opening, sampling and exporting.
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::{Device, Tensor};
+use consort_data::local_file;
+use consort_models::{read_weights, write_weights};
+use consort_ops::{Tape, Weights};
+
+use crate::{
+    Config, Diffusion, TextEncoder, Unet, UnetConfig, Vae, diffusion::normal, ffmpeg, pretrained,
+};
+
+/// All that makes a video from a text.
+pub struct Model {
+    /// With `unet` and `scheduler` filled in.
+    pub(crate) config: Config,
+    pub(crate) unet: Unet,
+    pub(crate) diffusion: Diffusion,
+    pub(crate) vae: Arc<Vae>,
+    pub(crate) text: Arc<TextEncoder>,
+}
+
+impl Model {
+    /// With `weights`, or else with those that the config names, or else from its seed.
+    pub fn open(config: &Config, weights: Option<Weights>, device: &Device) -> Result<Self> {
+        ffmpeg::check_installed()?;
+        let part = |name| config.pretrained_model_path.as_ref().map(|it| it.join(name));
+        let text = match (&config.text_encoder, part("text_encoder").zip(part("tokenizer"))) {
+            (Some(folder), _) => TextEncoder::open(folder, folder, device)?,
+            (None, Some((folder, tokenizer))) => TextEncoder::open(&folder, &tokenizer, device)?,
+            (None, None) => bail!("set pretrained_model_path, or text_encoder and unet"),
+        };
+        let vae = part("vae").map_or(Ok(Vae::none()), |it| Vae::open(&it, device))?;
+        let ([_, height, width], data) = (config.sample_size(), &config.train_data);
+        ensure!(
+            [height, width, data.height, data.width].iter().all(|it| it.is_multiple_of(vae.factor)),
+            "each width and height must be a multiple of {} for this VAE",
+            vae.factor
+        );
+        let diffusion = match (&config.scheduler, part("scheduler")) {
+            (None, Some(folder)) => Diffusion::open(&folder)?,
+            (given, _) => Diffusion::new(given.clone().unwrap_or_default())?,
+        };
+        let mut shape = match (&config.unet, part("unet")) {
+            (None, Some(folder)) => UnetConfig::open(&folder)?,
+            (given, _) => given.clone().context("set unet, or pretrained_model_path")?,
+        };
+        (shape.in_channels, shape.out_channels, shape.cross_attention_dim) =
+            (vae.channels, vae.channels, text.features);
+        let unet = Unet::new(&shape, config.trainer.train.seed, device)?;
+
+        let file = match (&weights, &config.resume_from_checkpoint) {
+            (Some(_), _) => None,
+            (None, Some(path)) if path.is_dir() => Some(
+                pretrained::file(path, &pretrained::OF_TRANSFORMERS)
+                    .or_else(|_| pretrained::file(path, &pretrained::OF_DIFFUSERS))?,
+            ),
+            (None, Some(path)) => Some(local_file(path)?),
+            (None, None) => part("unet")
+                .map(|it| pretrained::file(&it, &pretrained::OF_DIFFUSERS))
+                .transpose()?,
+        };
+        if let Some(path) = file {
+            let new = unet
+                .inflate(read_weights(&path)?)
+                .with_context(|| format!("cannot use {}", path.display()))?;
+            tracing::info!("starting from {}, with {new} new tensors for time", path.display());
+        }
+        weights.iter().try_for_each(|it| unet.parameters().load(it))?;
+        let config = Config {
+            unet: Some(shape),
+            scheduler: Some(diffusion.schedule.clone()),
+            ..config.clone()
+        };
+        Ok(Self { config, unet, diffusion, vae: vae.into(), text: text.into() })
+    }
+
+    /// The frames `[frames, 3, height, width]` that `noise` `[channels, frames, height, width]`
+    /// leads to, guided towards the first text and away from the second.
+    pub fn frames(&self, texts: [&str; 2], noise: &Tensor) -> Result<Tensor> {
+        let (device, sampling, tape) =
+            (self.unet.parameters().device(), &self.config.validation_data, Tape::inference());
+        let texts = Tensor::stack(&[self.text.encode(texts[0])?, self.text.encode(texts[1])?], 0)?
+            .to_device(device)?;
+        let predict = |noisy: &Tensor, step| {
+            let both = tape.trace(&Tensor::stack(&[noisy; 2], 0)?)?;
+            let both = self.unet.forward(&both, &[step; 2], &tape.trace(&texts)?)?.detach();
+            let (towards, away) = (both.get(0)?, both.get(1)?);
+            Ok((((towards - &away)? * sampling.guidance_scale)? + away)?)
+        };
+        let limit = self.vae.is_none().then_some(1.0);
+        let latents = self.diffusion.sample(
+            noise.to_device(device)?,
+            sampling.num_inference_steps,
+            limit,
+            predict,
+        )?;
+        self.vae.decode(&latents.to_device(&Device::Cpu)?.transpose(0, 1)?)
+    }
+
+    /// Writes [`Model::frames`] of the noise of a seed to a GIF or MP4 file.
+    pub fn sample(&self, texts: [&str; 2], seed: u64, out: &Path) -> Result<()> {
+        ffmpeg::format_of(out)?;
+        let ([frames, height, width], Vae { channels, factor, .. }) =
+            (self.config.sample_size(), &*self.vae);
+        let frames = self
+            .frames(texts, &normal(&[*channels, frames, height / factor, width / factor], seed)?)?;
+        ensure!(
+            frames.sum_all()?.to_scalar::<f32>()?.is_finite(),
+            "the sample is not finite; lower validation_data.guidance_scale"
+        );
+        ffmpeg::write(out, &frames, self.config.validation_data.fps)
+    }
+
+    /// Writes the UNet's config and weights as diffusers does, into a folder that has none.
+    pub fn export(&self, folder: &Path) -> Result<()> {
+        let [settings, weights] =
+            ["config.json", pretrained::OF_DIFFUSERS[1]].map(|it| folder.join(it));
+        ensure!(
+            !settings.exists() && !weights.exists(),
+            "{} holds a model already; give another folder",
+            folder.display()
+        );
+        let mut config = serde_json::to_value(&self.config.unet)?;
+        config["_class_name"] = "UNet3DConditionModel".into();
+        let write = || {
+            fs::create_dir_all(folder)?;
+            write_weights(&weights, &self.unet.parameters().weights())?;
+            fs::write(&settings, format!("{config:#}\n"))
+        };
+        write().with_context(|| format!("cannot write in {}", folder.display()))
+    }
+}

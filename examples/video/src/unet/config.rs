@@ -1,0 +1,99 @@
+//! The shape of a UNet, under the keys of diffusers.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::pretrained;
+
+/// The defaults are Stable Diffusion 1's.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UnetConfig {
+    pub(crate) in_channels: usize,
+    pub(crate) out_channels: usize,
+    pub(crate) cross_attention_dim: usize,
+    pub(super) block_out_channels: Vec<usize>,
+    pub(super) down_block_types: Vec<Down>,
+    pub(super) up_block_types: Vec<Up>,
+    pub(super) layers_per_block: usize,
+    /// The number of heads, in spite of its name.
+    pub(super) attention_head_dim: usize,
+    pub(super) norm_num_groups: usize,
+    pub(super) norm_eps: f64,
+    /// Only diffusers' pipelines read it.
+    sample_size: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Down {
+    #[serde(rename = "DownBlock3D", alias = "DownBlock2D")]
+    Plain,
+    #[serde(rename = "CrossAttnDownBlock3D", alias = "CrossAttnDownBlock2D")]
+    Attending,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Up {
+    #[serde(rename = "UpBlock3D", alias = "UpBlock2D")]
+    Plain,
+    #[serde(rename = "CrossAttnUpBlock3D", alias = "CrossAttnUpBlock2D")]
+    Attending,
+}
+
+impl Default for UnetConfig {
+    fn default() -> Self {
+        Self {
+            in_channels: 4,
+            out_channels: 4,
+            cross_attention_dim: 768,
+            block_out_channels: vec![320, 640, 1280, 1280],
+            down_block_types: vec![Down::Attending, Down::Attending, Down::Attending, Down::Plain],
+            up_block_types: vec![Up::Plain, Up::Attending, Up::Attending, Up::Attending],
+            layers_per_block: 2,
+            attention_head_dim: 8,
+            norm_num_groups: 32,
+            norm_eps: 1e-5,
+            sample_size: 64,
+        }
+    }
+}
+
+impl UnetConfig {
+    /// That of a pipeline's folder `unet`, for pictures or for video.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let only = json!({
+            "act_fn": "silu", "center_input_sample": false, "downsample_padding": 1, "flip_sin_to_cos": true,
+            "freq_shift": 0, "mid_block_scale_factor": 1, "only_cross_attention": false,
+            "dual_cross_attention": false, "use_linear_projection": false, "class_embed_type": null,
+            "num_class_embeds": null, "addition_embed_type": null, "resnet_time_scale_shift": "default",
+            "time_embedding_type": "positional", "transformer_layers_per_block": 1, "num_attention_heads": null,
+        });
+        pretrained::known_keys(folder, "config.json", only)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let (levels, heads, groups) =
+            (self.block_out_channels.len(), self.attention_head_dim, self.norm_num_groups);
+        ensure!(
+            (1..=8).contains(&levels)
+                && [self.down_block_types.len(), self.up_block_types.len()] == [levels; 2],
+            "unet.block_out_channels, down_block_types and up_block_types must have one length, from 1 to 8"
+        );
+        ensure!(
+            (1..=16).contains(&self.layers_per_block),
+            "unet.layers_per_block must be from 1 to 16"
+        );
+        let is_fit = |width: &usize| {
+            (2..=8192).contains(width)
+                && [2, heads, groups].iter().all(|&it| width.is_multiple_of(it))
+        };
+        ensure!(
+            self.block_out_channels.iter().all(is_fit),
+            "each of unet.block_out_channels must be even, at most 8192, and a multiple of attention_head_dim and of norm_num_groups"
+        );
+        Ok(())
+    }
+}

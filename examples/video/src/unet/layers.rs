@@ -1,0 +1,188 @@
+//! Convolutions, norms and residual blocks on video `[batch, channels, frames, height, width]`.
+
+use candle_core::{Result, Tensor, Var};
+use consort_ops::{
+    Activation, ConvOptions, Initializer, LinearOptions, NormOptions, ScaleShift, Traced, conv2d,
+    group_norm, grouped_linear, layer_norm, scale_shift,
+};
+
+/// A weight and a bias.
+#[derive(Clone)]
+pub(super) struct Affine([Var; 2]);
+
+impl Affine {
+    /// Of a linear layer or a convolution, with a weight of these dimensions.
+    pub(super) fn layer(init: &mut Initializer, dims: &[usize]) -> Result<Self> {
+        Ok(Self([init.layer_weight("weight", dims)?, init.layer_bias("bias", dims[0], dims)?]))
+    }
+
+    /// Of a linear layer that adds nothing but its bias at first.
+    pub(super) fn silent(init: &mut Initializer, width: usize) -> Result<Self> {
+        Ok(Self([
+            init.constant("weight", &[width; 2], 0.0)?,
+            init.layer_bias("bias", width, &[width; 2])?,
+        ]))
+    }
+
+    pub(super) fn norm(init: &mut Initializer, width: usize) -> Result<Self> {
+        Ok(Self([init.constant("weight", &[width], 1.0)?, init.constant("bias", &[width], 0.0)?]))
+    }
+
+    /// Of a convolution over three frames that changes nothing at first.
+    fn identity(init: &mut Initializer, width: usize) -> Result<Self> {
+        let weight = init.constant("weight", &[width, width, 3], 0.0)?;
+        weight.set(
+            &Tensor::eye(width, weight.dtype(), weight.device())?
+                .unsqueeze(2)?
+                .pad_with_zeros(2, 1, 1)?,
+        )?;
+        Ok(Self([weight, init.constant("bias", &[width], 0.0)?]))
+    }
+
+    fn traced(&self, like: &Traced) -> Result<[Traced; 2]> {
+        Ok([like.tape().trace(&self.0[0])?, like.tape().trace(&self.0[1])?])
+    }
+
+    /// On the last dimension. A convolution of one pixel serves too.
+    pub(super) fn linear(&self, input: &Traced, options: LinearOptions) -> Result<Traced> {
+        let [weight, bias] = self.traced(input)?;
+        grouped_linear(input, &[&weight.reshape(&weight.dims()[..2])?], options.bias(&bias))
+    }
+
+    pub(super) fn after_silu(&self, input: &Traced) -> Result<Traced> {
+        self.linear(input, LinearOptions::default().input_activation(Activation::Silu))
+    }
+
+    pub(super) fn layer_norm(&self, input: &Traced) -> Result<Traced> {
+        let [weight, bias] = self.traced(input)?;
+        layer_norm(input, input.dims().len() - 1, &weight, &bias, NormOptions::default())
+    }
+
+    pub(super) fn group_norm(
+        &self,
+        input: &Traced,
+        groups: usize,
+        options: NormOptions,
+    ) -> Result<Traced> {
+        let [weight, bias] = self.traced(input)?;
+        group_norm(input, groups, &weight, &bias, options)
+    }
+}
+
+pub(super) fn dims5(video: &Traced) -> Result<[usize; 5]> {
+    Ok(video.detach().dims5()?.into())
+}
+
+/// A convolution of each frame, and then one of each pixel through time.
+#[derive(Clone)]
+pub(super) struct Pseudo3d {
+    spatial: Affine,
+    temporal: Affine,
+    options: ConvOptions,
+}
+
+impl Pseudo3d {
+    pub(super) fn new(
+        init: &mut Initializer,
+        [from, to]: [usize; 2],
+        side: usize,
+        stride: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            spatial: Affine::layer(&mut init.scope("spatial_conv"), &[to, from, side, side])?,
+            temporal: Affine::identity(&mut init.scope("temporal_conv"), to)?,
+            options: ConvOptions::default().stride([stride; 2]).padding([side / 2; 2]),
+        })
+    }
+
+    pub(super) fn forward(&self, video: &Traced) -> Result<Traced> {
+        let ([batch, channels, frames, height, width], [weight, bias]) =
+            (dims5(video)?, self.spatial.traced(video)?);
+        let pictures =
+            video.reshape(&[batch, channels, frames, height * width])?.permute(&[0, 2, 1, 3])?;
+        let pictures = conv2d(
+            &pictures.reshape(&[batch * frames, channels, height, width])?,
+            &weight,
+            Some(&bias),
+            self.options,
+        )?;
+        let ((_, channels, height, width), [weight, bias]) =
+            (pictures.detach().dims4()?, self.temporal.traced(video)?);
+        // With a row for each frame, time is the height of a picture.
+        let rows =
+            pictures.reshape(&[batch, frames, channels, height * width])?.permute(&[0, 2, 1, 3])?;
+        let (weight, options) =
+            (weight.reshape(&[channels, channels, 3, 1])?, ConvOptions::default().padding([1, 0]));
+        conv2d(&rows, &weight, Some(&bias), options)?
+            .reshape(&[batch, channels, frames, height, width])
+    }
+}
+
+/// A group norm over all frames, SiLU, and a convolution.
+#[derive(Clone)]
+pub(super) struct NormConv {
+    norm: Affine,
+    conv: Pseudo3d,
+    groups: usize,
+    epsilon: f64,
+}
+
+impl NormConv {
+    pub(super) fn new(
+        init: &mut Initializer,
+        [norm, conv]: [&str; 2],
+        widths: [usize; 2],
+        config: &super::UnetConfig,
+    ) -> Result<Self> {
+        let (norm, conv) = (
+            Affine::norm(&mut init.scope(norm), widths[0])?,
+            Pseudo3d::new(&mut init.scope(conv), widths, 3, 1)?,
+        );
+        Ok(Self { norm, conv, groups: config.norm_num_groups, epsilon: config.norm_eps })
+    }
+
+    pub(super) fn forward(&self, video: &Traced) -> Result<Traced> {
+        let options = NormOptions::default().epsilon(self.epsilon).activation(Activation::Silu);
+        self.conv.forward(&self.norm.group_norm(video, self.groups, options)?)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Resnet {
+    halves: [NormConv; 2],
+    of_step: Affine,
+    shortcut: Option<Pseudo3d>,
+}
+
+impl Resnet {
+    pub(super) fn new(
+        init: &mut Initializer,
+        [from, to]: [usize; 2],
+        config: &super::UnetConfig,
+    ) -> Result<Self> {
+        Ok(Self {
+            halves: [
+                NormConv::new(init, ["norm1", "conv1"], [from, to], config)?,
+                NormConv::new(init, ["norm2", "conv2"], [to, to], config)?,
+            ],
+            of_step: Affine::layer(
+                &mut init.scope("time_emb_proj"),
+                &[to, 4 * config.block_out_channels[0]],
+            )?,
+            shortcut: (from != to)
+                .then(|| Pseudo3d::new(&mut init.scope("conv_shortcut"), [from, to], 1, 1))
+                .transpose()?,
+        })
+    }
+
+    pub(super) fn forward(&self, video: &Traced, step: &Traced) -> Result<Traced> {
+        let shift = self.of_step.after_silu(step)?;
+        let hidden = scale_shift(
+            &self.halves[0].forward(video)?,
+            1,
+            ScaleShift::default().shift(&shift).by_example(),
+        )?;
+        let kept = self.shortcut.as_ref().map_or(Ok(video.clone()), |it| it.forward(video))?;
+        self.halves[1].forward(&hidden)?.add(&kept)
+    }
+}
