@@ -31,7 +31,7 @@ lr_scheduler: cosine
 lr_warmup_steps: 30
 train_batch_size: 4
 gradient_accumulation_steps: 2
-max_train_steps: 1500
+max_train_steps: 1000
 validation_steps: 250
 checkpointing_steps: 250
 gradient_checkpointing: false

@@ -19,8 +19,7 @@ const SMOOTHING: f64 = 0.1;
 pub struct Terminal {
     bar: Option<ProgressBar>,
     steps: u64,
-    /// When training began, and the steps that were done by then.
-    start: Option<(Instant, u64)>,
+    pace: Option<Pace>,
     last_line: Option<Instant>,
     loss: Option<f64>,
     step_seconds: Option<f64>,
@@ -41,7 +40,7 @@ impl Terminal {
     }
 
     fn start(&mut self, steps_done: u64, steps: u64) {
-        (self.steps, self.start) = (steps, None);
+        (self.steps, self.pace) = (steps, None);
         if steps_done > 0 {
             self.line(&format!("resuming after step {steps_done} of {steps}"));
         }
@@ -66,10 +65,9 @@ impl Terminal {
         let seconds = smooth(&mut self.step_seconds, record.seconds);
         let examples = smooth(&mut self.examples, record.examples as f64);
         let audio_secs = record.audio_secs.map(|secs| smooth(&mut self.audio_secs, secs));
-        // By the clock, so that validation and saving count too.
-        let began = || (Instant::now() - Duration::from_secs_f64(record.seconds), step - 1);
-        let (since, steps_before) = *self.start.get_or_insert_with(began);
-        let pace = since.elapsed().as_secs_f64() / (step - steps_before) as f64;
+        let now = Instant::now();
+        let began = || Pace::since(now - Duration::from_secs_f64(record.seconds));
+        let pace = self.pace.get_or_insert_with(began).after_step(now);
         let (steps_left, speed) = ((self.steps - step) as f64, examples / seconds);
         let (left, examples_left) = (clock(pace * steps_left), examples * steps_left);
         let (audio_speed, audio_left) = audio_secs.map_or_else(Default::default, |secs| {
@@ -128,6 +126,29 @@ impl Observer for Terminal {
     }
 }
 
+/// Seconds a step by the clock, so that validation and saving count too. It forgets the first
+/// quarter to half of the steps, in which caches were cold.
+struct Pace {
+    steps: u64,
+    /// The ends of the last two steps whose numbers are powers of two.
+    marks: [(Instant, u64); 2],
+}
+
+impl Pace {
+    fn since(start: Instant) -> Self {
+        Self { steps: 0, marks: [(start, 0); 2] }
+    }
+
+    fn after_step(&mut self, now: Instant) -> f64 {
+        self.steps += 1;
+        if self.steps.is_power_of_two() {
+            self.marks = [self.marks[1], (now, self.steps)];
+        }
+        let (since, steps_before) = self.marks[0];
+        (now - since).as_secs_f64() / (self.steps - steps_before) as f64
+    }
+}
+
 fn smooth(average: &mut Option<f64>, value: f64) -> f64 {
     *average.insert(average.map_or(value, |average| average + SMOOTHING * (value - average)))
 }
@@ -153,6 +174,19 @@ fn clock(seconds: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_pace_forgets_a_slow_start_and_counts_pauses() {
+        let mut now = Instant::now();
+        let mut pace = Pace::since(now);
+        let mut step = |seconds| {
+            now += Duration::from_secs(seconds);
+            pace.after_step(now)
+        };
+        assert_eq!([9; 8].map(&mut step), [9.0; 8]);
+        assert_eq!([1; 8].map(&mut step)[7], 1.0);
+        assert_eq!(step(10), 2.0);
+    }
 
     #[test]
     fn numbers_and_times_stay_short() {

@@ -79,7 +79,13 @@ def main(folder: Path) -> None:
             PROMPT, 16, 24, 5, guidance_scale=3, latents=noise, output_type="latent"
         ).images
         picture = pipeline.vae.decode(latents / pipeline.vae.config.scaling_factor).sample
-    results = dict(frames=frames, moments=moments, states=states, noise=noise, picture=picture)
+    results = {
+        "frames": frames,
+        "moments": moments,
+        "states": states,
+        "noise": noise,
+        "picture": picture,
+    }
     save_file({name: it.contiguous() for name, it in results.items()}, folder / "case.safetensors")
     (folder / "prompt.txt").write_text(PROMPT, encoding="utf-8")
 
