@@ -60,10 +60,6 @@ impl Binary {
         build_release(cargo().args(["build", "--package=consort-cli"]).args(features)).map(Self)
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        &self.0
-    }
-
     pub(crate) fn command(&self, name: &str) -> Command {
         let mut command = Command::new(&self.0);
         command.arg(name);

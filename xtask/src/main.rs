@@ -8,6 +8,7 @@ mod demo;
 mod formats;
 mod gpu_check;
 mod peer;
+mod reference;
 mod round_trip;
 mod tidy;
 mod upstream_configs;
@@ -44,6 +45,12 @@ enum Task {
     GpuCheck(gpu_check::Options),
     #[command(hide = true)]
     GpuSection(gpu_check::SectionOptions),
+    /// Check that the lists of public items in api/, and docs/keys.md, are those of the code
+    Reference {
+        /// Write them anew
+        #[arg(long)]
+        update: bool,
+    },
     /// Train a model, export it, and check that `msst valid` gives it Consort's SDR
     RoundTrip(round_trip::Options),
     #[command(hide = true)]
@@ -78,8 +85,10 @@ fn main() -> ExitCode {
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, -1);
     let done = |()| ExitCode::SUCCESS;
     let result = match Task::parse() {
-        Task::Train { arguments } if demo::is_wanted(&arguments) => demo::run(&arguments),
-        Task::Train { arguments } => {
+        Task::Train { mut arguments } => {
+            if demo::is_wanted(&arguments) {
+                arguments.push("--preset=demo".into());
+            }
             consort::Binary::build().and_then(|binary| binary.run("train", &arguments))
         }
         Task::Conformance { folder, cases }
@@ -95,6 +104,7 @@ fn main() -> ExitCode {
         Task::TimeAllReduce => bench::devices::time_all_reduce().map(done),
         Task::GpuCheck(options) => gpu_check::run(&options).map(done),
         Task::GpuSection(options) => gpu_check::run_section(&options).map(done),
+        Task::Reference { update } => reference::run(update).map(done),
         Task::RoundTrip(options) => round_trip::run(&options).map(done),
         Task::TimeSeparation { config, settings } => {
             bench::step::time_separation(&config, &settings).map(done)

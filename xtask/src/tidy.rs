@@ -1,6 +1,7 @@
 //! Rules of the architecture that the compiler does not know.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
 };
@@ -34,12 +35,20 @@ const ALLOWED: [(&str, &str); 10] = [
 /// Packages that stand where a user does, and may use any crate.
 const USERS: [&str; 2] = ["consort-examples", "xtask"];
 const MAX_LINES: usize = 500;
+/// Those that ask of a binary only a notice. MPL-2.0 asks more, and is symphonia's alone.
+const LICENCES: &str =
+    "MIT Apache-2.0 BSD-2-Clause BSD-3-Clause BSL-1.0 CC0-1.0 ISC Unicode-3.0 Zlib";
 
 pub(crate) fn run() -> Result<()> {
     let metadata = output_of(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?;
     let metadata: Value = serde_json::from_str(&metadata)?;
     let packages = metadata["packages"].as_array().context("cargo listed no packages")?;
     let mut faults: Vec<String> = packages.iter().flat_map(dependency_faults).collect();
+
+    let mut tree = cargo();
+    tree.args("tree --workspace --all-features --edges=normal --prefix=none".split(' '));
+    let tree = output_of(tree.arg("--format={p}|{l}"))?;
+    faults.extend(BTreeSet::from_iter(tree.lines().filter_map(licence_fault)));
 
     let mut sources = Vec::new();
     for folder in ["crates", "examples", "xtask"] {
@@ -78,6 +87,18 @@ fn dependency_faults(package: &Value) -> Vec<String> {
     package["dependencies"].as_array().into_iter().flatten().filter_map(fault).collect()
 }
 
+/// Of a package and its SPDX expression, one choice of which must be known in each `AND`.
+fn licence_fault(line: &str) -> Option<String> {
+    let (package, terms) = line.trim_end_matches(" (*)").split_once('|')?;
+    let is_known = |name| {
+        LICENCES.split(' ').any(|it| it == name)
+            || (name == "MPL-2.0" && package.starts_with("symphonia"))
+    };
+    let is_allowed =
+        terms.split(" AND ").all(|choices| choices.split([' ', '/', '(', ')']).any(is_known));
+    (!is_allowed).then(|| format!("{package} has the licence `{terms}`"))
+}
+
 fn source_fault(text: &str) -> Option<String> {
     if !text.starts_with("//!") {
         return Some("does not open with a `//!` line that says what it is for".into());
@@ -102,6 +123,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_licence_is_refused_unless_each_part_has_a_known_choice() {
+        for line in ["a|MIT/Apache-2.0", "a|(GPL-2.0 OR MIT) AND Zlib", "symphonia-core|MPL-2.0"] {
+            assert_eq!(licence_fault(line), None);
+        }
+        for line in ["a|", "a|GPL-3.0", "a|MIT AND LGPL-2.1", "a|MPL-2.0"] {
+            assert!(licence_fault(line).is_some(), "{line}");
+        }
+    }
 
     #[test]
     fn a_dependency_is_refused_just_when_the_design_forbids_it() {

@@ -67,6 +67,7 @@ pub use interference::{Interference, InterferenceDraw};
 pub use mixup::{Mixup, MixupDraw};
 pub use modulation::{Chorus, ChorusDraw, Phaser, PhaserDraw, SweepDraw, SweepRanges};
 pub use mp3::{Mp3, Mp3Draw};
+pub use ndarray;
 pub use noise::{BackgroundNoise, BackgroundNoiseDraw, GaussianNoise, GaussianNoiseDraw};
 pub use pipeline::{Pipeline, PipelineDraw};
 pub use pitch::{PitchShift, PitchShiftDraw, TimeStretch, TimeStretchDraw};

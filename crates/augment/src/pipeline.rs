@@ -67,6 +67,7 @@ impl Pipeline {
     }
 
     /// Each stage's name and probability, with a pipeline that always applies just that stage.
+    #[doc(hidden)]
     pub fn each_alone(&self) -> impl Iterator<Item = (&'static str, f64, Self)> {
         self.stages.iter().map(|stage| {
             let certain = Stage { probability: Probability::CERTAIN, ..stage.clone() };

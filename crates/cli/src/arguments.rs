@@ -24,17 +24,17 @@ use crate::{
 /// Exit status: 0 done, 2 wrong input or usage, 1 a failed run, 128+N saved and stopped on signal N.
 #[derive(Parser)]
 #[command(name = "consort", version)]
+#[command(after_help = "To see it work, in about a minute:\n  consort train --preset demo")]
 pub(crate) enum Command {
     /// Train a model; the same line again resumes
-    #[command(
-        after_help = "Example:\n  consort train --preset small --data songs/train --valid songs/valid --out runs/first"
-    )]
+    #[command(after_help = "Examples:\n  consort train --preset demo\n  \
+        consort train --preset small --data songs/train --valid songs/valid --out runs/first")]
     Train {
         #[command(flatten)]
         job: TrainingJob,
-        /// The run folder, for checkpoints and logs
-        #[arg(long, value_name = "RUN")]
-        out: PathBuf,
+        /// The run folder, for checkpoints and logs [default for the demo: runs/demo]
+        #[arg(long, value_name = "RUN", required_unless_present = "preset")]
+        out: Option<PathBuf>,
         /// Weights to start from: a run, a checkpoint folder or an upstream file
         #[arg(long, value_name = "WEIGHTS")]
         init: Option<PathBuf>,
@@ -201,6 +201,12 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a shell's script for completing commands and flags
+    #[command(after_help = "Example:\n  source <(consort completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 impl Command {
@@ -232,9 +238,9 @@ pub(crate) struct TrainingJob {
     /// As CONFIG, for likeness with the other commands
     #[arg(long = "config", value_name = "FILE", hide = true, conflicts_with = "configs")]
     named_configs: Vec<PathBuf>,
-    /// A built-in config to start from, such as small, mdx23c, f5_v1_base, hifigan or pase_plus
+    /// A built-in config to start from, such as demo, small, mdx23c, f5_v1_base, hifigan or pase_plus
     #[arg(long, value_name = "NAME")]
-    preset: Option<String>,
+    pub(crate) preset: Option<String>,
     /// A folder of SONG/STEM.wav (or any other audio format) to train on, for speech a
     /// metadata.csv, or for a vocoder a feature store; may be repeated
     #[arg(long, value_name = "DIR")]

@@ -6,26 +6,28 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_dist::{Collective, Error::Job, Failure, Solo, launch};
+use clap::CommandFactory;
+use clap_complete::Shell;
+use consort_dist::{Collective, Solo, launch};
 use consort_recipes::{
-    Error, Recipe, Result, Trained,
-    config::{Layer, Resolved},
-    inspect, pretraining,
+    Error, Job, Result, Trained,
+    config::Layer,
+    inspect,
     separation::{self, AugmentOptions, Config, Model, ReplayOptions, SongScores, ValidateOptions},
-    speech, voice,
 };
 use consort_train::{Summary, Terminal};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::arguments::{
-    Command, EnsembleJob, InferenceJob, SeparationJob, TrainingJob, scoring_layers,
+use crate::{
+    arguments::{Command, EnsembleJob, InferenceJob, SeparationJob, TrainingJob, scoring_layers},
+    demo::{self, Demo},
 };
 
 pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
     let outcome = match command {
         Command::Train { job, out, init, profile, json } => {
-            return train(&job, &out, init.as_deref(), profile, json);
+            return train(&job, out, init.as_deref(), profile, json);
         }
         Command::Doctor { job, out, init, json } => {
             doctor(&job, out.as_deref(), init.as_deref(), json)
@@ -54,55 +56,47 @@ pub(crate) fn run(command: Command) -> consort_dist::Result<()> {
         }
         Command::Report { runs, out } => report(&runs, out.as_deref()),
         Command::Config { job, json } => config(&job, json),
+        Command::Completions { shell } => completions(shell),
     };
     outcome.map_err(refused)
 }
 
-fn failure(error: Error) -> Failure {
-    let mut failure = Failure::new(&error);
-    failure.is_bad_input = error.is_bad_input();
-    if let Error::Train(consort_train::Error::Stopped { signal, .. }) | Error::Stopped(signal) =
-        error
-    {
-        failure.signal = Some(signal);
-    }
-    failure
-}
-
 fn train(
-    job: &TrainingJob,
-    out: &Path,
+    flags: &TrainingJob,
+    out: Option<PathBuf>,
     init: Option<&Path>,
     profile: bool,
     json: bool,
 ) -> consort_dist::Result<()> {
-    let (layers, files) = (job.layers().map_err(refused)?, job.config_files());
-    let tell = |world: &dyn Collective, summary: Summary| match (world.rank(), json) {
-        (0, true) => print(json!(summary)),
-        (0, false) => print(describe(&summary, out)),
-        _ => Ok(()),
+    let prepare = || -> Result<_> {
+        let is_demo = flags.preset.as_deref() == Some(demo::PRESET);
+        let out = out.or_else(|| is_demo.then(|| demo::DEFAULT_OUT.into())).ok_or_else(|| {
+            Error::Input("give --out RUN, the folder for checkpoints and logs".into())
+        })?;
+        let mut layers = flags.layers()?;
+        layers.extend(
+            profile.then(|| Layer::flag("--profile", "runtime.profile", true)).transpose()?,
+        );
+        let mut job = Job::for_training(&layers)?.into_config();
+        let demo = if is_demo { Demo::of(&mut job, &out)? } else { None };
+        Ok((job, out, demo))
     };
-    // The recipes' configs and calls have the same form, and no common type.
-    macro_rules! train {
-        ($recipe:ident, $resolve:ident) => {{
-            let mut config = $recipe::Config::$resolve(&layers).map_err(refused)?.into_config();
-            config.runtime.profile |= profile;
-            on_each_rank(&config.dist, &files, |world| {
-                let train = || $recipe::train(&config, out, init, world, &mut Terminal::new());
-                tell(world, config.runtime.run(world, train)?)
-            })
-        }};
-    }
-    match Recipe::of(&layers) {
-        Recipe::Speech => train!(speech, resolve),
-        Recipe::Voice => train!(voice, resolve),
-        Recipe::Pretraining => train!(pretraining, for_training),
-        _ => train!(separation, for_training),
-    }
+    let (job, out, demo) = prepare().map_err(refused)?;
+    on_each_rank(job.dist(), &flags.config_files(), |world| {
+        job.runtime().run(world, || {
+            let summary = job.train(&out, init, world, &mut Terminal::new())?;
+            match (world.rank(), json) {
+                (0, true) => print(json!(summary))?,
+                (0, false) => print(describe(&summary, &out))?,
+                _ => {}
+            }
+            demo.as_ref().map_or(Ok(()), |demo| demo.finish(world))
+        })
+    })
 }
 
 pub(crate) fn refused(error: Error) -> consort_dist::Error {
-    Job(failure(error))
+    consort_dist::Error::Job(error.failure())
 }
 
 /// Runs `job` on the devices of `dist`, which was read from `files`.
@@ -115,9 +109,9 @@ pub(crate) fn on_each_rank(
     if let Some(path) = files.iter().find(is_piped).filter(|_| dist.devices > 1) {
         let problem =
             format!("each device reads {}, so it must be a file and not a pipe", path.display());
-        return Err(Job(failure(Error::Config(problem))));
+        return Err(refused(Error::Config(problem)));
     }
-    launch(dist, |world| job(world).map_err(failure))
+    launch(dist, |world| job(world).map_err(|error| error.failure()))
 }
 
 fn doctor(job: &TrainingJob, out: Option<&Path>, init: Option<&Path>, json: bool) -> Result<()> {
@@ -167,23 +161,7 @@ fn export(job: &InferenceJob, out: &Path, adapters: bool) -> Result<()> {
         separation::export_adapters(&trained, &config.into_config(), out)?;
         return print(out.display());
     }
-    let layers = job.layers(trained.config().cloned(), Vec::new())?;
-    let files = match Recipe::of(&layers) {
-        Recipe::Speech => {
-            let average = speech::open_weights(trained.path(), false)?;
-            speech::export(&speech::Config::resolve(&layers)?.into_config(), &average, out)?
-        }
-        Recipe::Voice => {
-            let average = voice::open_weights(trained.path())?;
-            voice::export(&voice::Config::resolve(&layers)?.into_config(), &average, out)?
-        }
-        Recipe::Pretraining => pretraining::export(
-            &pretraining::Config::for_inference(&layers)?.into_config(),
-            &trained,
-            out,
-        )?,
-        _ => separation::export(&trained, &job.layers(None, Vec::new())?, out)?,
-    };
+    let files = consort_recipes::export(&trained, &job.layers(None, Vec::new())?, out)?;
     files.iter().try_for_each(|file| print(file.display()))
 }
 
@@ -196,20 +174,14 @@ fn report(runs: &[PathBuf], out: Option<&Path>) -> Result<()> {
 }
 
 fn config(job: &TrainingJob, json: bool) -> Result<()> {
-    fn show<C>(resolved: &Resolved<C>, json: bool) -> Result<()> {
-        if json {
-            print(json!(resolved.settings()))
-        } else {
-            print(resolved.to_string().trim_end())
-        }
-    }
-    let layers = job.layers()?;
-    match Recipe::of(&layers) {
-        Recipe::Speech => show(&speech::Config::resolve(&layers)?, json),
-        Recipe::Voice => show(&voice::Config::resolve(&layers)?, json),
-        Recipe::Pretraining => show(&pretraining::Config::for_training(&layers)?, json),
-        _ => show(&Config::for_training(&layers)?, json),
-    }
+    let resolved = Job::for_training(&job.layers()?)?;
+    if json { print(json!(resolved.settings())) } else { print(resolved.to_string().trim_end()) }
+}
+
+fn completions(shell: Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "consort", &mut script);
+    print(String::from_utf8_lossy(&script))
 }
 
 /// The model, and the steps that it was trained for.

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod demo;
 mod msst;
 mod overrides;
 mod pretraining;

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use consort_recipes::{
     Result,
     config::Layer,
-    pretraining::{self, Config, FeatureFormat, Model},
+    pretraining::{self, Config, EmbedOptions, FeatureFormat, Model},
 };
 
 use crate::{
@@ -50,7 +50,8 @@ impl EmbeddingJob {
             Ok((trained, Config::for_inference(&layers)?.into_config()))
         };
         let (trained, config) = open().map_err(refused)?;
-        let format = if self.format == Format::Npy {
+        let mut options = EmbedOptions::default();
+        options.format = if self.format == Format::Npy {
             FeatureFormat::Npy
         } else {
             FeatureFormat::Safetensors
@@ -61,7 +62,7 @@ impl EmbeddingJob {
                 let model = Model::load(&config, &trained, &config.runtime.device(world)?)?;
                 // The features matter more than the list of them.
                 let show_file = |path: &Path| drop(print(path.display()));
-                pretraining::embed(&model, &self.inputs, (&self.out, format), world, show_file)
+                pretraining::embed(&model, &self.inputs, &self.out, &options, world, show_file)
             })
         })
     }

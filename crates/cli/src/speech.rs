@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use consort_dist::Solo;
 use consort_recipes::{
-    Error, Result,
+    Result,
     config::{Layer, preset},
     speech::{self, Config, Model, Pace, Reference, Vocoder},
 };
@@ -20,7 +20,7 @@ pub(crate) struct SpeakingJob {
     /// What to say
     #[arg(long, required_unless_present = "text_file", allow_hyphen_values = true)]
     text: Option<String>,
-    /// A UTF-8 file of it
+    /// A file of it, of up to 1 MiB
     #[arg(long, value_name = "FILE", conflicts_with = "text")]
     text_file: Option<PathBuf>,
     /// A recording of the voice, of about 10 seconds
@@ -75,15 +75,14 @@ impl SpeakingJob {
     /// Returns the file that it wrote.
     pub(crate) fn run(self) -> Result<PathBuf> {
         let text = match &self.text_file {
-            Some(path) => std::fs::read_to_string(path).map_err(|error| {
-                Error::Input(format!("cannot read {}: {error}", path.display()))
-            })?,
+            Some(path) => speech::read_script(path)?,
             None => self.text.clone().unwrap_or_default(),
         };
         let trained = speech::open_weights(&self.weights, self.raw)?;
         let base = self.preset.as_deref().map(preset).transpose()?.or(trained.config().cloned());
-        let config = Config::resolve(&self.overrides.stack(base, &self.configs, self.flags()?)?)?
-            .into_config();
+        let config =
+            Config::for_inference(&self.overrides.stack(base, &self.configs, self.flags()?)?)?
+                .into_config();
         tracing::info!("weights: {}", trained.path().display());
         let pace = match self.reference.zip(self.reference_text) {
             Some((audio, text)) => Pace::Like(Reference { audio, text }),
@@ -94,13 +93,7 @@ impl SpeakingJob {
             let (model, vocoder) =
                 (Model::load(&config, &trained, &device)?, Vocoder::open(&config, &device)?);
             drop(trained);
-            speech::speak_to_file(
-                &model,
-                &vocoder,
-                text.trim_start_matches('\u{feff}'),
-                &pace,
-                &self.out,
-            )
+            speech::speak_to_file(&model, &vocoder, &text, &pace, &self.out)
         })?;
         Ok(self.out)
     }

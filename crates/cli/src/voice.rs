@@ -7,7 +7,7 @@ use consort_dist::Collective;
 use consort_recipes::{
     Result,
     config::Layer,
-    voice::{self, Config, Speakers, StoreSummary},
+    voice::{self, Config, Speakers, StoreOptions, StoreSummary},
 };
 
 use crate::{
@@ -135,7 +135,7 @@ impl Settings {
         let resolve = || {
             let flags = flags.into_iter().flatten().collect::<Result<Vec<_>>>()?;
             let layers = self.overrides.stack(base, &self.configs, flags)?;
-            Config::resolve(&layers)
+            Config::for_inference(&layers)
         };
         let config = resolve().map_err(refused)?.into_config();
         on_each_rank(&config.dist, &self.configs, |world| {
@@ -150,12 +150,10 @@ fn tell(world: &dyn Collective, summary: &StoreSummary, json: bool) -> Result<()
 
 impl StoringJob {
     pub(crate) fn run(&self) -> consort_dist::Result<()> {
+        let mut options = StoreOptions::default();
+        options.trims = self.trim;
         self.settings.run(None, self.encoder.flags(), |config, world| {
-            tell(
-                world,
-                &voice::store(config, &self.inputs, &self.out, self.trim, world)?,
-                self.json,
-            )
+            tell(world, &voice::store(config, &self.inputs, &self.out, &options, world)?, self.json)
         })
     }
 }

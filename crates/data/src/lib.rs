@@ -63,6 +63,7 @@ mod loader;
 mod monitor;
 mod sampler;
 mod table;
+mod text;
 mod training;
 
 pub use audio::{
@@ -75,12 +76,14 @@ pub use error::{Error, Result};
 pub use features::{FeatureKind, FeatureSource, FeatureStore, FeatureWriter, StoredRecording};
 pub use folders::{Song, ValidationSongs, find_audio_files};
 pub use hub::local_file;
-pub use index::{Index, IndexedFile, Phase, Progress, default_cache_folder};
+pub use index::{Index, IndexPhase, IndexProgress, IndexedFile, default_cache_folder};
 pub use key::Key;
 pub use loader::{Dataset, LoadedStep, Loader, LoaderOptions};
 pub use monitor::{Activity, LoadingTotals, Monitor, Stopwatch, TimeSpent};
+pub use ndarray;
 pub use sampler::{BucketSampler, FrameBudget, PassSampler, Plan, RandomSampler, Sampler};
 pub use table::{Row, Table, Transcript, read_paths, read_transcripts};
+pub use text::read_text;
 pub use training::{
     AlignedChunks, Chunk, Layout, Origin, Source, StemOptions, Track, TrainingSongs,
 };

@@ -36,6 +36,7 @@ pub fn launch(
 /// A rank's warning or error goes to the supervisor, or else to rank 0, which reports it once
 /// through `tracing`, with the rank. Other messages are for rank 0 to print. Of those from before
 /// the job began, only errors are printed by every process.
+#[doc(hidden)]
 pub fn relay_message(level: Level, message: &str) -> bool {
     #[cfg(unix)]
     return crate::job::relay_message(level, message);

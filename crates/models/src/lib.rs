@@ -41,7 +41,7 @@ pub use demucs::{Demucs, DemucsConfig, HDemucsConfig, HtDemucsConfig};
 pub use error::{Error, Result};
 pub use f5::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
 pub use hifigan::{
-    Discriminators, HifiGan, HifiGanConfig, HifiGanMel, Verdict, write_hifigan_discriminators,
+    Discriminators, HifiGan, HifiGanConfig, HifiGanMel, Judgement, write_hifigan_discriminators,
     write_hifigan_generator,
 };
 pub use log_mel::{LogMel, MelConfig};

@@ -4,22 +4,17 @@ use crate::{Error, Result, config::Layer, pretraining, speech, voice};
 
 /// A kind of job, each with a module and a config of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Recipe {
-    /// [`separation`](crate::separation).
+pub(crate) enum Recipe {
     Separation,
-    /// [`speech`].
     Speech,
-    /// [`voice`].
     Voice,
-    /// [`pretraining`].
     Pretraining,
 }
 
 impl Recipe {
     /// That of the last `model.type` in `layers`, or of a key that only one upstream has.
     /// No key is checked.
-    pub fn of(layers: &[Layer]) -> Self {
+    pub(crate) fn of(layers: &[Layer]) -> Self {
         Self::named_in(layers).unwrap_or(Self::Separation)
     }
 

@@ -1,5 +1,7 @@
 //! What can stop a job.
 
+use consort_dist::Failure;
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -48,6 +50,18 @@ impl Error {
             Self::Train(error) => error.is_bad_input(),
             Self::Candle(_) | Self::Failed(_) | Self::Stopped(_) => false,
         }
+    }
+
+    /// What a rank's job ends with, so that a stop and bad input get their own exit statuses.
+    pub fn failure(&self) -> Failure {
+        let mut failure = Failure::new(self);
+        failure.is_bad_input = self.is_bad_input();
+        failure.signal = match self {
+            Self::Train(error) => error.failure().signal,
+            Self::Stopped(signal) => Some(*signal),
+            _ => None,
+        };
+        failure
     }
 }
 

@@ -25,6 +25,7 @@ mod costs;
 mod error;
 mod inputs;
 mod inspection;
+mod job;
 mod memory;
 mod precision;
 pub mod pretraining;
@@ -35,12 +36,13 @@ mod trained;
 pub mod voice;
 mod watch;
 
-pub use choice::Recipe;
+use choice::Recipe;
 pub use consort_data::FileType;
 use consort_train::PROGRESS_TARGET;
 pub use consort_train::{DeviceKind, Runtime};
 pub use error::{Error, Result};
 pub use inspection::{Inspection, inspect};
+pub use job::{Job, export};
 pub use trained::Trained;
 
 /// A panic ends the job anyway, so a poisoned lock is as good as any.

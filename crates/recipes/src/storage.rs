@@ -11,7 +11,7 @@ use std::{
 
 use consort_augment::{BoxedError, Recordings};
 use consort_data::{
-    AudioCache, AudioFormat, CacheOptions, Index, IndexedFile, Progress, default_cache_folder,
+    AudioCache, AudioFormat, CacheOptions, Index, IndexProgress, IndexedFile, default_cache_folder,
     find_audio_files,
 };
 use consort_dist::Collective;
@@ -41,12 +41,12 @@ impl Storage {
             let opening = scope.spawn(move || (open(&storage), ending.send(None)).0);
             let (mut told_at, mut is_shown) = (Instant::now(), false);
             while !opening.is_finished() {
-                let Progress { phase, done, total, .. } = match news.recv_timeout(PROGRESS_INTERVAL)
-                {
-                    Ok(Some(progress)) => progress,
-                    Ok(None) => break,
-                    Err(_) => continue,
-                };
+                let IndexProgress { phase, done, total, .. } =
+                    match news.recv_timeout(PROGRESS_INTERVAL) {
+                        Ok(Some(progress)) => progress,
+                        Ok(None) => break,
+                        Err(_) => continue,
+                    };
                 let is_over = total > 0 && done == total;
                 if told_at.elapsed() >= PROGRESS_INTERVAL || (is_over && is_shown) {
                     world.announce(0, &format!("opening the data: {phase}"));

@@ -95,7 +95,9 @@ pub use report::write_report;
 pub use runtime::{DeviceKind, Runtime};
 pub use schedule::{Constant, Plateau, Schedule, ScheduleName, ScheduleSettings};
 pub use seeded::SeededVarMap;
-pub use settings::{CheckpointSettings, Precision, RunSettings, Settings, ValidationSettings};
+pub use settings::{
+    CheckpointSettings, PrecisionChoice, RunSettings, Settings, ValidationSettings,
+};
 pub use task::{Batches, Criterion, Metrics, Pass, Share, StepBatches, Task, TaskResult};
 pub use terminal::Terminal;
 pub use times::Times;

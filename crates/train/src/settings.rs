@@ -54,7 +54,7 @@ section! {
         /// The one seed, which a task keys all its draws with.
         seed: u64 = 0,
         /// The number format of the network's products, which a task gets in each [`Pass`](crate::Pass).
-        precision: Precision = Precision::F32,
+        precision: PrecisionChoice = PrecisionChoice::F32,
         /// How many steps in a row may be skipped as not finite before the run stops.
         max_skipped: u64 = 10,
         /// After how many validations in a row without a new best the run ends; 0 for never.
@@ -68,7 +68,7 @@ section! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Precision {
+pub enum PrecisionChoice {
     /// Single precision throughout.
     F32,
     /// On a GPU that has TensorFloat-32, the factors of matrix products are rounded to that.
@@ -79,7 +79,7 @@ pub enum Precision {
     Auto,
 }
 
-impl Precision {
+impl PrecisionChoice {
     /// What it stands for on `device`, with this thread's kernels. Only a CPU emulates `Bf16`.
     pub fn on(self, device: &Device) -> consort_ops::Precision {
         use consort_ops::Precision::{Bf16, F32, Tf32};

@@ -3,6 +3,7 @@
 use crate::Event;
 
 /// The share of its time that a run may wait for data without a warning.
+#[doc(hidden)]
 pub const MAX_WAITING: f64 = 0.1;
 
 /// What loading has to keep up with.

@@ -1,10 +1,6 @@
 //! The settings of a job.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use consort_ops::Weights;
@@ -79,14 +75,8 @@ pub struct Sampling {
 impl Config {
     /// Reads a YAML file, and changes it by each `KEY=VALUE`.
     pub fn read(path: &Path, changes: &[String]) -> Result<Self> {
-        let read = || {
-            let mut bytes = Vec::new();
-            File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-            ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over the limit of 1 MiB");
-            let text = String::from_utf8(bytes).ok().filter(|it| !it.contains('\0'));
-            let text = text.context("it is not UTF-8 text; save it as that")?;
-            Self::of_layers(serde_saphyr::from_str(text.trim_start_matches('\u{feff}'))?, changes)
-        };
+        let text = consort_data::read_text(path, MAX_BYTES)?;
+        let read = || Self::of_layers(serde_saphyr::from_str(&text)?, changes);
         read().with_context(|| format!("cannot use {}", path.display()))
     }
 

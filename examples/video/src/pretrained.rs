@@ -13,7 +13,7 @@ use consort_models::read_weights;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-const MAX_JSON_BYTES: u64 = 64 << 20;
+pub(crate) const MAX_TEXT_BYTES: u64 = 64 << 20;
 pub(crate) const OF_DIFFUSERS: [&str; 2] =
     ["diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"];
 pub(crate) const OF_TRANSFORMERS: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
@@ -38,9 +38,7 @@ pub(crate) fn file(folder: &Path, names: &[&str]) -> Result<PathBuf> {
 pub(crate) fn json<T: DeserializeOwned>(folder: &Path, name: &str, only: Value) -> Result<T> {
     let path = file(folder, &[name])?;
     let read = || {
-        ensure!(fs::metadata(&path)?.len() <= MAX_JSON_BYTES, "it is over the limit of 64 MiB");
-        let all: Value =
-            serde_json::from_str(fs::read_to_string(&path)?.trim_start_matches('\u{feff}'))?;
+        let all: Value = serde_json::from_str(&consort_data::read_text(&path, MAX_TEXT_BYTES)?)?;
         for (key, only) in only.as_object().into_iter().flatten() {
             let found = &all[key];
             let is_equal =

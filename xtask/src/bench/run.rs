@@ -14,7 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{Options, median};
-use crate::{consort::Binary, demo::songs};
+use crate::consort::Binary;
 
 pub(super) const WARM_UP_STEPS: usize = 2;
 pub(super) const TIMED_STEPS: usize = 5;
@@ -37,7 +37,13 @@ impl Run {
         if options.data.is_none() {
             let Config { audio, stems, .. } =
                 Config::for_training(&[Layer::file(config)?])?.into_config();
-            songs::write(&synthesised, 0..4, &stems.names, audio.sample_rate, 8)?;
+            consort_recipes::separation::synthesize_songs(
+                &synthesised,
+                0..4,
+                &stems.names,
+                audio.sample_rate,
+                8,
+            )?;
         }
         let data = options.data.as_ref().unwrap_or(&synthesised);
         Self::start_on(binary, config, data, scratch, options, settings)

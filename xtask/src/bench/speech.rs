@@ -21,12 +21,12 @@ use crate::consort::{Binary, workspace};
 /// Of each of a step's two clips; and of a prompt, as of what follows it.
 const FRAMES: usize = 280;
 const TOKENS: usize = 45;
-const SOLVER: Solver = Solver { steps: 4, guidance: 2.0, sway: -1.0 };
+const SOLVER: Solver = Solver::new(4, 2.0, -1.0);
 
 pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Result<()> {
     ensure!(!options.bf16 && !options.compile, "--of speech takes neither --bf16 nor --compile");
     let (clips, audio) =
-        (tempfile::tempdir()?, Config::resolve(&[Layer::file(config)?])?.into_config().audio);
+        (tempfile::tempdir()?, Config::for_training(&[Layer::file(config)?])?.into_config().audio);
     let mut list = String::new();
     for name in ["a.wav", "b.wav"] {
         let shape = (1, (FRAMES - 1) * audio.hop_length);
@@ -62,7 +62,7 @@ pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Resu
 /// Prints what the peer's script does: the time of a new model's first spectrogram.
 pub(crate) fn time_synthesis(config: &Path, settings: &[String]) -> Result<()> {
     let layers = [Layer::file(config)?, Layer::assignments(settings)?];
-    let config = Config::resolve(&layers)?.into_config();
+    let config = Config::for_training(&layers)?.into_config();
     let (bands, device) = (config.audio.n_mels, &Device::Cpu);
     let normal = |frames| Tensor::randn(0f32, 1.0, (frames, bands), device);
     let utterance = Utterance {

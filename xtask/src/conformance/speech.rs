@@ -23,8 +23,8 @@ use super::{
 impl Case {
     pub(super) fn f5(&self, folder: &Path, device: &Device) -> Result<Vec<Check>> {
         let upstream = Layer::assignments(&["model.upstream_padding=true", "model.dropout=0"])?;
-        let config =
-            Config::resolve(&[Layer::file(&folder.join("config.yaml"))?, upstream])?.into_config();
+        let config = Config::for_training(&[Layer::file(&folder.join("config.yaml"))?, upstream])?
+            .into_config();
         let file = ["model.safetensors", "model.pt"]
             .map(|name| folder.join(name))
             .into_iter()
@@ -113,7 +113,7 @@ impl Case {
                 noise: own("noise", frames)?,
             });
         }
-        let solver = Solver { steps: steps?[0] as usize, guidance: guidance?[0], sway: sway?[0] };
+        let solver = Solver::new(steps?[0] as usize, guidance?[0], sway?[0]);
         let (expected, mut checks) = (self.tensor(&format!("output.{name}"))?, Vec::new());
         for (index, new) in network.synthesise(&utterances, &solver)?.iter().enumerate() {
             let expected = expected.get(index)?.narrow(0, lens[index] as usize, new.dim(0)?)?;

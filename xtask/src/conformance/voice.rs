@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor, Var};
 use consort_data::{FeatureKind, FeatureSource, FeatureStore, write_wav};
 use consort_dist::Solo;
-use consort_models::{Discriminators, Verdict, WavLm, read_wavlm, write_hifigan_discriminators};
+use consort_models::{Discriminators, Judgement, WavLm, read_wavlm, write_hifigan_discriminators};
 use consort_ops::{Distance, Kernels, Tape, Traced, Weights, error_means};
 use consort_recipes::{
     config::Layer,
@@ -153,7 +153,7 @@ impl Case {
         if Some(Kernels::current()) == Kernels::available().next() {
             let discriminators = Discriminators::new(config.network(), 0, device)?;
             let weights = self.by_formula(&discriminators, config.trainer.train.seed as u32)?;
-            checks.extend(self.verdicts(&discriminators, &weights, &wave)?);
+            checks.extend(self.judgements(&discriminators, &weights, &wave)?);
             checks.push(self.steps(folder, config, &weights, device)?);
         }
         Ok(checks)
@@ -191,7 +191,7 @@ impl Case {
         Ok(weights)
     }
 
-    fn verdicts(
+    fn judgements(
         &self,
         discriminators: &Discriminators,
         weights: &Weights,
@@ -206,14 +206,15 @@ impl Case {
                     &tape.trace(wave)?,
                 )?)
             };
-        let total = |verdicts: &[Verdict], terms: fn(&Verdict) -> candle_core::Result<Traced>| {
-            let all = verdicts.iter().map(terms).collect::<Result<Vec<_>, _>>()?;
+        let total = |judgements: &[Judgement],
+                     terms: fn(&Judgement) -> candle_core::Result<Traced>| {
+            let all = judgements.iter().map(terms).collect::<Result<Vec<_>, _>>()?;
             Traced::concat(&Vec::from_iter(&all), 0)?.map(Tensor::sum_all)
         };
         let (mut outputs, mut losses, mut slopes) = (Vec::new(), Vec::new(), Vec::new());
         for (kind, members) in KINDS {
-            let verdicts = &judge(Tape::recording_for([wave]))?[members];
-            for (index, verdict) in verdicts.iter().enumerate() {
+            let judgements = &judge(Tape::recording_for([wave]))?[members];
+            for (index, verdict) in judgements.iter().enumerate() {
                 let ([real, fake], distances) =
                     (verdict.scores()?, verdict.feature_distances()?.detach());
                 for (name, found) in [("real", real), ("fake", fake), ("fmap_l1", distances)] {
@@ -221,14 +222,14 @@ impl Case {
                 }
             }
             let (adversarial, features) = (
-                total(verdicts, Verdict::adversarial_loss)?,
-                total(verdicts, Verdict::feature_distances)?.times(2.0)?,
+                total(judgements, Judgement::adversarial_loss)?,
+                total(judgements, Judgement::feature_distances)?.times(2.0)?,
             );
             losses.push(self.loss(&format!("adv_{kind}"), &adversarial.detach())?);
             losses.push(self.loss(&format!("fm_{kind}"), &features.detach())?);
             slopes.push(self.wave_gradient(kind, adversarial.add(&features)?, wave)?);
         }
-        let verdicts = judge(Tape::recording_for(parameters.trainable().map(|it| &it.var)))?;
+        let judgements = judge(Tape::recording_for(parameters.trainable().map(|it| &it.var)))?;
         outputs.push(self.compare(
             "output.msd.0.weight_u",
             &parameters.weights()["msd.discriminators.0.convs.1.weight_u"],
@@ -236,10 +237,10 @@ impl Case {
         for (kind, members) in KINDS {
             losses.push(self.loss(
                 &format!("disc_{kind}"),
-                &total(&verdicts[members], Verdict::discriminator_loss)?.detach(),
+                &total(&judgements[members], Judgement::discriminator_loss)?.detach(),
             )?);
         }
-        let mut found = total(&verdicts, Verdict::discriminator_loss)?.backward()?;
+        let mut found = total(&judgements, Judgement::discriminator_loss)?.backward()?;
         let norms = parameters
             .trainable()
             .map(|it| Ok(self.numbers(&format!("grad_norm.{}", it.name))?[0]));
@@ -260,7 +261,7 @@ impl Case {
                 (norm(&own)? - expected).abs() / (GRADIENT_BOUND * expected + floor);
             slopes.push(Check { what: format!("the norm of {name}"), share_of_bound });
         }
-        [("verdicts", outputs), ("losses of those", losses), ("gradients of those", slopes)]
+        [("judgements", outputs), ("losses of those", losses), ("gradients of those", slopes)]
             .into_iter()
             .map(|(what, checks)| Check::worst(what, checks))
             .collect()
@@ -316,7 +317,7 @@ impl Case {
 }
 
 fn vocoder(folder: &Path, device: &Device) -> Result<(Config, Model)> {
-    let config = Config::resolve(&[Layer::file(&folder.join("config.json"))?])?.into_config();
+    let config = Config::for_training(&[Layer::file(&folder.join("config.json"))?])?.into_config();
     let model = Model::load(&config, &voice::open_weights(&folder.join(GENERATOR))?, device)?;
     Ok((config, model))
 }

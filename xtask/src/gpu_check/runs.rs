@@ -15,7 +15,6 @@ use consort_recipes::{
 use consort_train::Event;
 
 use super::Setup;
-use crate::demo::songs;
 
 const RATE: u32 = 16_000;
 const COMMON: &str = "stems.names=drums,bass audio.sample_rate=16000 audio.chunk_size=3968 \
@@ -78,8 +77,20 @@ impl<'a> Runs<'a> {
     pub(super) fn new(setup: &'a Setup, scratch: &'a Path) -> Result<Self> {
         if !scratch.join("valid").exists() {
             let stems = ["drums", "bass"].map(String::from);
-            songs::write(&scratch.join("train"), 0..4, &stems, RATE, 2)?;
-            songs::write(&scratch.join("valid"), 9..10, &stems, RATE, 1)?;
+            consort_recipes::separation::synthesize_songs(
+                &scratch.join("train"),
+                0..4,
+                &stems,
+                RATE,
+                2,
+            )?;
+            consort_recipes::separation::synthesize_songs(
+                &scratch.join("valid"),
+                9..10,
+                &stems,
+                RATE,
+                1,
+            )?;
         }
         Ok(Self { setup, scratch, count: Cell::new(0) })
     }

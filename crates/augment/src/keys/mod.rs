@@ -39,22 +39,26 @@ const GROUP_KEYS: [&str; 6] =
     [ONE_OF, "one_of_effects", SOME_OF, "some_of_effects", "some_of_min", "some_of_max"];
 
 /// The key of every effect on a stem, in the order in which they apply.
+#[doc(hidden)]
 pub fn effects() -> impl Iterator<Item = &'static str> {
     ON_STEMS.iter().map(|effect| effect.key)
 }
 
 /// Every key that [`stem_pipeline`] reads.
+#[doc(hidden)]
 pub fn stem_keys() -> Vec<String> {
     ON_STEMS.iter().flat_map(Effect::keys).chain(GROUP_KEYS.map(String::from)).collect()
 }
 
 /// Every key that [`mixture_pipeline`] reads. They stand at the top of `augmentations`.
+#[doc(hidden)]
 pub fn mixture_keys() -> Vec<String> {
     ON_MIXTURE.iter().flat_map(Effect::keys).collect()
 }
 
 /// The block with the bounds that its effects leave out, and a backend for each codec, as MSST
 /// needs them.
+#[doc(hidden)]
 pub fn spelt_out(mut block: Block) -> Block {
     for effect in ON_STEMS {
         if !block.contains_key(effect.key) {

@@ -225,3 +225,21 @@ fn changed_data_is_shown_on_resuming() {
     let shown = project.succeed(&format!("{TRAIN} --set train.steps=7")).stderr;
     assert!(shown.contains("song two was 0.375 s and is now absent"), "{shown}");
 }
+
+#[test]
+fn the_demo_brings_its_songs_and_leaves_stems() {
+    let project = Project::new();
+    let line = "train --preset demo --set train.steps=2 --set audio.sample_rate=2000 \
+                --set model.num_channels=4 --set model.growth=4 --json";
+    let outcome = project.succeed(line);
+    assert!(serde_json::from_str::<serde_json::Value>(&outcome.stdout).is_ok());
+    assert!(outcome.stderr.contains("runs/demo/separated/mixture/flute.wav"), "{}", outcome.stderr);
+    assert_eq!(project.files("runs/demo/separated").len(), 4);
+    project.is_refused("train --preset small --data train", &["--out RUN"]);
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    let script = Project::new().succeed("completions bash").stdout;
+    assert!(script.contains("prematch") && script.contains("--speaker-folder"));
+}

@@ -12,6 +12,7 @@ mod loading;
 mod msst;
 mod pretraining;
 mod project;
+mod released;
 mod report;
 mod separating;
 mod speech;

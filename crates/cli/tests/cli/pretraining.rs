@@ -24,7 +24,7 @@ validation.every = 3
 distortions = { overlap_p = 0.5, noises_dir = ["train/one"], reverb_data_root = "train/two" }
 "#;
 
-fn project() -> Project {
+pub(crate) fn project() -> Project {
     let project = Project::new();
     fs::create_dir_all(project.path("clips/more")).unwrap();
     for clip in 0..7 {

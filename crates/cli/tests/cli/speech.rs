@@ -19,7 +19,7 @@ synthesis = { steps = 2, samples = 1 }
 "#;
 
 /// With 17 clips of unequal lengths, so that 8 steps pass over them more than twice.
-fn project() -> Project {
+pub(crate) fn project() -> Project {
     let (project, mut list) = (Project::new(), String::new());
     fs::create_dir(project.path("clips")).unwrap();
     for clip in 0..17 {

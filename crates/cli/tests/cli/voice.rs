@@ -23,7 +23,7 @@ discriminator_channels = 32
 "#;
 
 /// With two speakers of three recordings, one of a single, and the tiny WavLM of the recipe's tests.
-fn project() -> Project {
+pub(crate) fn project() -> Project {
     let project = Project::new();
     ["clips", "encoder"].iter().for_each(|it| fs::create_dir(project.path(it)).unwrap());
     for (clip, speaker) in "aaabbbc".chars().enumerate() {

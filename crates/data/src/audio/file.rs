@@ -10,7 +10,7 @@ use ndarray::{Array2, ArrayView2, s};
 
 use super::fault::{self, Fault, describe_place};
 use super::format::{narrow, widen};
-use super::resample::{RateChange, frames_at};
+use super::resampling::{RateChange, frames_at};
 use super::source::Source;
 use super::timeline::Timeline;
 use crate::{AudioFormat, Error, Result};

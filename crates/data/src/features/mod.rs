@@ -16,7 +16,7 @@ pub use self::writer::FeatureWriter;
 use crate::{Error, Result};
 
 const DESCRIPTION: &str = "store.json";
-const FORMAT: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 const MAX_DESCRIPTION_BYTES: u64 = 1 << 20;
 const MAX_FEATURES: usize = 1 << 16;
 
@@ -38,7 +38,7 @@ pub struct FeatureKind {
 
 #[derive(Serialize, Deserialize)]
 struct Description {
-    format: u32,
+    format_version: u32,
     #[serde(flatten)]
     kind: FeatureKind,
 }
@@ -239,8 +239,10 @@ fn describe(folder: &Path, kind: &FeatureKind) -> Result<()> {
     }
     let write = || {
         let mut file = fs::File::create(&partial)?;
-        let text =
-            serde_json::to_string_pretty(&Description { format: FORMAT, kind: kind.clone() })?;
+        let text = serde_json::to_string_pretty(&Description {
+            format_version: FORMAT_VERSION,
+            kind: kind.clone(),
+        })?;
         writeln!(file, "{text}")?;
         file.sync_all()?;
         fs::rename(&partial, &path)
@@ -264,9 +266,10 @@ fn read_description(folder: &Path) -> Result<FeatureKind> {
     }
     let bytes = fs::read(&path).map_err(|cause| Error::io("read", &path, cause))?;
     let table: serde_json::Value = serde_json::from_slice(&bytes).map_err(|it| damaged(&it))?;
-    if let Some(format) = table["format"].as_u64().filter(|&it| it > FORMAT.into()) {
+    if let Some(format) = table["format_version"].as_u64().filter(|&it| it > FORMAT_VERSION.into())
+    {
         let problem = format!(
-            "it has format {format}, and this version reads up to {FORMAT}; update Consort"
+            "it has format version {format}, and this Consort reads up to {FORMAT_VERSION}; upgrade it"
         );
         return Err(Error::file(&path, problem));
     }

@@ -71,7 +71,7 @@ impl IndexedFile {
 
     /// The length after resampling to `sample_rate`.
     pub fn frames_at(&self, sample_rate: u32) -> u64 {
-        crate::audio::resample::frames_at(self.frames(), self.header.sample_rate, sample_rate)
+        crate::audio::resampling::frames_at(self.frames(), self.header.sample_rate, sample_rate)
     }
 
     /// The length in seconds.

@@ -5,21 +5,22 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
-use std::{io, process, thread};
+use std::{process, thread};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Index, Phase};
+use super::{Index, IndexPhase};
 use crate::error::Faults;
 use crate::{Error, Result};
 
 const MAGIC: &str = "consort index ";
-/// Another release may decode a file to another length, so it starts afresh.
-const VERSION: &str = concat!("1, of release ", env!("CARGO_PKG_VERSION"), "\n");
+/// Raise it also when a decoder comes to give some file another length or level.
+const FORMAT_VERSION: u32 = 1;
 const UNUSED_LIFETIME: Duration = Duration::from_secs(90 * 24 * 60 * 60);
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
@@ -68,7 +69,7 @@ impl Index {
     pub(crate) fn recall<T: Clone + Send + Serialize + DeserializeOwned>(
         &self,
         subject: &str,
-        phase: Phase,
+        phase: IndexPhase,
         stamps: &[Option<Stamp>],
         faults: &mut Faults,
         work_out: impl Fn(usize) -> Result<T> + Sync,
@@ -84,6 +85,7 @@ impl Index {
             (values, unknown)
         };
         let path = self.folder.as_ref().map(|folder| folder.join("index").join(subject));
+        let path = path.filter(|path| !warns_of_newer(path));
         let read = || path.as_deref().map_or_else(|| Some(Entries::new()), load);
         if let (values, unknown) = look_up(&read().unwrap_or_default())
             && unknown.is_empty()
@@ -124,19 +126,39 @@ impl Index {
         let file = File::create(path.with_extension("lock"))?;
         // On a file system without locks, each process does the work.
         while let Err(TryLockError::WouldBlock) = file.try_lock() {
-            self.report(Phase::Waiting, 0, 0);
+            self.report(IndexPhase::Waiting, 0, 0);
             thread::sleep(LOCK_POLL);
         }
         Ok(file)
     }
 }
 
+/// The version that a ledger's first line gives, and the bytes after that line.
+fn split_version(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let rest = bytes.strip_prefix(MAGIC.as_bytes())?;
+    let (version, rest) = rest.split_at(memchr::memchr(b'\n', rest)?);
+    Some((str::from_utf8(version).ok()?.parse().ok()?, &rest[1..]))
+}
+
+/// Whether a later Consort keeps this ledger, which is then neither read nor replaced.
+fn warns_of_newer(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
+    let newer = split_version(&start).filter(|(version, _)| *version > FORMAT_VERSION);
+    let warn = |(version, _): &(u32, &[u8])| {
+        tracing::warn!(
+            "the index {} has format version {version}, and this Consort reads up to \
+             {FORMAT_VERSION}; the files are read at every start until you upgrade or remove it",
+            path.display()
+        );
+    };
+    newer.inspect(warn).is_some()
+}
+
 /// `None` if the ledger is damaged. One that is absent or of another version is empty.
 fn load<T: DeserializeOwned>(path: &Path) -> Option<Entries<T>> {
     let Ok(bytes) = fs::read(path) else { return Some(Entries::new()) };
-    let Some(rest) = bytes.strip_prefix(MAGIC.as_bytes())?.strip_prefix(VERSION.as_bytes()) else {
-        return Some(Entries::new());
-    };
+    let (FORMAT_VERSION, rest) = split_version(&bytes)? else { return Some(Entries::new()) };
     // Marks it as used, where that is allowed.
     let _ = File::options().append(true).open(path).map(|it| it.set_modified(SystemTime::now()));
     let (checksum, entries) = rest.split_first_chunk()?;
@@ -147,7 +169,8 @@ fn store<T: Serialize>(path: &Path, entries: &Entries<T>) -> io::Result<()> {
     let entries = postcard::to_stdvec(entries).map_err(io::Error::other)?;
     let checksum = xxh3_64(&entries).to_le_bytes();
     let draft = path.with_extension(format!("{}.draft", process::id()));
-    fs::write(&draft, [MAGIC.as_bytes(), VERSION.as_bytes(), &checksum, &entries].concat())
+    let first_line = format!("{MAGIC}{FORMAT_VERSION}\n");
+    fs::write(&draft, [first_line.as_bytes(), &checksum, &entries].concat())
         .and_then(|()| fs::rename(&draft, path))
         .inspect_err(|_| drop(fs::remove_file(&draft)))?;
     path.parent().into_iter().for_each(remove_unused);
@@ -163,5 +186,32 @@ fn remove_unused(folder: &Path) {
         if is_ours && age().is_some_and(|age| age > UNUSED_LIFETIME) {
             let _ = fs::remove_file(entry.path());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::index::file::Header;
+
+    /// The entries' keys hash times that no checkout keeps, so the files are read directly.
+    #[test]
+    fn the_ledgers_of_format_1_are_read_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let [headers, levels] = ["headers", "loudness"].map(|name| {
+            let fixtures =
+                Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures/index-1");
+            fs::copy(fixtures.join(name), folder.path().join(name)).unwrap();
+            folder.path().join(name)
+        });
+        let headers: Entries<Header> = load(&headers).unwrap();
+        let expected = serde_json::json!(
+            { "frames": 3001, "channels": 2, "sample_rate": 8000, "is_cut_short": false }
+        );
+        assert_eq!(headers.len(), 4);
+        assert!(headers.values().all(|(_, header)| serde_json::json!(header) == expected));
+        let levels: Entries<Vec<f64>> = load(&levels).unwrap();
+        let levels = Vec::from_iter(levels.into_values().flat_map(|(_, levels)| levels));
+        assert!(levels.len() > 2 && levels.iter().all(|it| (0.1..0.2).contains(it)), "{levels:?}");
     }
 }

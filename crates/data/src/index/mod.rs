@@ -29,15 +29,15 @@ pub struct Index {
     /// How many files are looked at together. The default is the number of cores.
     pub threads: usize,
     /// Hears how far the work is, on the thread that asked for it.
-    pub on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+    pub on_progress: Option<Arc<dyn Fn(IndexProgress) + Send + Sync>>,
 }
 
-/// How far one [`Phase`] has come, for one data folder or manifest.
+/// How far one [`IndexPhase`] has come, for one data folder or manifest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Progress {
+pub struct IndexProgress {
     /// What is being done.
-    pub phase: Phase,
+    pub phase: IndexPhase,
     /// How many of its items are done.
     pub done: usize,
     /// How many items it has; 0 while waiting.
@@ -47,7 +47,7 @@ pub struct Progress {
 /// A part of the work of opening data. It displays as a label for a progress bar.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Phase {
+pub enum IndexPhase {
     /// Finding the files of each song folder, or of each row of a manifest.
     Listing,
     /// Asking for each file's size and times.
@@ -96,21 +96,21 @@ impl Index {
     ) -> Vec<Option<IndexedFile>> {
         // Named from the source, so that it does not matter how the path to it is spelt.
         let name = hash_path(&source.canonicalize().unwrap_or_else(|_| source.into()), 0);
-        let stamps = self.try_map(Phase::Checking, files, faults, |file| {
+        let stamps = self.try_map(IndexPhase::Checking, files, faults, |file| {
             let file = file.as_ref();
             Stamp::of_file(hash_path(file.strip_prefix(source).unwrap_or(file), name), file)
         });
         let subject = format!("headers-{name:016x}");
         let read = |i: usize| Header::read(files[i].as_ref());
-        let headers = self.recall(&subject, Phase::Headers, &stamps, faults, read);
+        let headers = self.recall(&subject, IndexPhase::Headers, &stamps, faults, read);
         (files.iter().zip(stamps).zip(headers))
             .map(|((file, stamp), header)| Some(IndexedFile::new(file.as_ref(), stamp?, header?)))
             .collect()
     }
 
-    fn report(&self, phase: Phase, done: usize, total: usize) {
+    fn report(&self, phase: IndexPhase, done: usize, total: usize) {
         if let Some(on_progress) = &self.on_progress {
-            on_progress(Progress { phase, done, total });
+            on_progress(IndexProgress { phase, done, total });
         }
     }
 }
@@ -126,7 +126,7 @@ impl fmt::Debug for Index {
     }
 }
 
-impl fmt::Display for Phase {
+impl fmt::Display for IndexPhase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Listing => "finding files",

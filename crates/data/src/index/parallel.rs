@@ -6,7 +6,7 @@
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use super::{Index, Phase};
+use super::{Index, IndexPhase};
 use crate::error::Faults;
 use crate::{Result, lock};
 
@@ -14,7 +14,7 @@ impl Index {
     /// The result of `work` for each item, or `None` with its fault noted. Both keep their order.
     pub(crate) fn try_map<I: Sync, T: Send>(
         &self,
-        phase: Phase,
+        phase: IndexPhase,
         items: &[I],
         faults: &mut Faults,
         work: impl Fn(&I) -> Result<T> + Sync,

@@ -5,11 +5,8 @@ mod json_lines;
 mod paths;
 mod transcripts;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use unicode_normalization::UnicodeNormalization;
 
 pub use self::paths::read_paths;
@@ -141,38 +138,9 @@ impl Table {
     }
 }
 
-/// The file's text, with every line ending as `\n`.
 fn read_text(path: &Path) -> Result<String> {
-    let failed = |cause| Error::io("read the table", path, cause);
-    let file = File::open(path).map_err(failed)?;
-    let mut bytes = Vec::new();
-    if file.metadata().map_err(failed)?.len() > MAX_BYTES
-        || file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(failed)? as u64 > MAX_BYTES
-    {
-        return Err(Error::file(path, "is over 1 GiB, the limit for a table; split it"));
-    }
-    let (encoding, mark_bytes) = Encoding::for_bom(&bytes).unwrap_or(match bytes[..] {
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    });
-    let decoded =
-        encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark_bytes..]);
-    let is_guessed = decoded.is_none();
-    let text = decoded.unwrap_or_else(|| WINDOWS_1252.decode_without_bom_handling(&bytes).0);
-    if text.contains('\0') || (is_guessed && mark_bytes > 0) {
-        return Err(Error::file(path, "is not a table of text; save it as CSV in UTF-8"));
-    }
-    if is_guessed {
-        let path = path.display();
-        tracing::warn!("{path} is not UTF-8, and is read as Windows-1252; save it as UTF-8");
-    }
-    // Files that were joined have a mark inside, and DOS ended files with a control character.
-    Ok(text
-        .trim_end_matches('\x1a')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n")
-        .replace('\u{feff}', ""))
+    // Files that were joined have a byte-order mark inside.
+    Ok(crate::read_text(path, MAX_BYTES)?.replace('\u{feff}', ""))
 }
 
 fn trim(cell: &str) -> &str {

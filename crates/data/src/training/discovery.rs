@@ -9,7 +9,7 @@ use crate::folders::listing::{Folder, Listing};
 use crate::folders::song::{
     MIXTURE, file_name, has_any_stem, is_called, missing_stems, no_songs, pick_file,
 };
-use crate::{Error, Phase, Result, Row, Table, find_audio_files};
+use crate::{Error, IndexPhase, Result, Row, Table, find_audio_files};
 
 pub(super) const MANIFEST_COLUMNS: [&[&str]; 2] =
     [&["instrum", "instrument", "stem"], &["path", "file"]];
@@ -68,7 +68,7 @@ impl Discovery<'_> {
     fn songs(&self, faults: &mut Faults) -> Result<Vec<Found>> {
         let root = Listing::read(self.source)?;
         let visit = |folder: &Folder| Ok(self.visit(&folder.list()?));
-        let visits = self.options.index.try_map(Phase::Listing, &root.folders, faults, visit);
+        let visits = self.options.index.try_map(IndexPhase::Listing, &root.folders, faults, visit);
         if !visits.iter().flatten().any(|visit| visit.has_stems) {
             let is_stem = |folder: &Folder| self.stem_called(&file_name(&folder.path)).is_some();
             if self.has_stems(&root) {
@@ -191,7 +191,7 @@ impl Discovery<'_> {
             let file = table.path_in(row, 1)?;
             Ok((stem, path::absolute(&file).unwrap_or(file)))
         };
-        let files = self.options.index.try_map(Phase::Listing, &rows, faults, find);
+        let files = self.options.index.try_map(IndexPhase::Listing, &rows, faults, find);
         let files: Vec<_> = files.into_iter().flatten().collect();
         // Named by the file and its folder, unless all files are in that: it may be a mount point.
         let first_folder = files.first().and_then(|(_, file)| file.parent());

@@ -6,7 +6,7 @@ use super::loudness::level;
 use super::{Source, StemOptions, Track};
 use crate::error::Faults;
 use crate::index::{Stamp, hash_path};
-use crate::{AudioFormat, Error, Phase, Result};
+use crate::{AudioFormat, Error, IndexPhase, Result};
 
 /// How many chunks are decoded at once. They overlap, so most audio is decoded only once.
 const CHUNKS_PER_READ: u64 = 16;
@@ -31,7 +31,7 @@ pub(super) fn loud_chunks(
             let stamp = |&i: &usize| Some(Stamp::of_all(tracks[i].files().map(|it| it.stamp())));
             let stamps: Vec<_> = places.iter().map(stamp).collect();
             let measure = |i: usize| grid.least_levels(&tracks[places[i]]);
-            options.index.recall(&subject, Phase::Loudness, &stamps, &mut faults, measure)
+            options.index.recall(&subject, IndexPhase::Loudness, &stamps, &mut faults, measure)
         };
         for (track, levels) in places.into_iter().zip(levels) {
             let loud =

@@ -20,6 +20,20 @@ fn all(folder: &Path) -> Vec<f32> {
 }
 
 #[test]
+fn a_store_of_format_1_is_read_and_extended() {
+    let folder = tempfile::tempdir().unwrap();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/fixtures/store-1");
+    for file in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    assert_eq!(all(folder.path()), [1.0, 2.0, 3.0, 4.0, 7.0, 8.0]);
+    let store = FeatureStore::create(&folder, &kind()).unwrap();
+    assert!(store.has("a".as_ref(), 1) && store.has("c".as_ref(), 3));
+    add(&mut store.writer(0).unwrap(), "b", 0, &[5.0, 6.0]);
+    assert_eq!(all(folder.path()), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+}
+
+#[test]
 fn frames_are_in_the_order_of_the_paths_and_the_newest_of_a_path_count() {
     let folder = tempfile::tempdir().unwrap();
     let store = FeatureStore::create(&folder, &kind()).unwrap();
@@ -75,7 +89,7 @@ fn another_maker_a_newer_format_and_a_folder_of_other_files_are_refused() {
     other.made_by.insert("encoder".into(), "mine".into());
     assert!(refusal(&store, &other).contains("its encoder is none, and not mine"));
     assert!(refusal(folder.path(), &other).contains("not empty"));
-    fs::write(path, r#"{"format": 2}"#).unwrap();
+    fs::write(path, r#"{"format_version": 2}"#).unwrap();
     assert!(refusal(&store, &other).contains("update Consort"));
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 
-use consort_data::{Index, Layout, Phase, Progress, TrainingSongs};
+use consort_data::{Index, IndexPhase, IndexProgress, Layout, TrainingSongs};
 use tempfile::{TempDir, tempdir};
 
 use crate::support::{open, with_warnings};
@@ -26,7 +26,7 @@ fn project() -> TempDir {
 /// The songs of `data` with the index in `cache`, and how many headers and songs had to be read.
 fn open_counting(
     root: &Path,
-    on_progress: impl Fn(Progress) + Send + Sync + 'static,
+    on_progress: impl Fn(IndexProgress) + Send + Sync + 'static,
 ) -> (TrainingSongs, [usize; 2]) {
     let heard = Arc::new(Mutex::new(Vec::new()));
     let log = Arc::clone(&heard);
@@ -40,7 +40,7 @@ fn open_counting(
     });
     let heard = heard.lock().unwrap();
     let done = |phase| heard.iter().rfind(|it| it.phase == phase).map_or(0, |it| it.done);
-    (songs.unwrap(), [Phase::Headers, Phase::Loudness].map(done))
+    (songs.unwrap(), [IndexPhase::Headers, IndexPhase::Loudness].map(done))
 }
 
 fn work_to_open(root: &Path) -> [usize; 2] {
@@ -95,6 +95,18 @@ fn a_damaged_index_or_one_of_another_version_is_built_again() {
 }
 
 #[test]
+fn an_index_of_a_newer_version_is_named_and_left_as_it_is() {
+    let folder = project();
+    work_to_open(folder.path());
+    let newer = b"consort index 2\nanything";
+    ledgers(folder.path()).iter().for_each(|ledger| fs::write(ledger, newer).unwrap());
+    let (work, warnings) = with_warnings(|| work_to_open(folder.path()));
+    assert_eq!(work, [6, 3]);
+    assert!(warnings.contains("has format version 2"), "{warnings}");
+    assert!(ledgers(folder.path()).iter().all(|ledger| fs::read(ledger).unwrap() == newer));
+}
+
+#[test]
 fn a_cache_folder_that_cannot_be_written_is_a_warning() {
     let folder = project();
     fs::write(folder.path().join("cache"), "a file in the way").unwrap();
@@ -110,8 +122,8 @@ fn others_wait_for_the_first_and_read_its_index() {
     let ((building, is_building), (waiting, is_waiting)) = (mpsc::channel(), mpsc::channel());
     let is_waiting = Mutex::new(is_waiting);
     std::thread::scope(|scope| {
-        let hold_up = move |progress: Progress| {
-            if (progress.phase, progress.done) == (Phase::Headers, 0) {
+        let hold_up = move |progress: IndexProgress| {
+            if (progress.phase, progress.done) == (IndexPhase::Headers, 0) {
                 building.send(()).unwrap();
                 // Also ends if the other finishes without having waited.
                 is_waiting.lock().unwrap().recv().unwrap();
@@ -119,8 +131,8 @@ fn others_wait_for_the_first_and_read_its_index() {
         };
         let first = scope.spawn(|| open_counting(root, hold_up).1);
         is_building.recv().unwrap();
-        let tell = move |progress: Progress| {
-            if progress.phase == Phase::Waiting {
+        let tell = move |progress: IndexProgress| {
+            if progress.phase == IndexPhase::Waiting {
                 waiting.send(()).unwrap_or(());
             }
         };

@@ -97,6 +97,9 @@ fn a_table_past_the_limit_is_refused_unread() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len((1 << 30) + 1).unwrap();
     assert_refused(Table::read(file.path(), &[&["path"]]), &["over 1 GiB"]);
+    if cfg!(unix) {
+        assert_refused(consort_data::read_text("/dev/zero", 2048), &["/dev/zero", "over 2 KiB"]);
+    }
 }
 
 /// Tests run in the crate's folder.

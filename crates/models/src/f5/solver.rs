@@ -20,6 +20,7 @@ const PRUNED: [&[u8]; 6] = [
 
 /// How the flow is followed.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Solver {
     /// How often the model is run.
     pub steps: usize,
@@ -30,6 +31,11 @@ pub struct Solver {
 }
 
 impl Solver {
+    /// Euler's method with these settings.
+    pub const fn new(steps: usize, guidance: f64, sway: f64) -> Self {
+        Self { steps, guidance, sway }
+    }
+
     /// The time before each step, and the end.
     pub fn times(&self) -> Vec<f32> {
         let pruned = PRUNED.iter().find(|grid| grid.len() == self.steps + 1);

@@ -58,7 +58,7 @@ enum Weight {
 
 /// What one discriminator makes of real and of generated audio.
 #[derive(Debug)]
-pub struct Verdict {
+pub struct Judgement {
     /// What each layer gives for each: `[batch * period, channels, steps]`. The last are the scores.
     maps: [Vec<Traced>; 2],
     period: usize,
@@ -91,7 +91,7 @@ impl Discriminators {
     }
 
     /// The verdict of each on `real` and `fake` `[batch, samples]`.
-    pub fn judge(&self, real: &Traced, fake: &Traced) -> Result<Vec<Verdict>> {
+    pub fn judge(&self, real: &Traced, fake: &Traced) -> Result<Vec<Judgement>> {
         self.members.iter().map(|member| member.judge([real, fake])).collect()
     }
 }
@@ -128,7 +128,7 @@ impl Member {
         Ok(Self { view, layers })
     }
 
-    fn judge(&self, audio: [&Traced; 2]) -> Result<Verdict> {
+    fn judge(&self, audio: [&Traced; 2]) -> Result<Judgement> {
         let (tape, [real, fake]) = (audio[0].tape(), audio.map(|it| self.view.of(it)));
         let (real, fake, weights) = (real?, fake?, self.weights(tape)?);
         let maps = match self.view {
@@ -145,7 +145,10 @@ impl Member {
                 [real?, fake?]
             }
         };
-        Ok(Verdict { maps, period: if let View::Period(period) = self.view { period } else { 1 } })
+        Ok(Judgement {
+            maps,
+            period: if let View::Period(period) = self.view { period } else { 1 },
+        })
     }
 
     fn weights(&self, tape: &Tape) -> Result<Vec<Traced>> {
@@ -195,7 +198,7 @@ impl View {
     }
 }
 
-impl Verdict {
+impl Judgement {
     /// The scores `[batch, scores]` of the real audio, and those of the generated.
     pub fn scores(&self) -> Result<[Tensor; 2]> {
         let [real, fake] = self.maps.each_ref().map(|maps| {

@@ -8,6 +8,7 @@ use serde_json::{Map, json};
 use crate::weights::write_checkpoint;
 
 /// Writes those of `weights` that are the generator's, as upstream's `g_` file holds them.
+#[doc(hidden)]
 pub fn write_hifigan_generator(path: &Path, weights: &Weights) -> io::Result<()> {
     write_checkpoint(path, &[("generator", &part(weights, "generator."))], &Map::new())
 }
@@ -15,6 +16,7 @@ pub fn write_hifigan_generator(path: &Path, weights: &Weights) -> io::Result<()>
 /// Writes upstream's `do_` file after `steps`, from the weights of all three networks.
 ///
 /// Its two AdamW optimizers have `lr` and `betas`, and no moments yet.
+#[doc(hidden)]
 pub fn write_hifigan_discriminators(
     path: &Path,
     weights: &Weights,

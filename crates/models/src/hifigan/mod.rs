@@ -13,7 +13,7 @@ use consort_ops::{
 
 pub use self::{
     config::HifiGanConfig,
-    discriminators::{Discriminators, Verdict},
+    discriminators::{Discriminators, Judgement},
     files::{write_hifigan_discriminators, write_hifigan_generator},
     mel::HifiGanMel,
 };

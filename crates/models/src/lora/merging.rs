@@ -32,6 +32,7 @@ pub(super) fn is_of_adapter(name: &str) -> bool {
 
 /// The weights of the network within a [`Lora`](super::Lora), from that one's own, which were read
 /// from `path`. Any other weights are returned as they are.
+#[doc(hidden)]
 pub fn merge_own_adapters(mut weights: Weights, path: &Path) -> Result<Weights> {
     if weights.contains_key(BASE) {
         let problem = "it holds only adapters; give the weights that they were trained on, and \
@@ -48,6 +49,7 @@ pub fn merge_own_adapters(mut weights: Weights, path: &Path) -> Result<Weights> 
 }
 
 /// The part of a [`Lora`](super::Lora)'s weights that is not `frozen`, for [`merge_adapters`].
+#[doc(hidden)]
 pub fn adapter_file(weights: Weights, frozen: &[String]) -> Result<Weights> {
     let (base, mut trained) = weights.into_iter().partition(|(name, _)| frozen.contains(name));
     let hash = hash_beside(&base, &trained)?;
@@ -190,6 +192,9 @@ struct PeftSettings {
 fn read_peft(folder: &Path) -> Result<(Weights, LoraConfig)> {
     let path = folder.join(PEFT_SETTINGS);
     let read = || -> Result<LoraConfig, Fault> {
+        if fs::metadata(&path)?.len() > 1 << 20 {
+            return Err("it is over the limit of 1 MiB".into());
+        }
         let settings: PeftSettings =
             serde_json::from_str(fs::read_to_string(&path)?.trim_start_matches('\u{feff}'))?;
         let advice = "merge these adapters with peft's `merge_and_unload`";

@@ -120,6 +120,7 @@ impl WavLmConfig {
     }
 
     /// The class of a key's offset from its query: one for each near it, then ever wider ones.
+    #[doc(hidden)]
     pub fn bucket(&self, offset: isize) -> usize {
         let (half, distance) = (self.num_buckets / 2, offset.unsigned_abs());
         let exact = half / 2;

@@ -30,6 +30,7 @@ const PARTS: [&str; 4] = ["feature_extractor.", "layer_norm.", "post_extract_pro
 /// The config and the weights of an encoder's first `layers` blocks, or of all.
 ///
 /// `described` is the `config.json` of a file in Hugging Face's layout; WavLM's own files need none.
+#[doc(hidden)]
 pub fn read_wavlm(
     path: &Path,
     described: Option<&Value>,

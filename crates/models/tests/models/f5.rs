@@ -58,7 +58,7 @@ fn an_utterance_is_the_same_beside_a_longer_one() {
         text: vec![3, 1, 2],
         noise: random(&[frames, BANDS], seed + 1),
     };
-    let (model, solver) = (model(false), Solver { steps: 3, guidance: 2.0, sway: -1.0 });
+    let (model, solver) = (model(false), Solver::new(3, 2.0, -1.0));
     let alone = model.synthesise(&[utterance(12, 0)], &solver).unwrap();
     let beside = model.synthesise(&[utterance(30, 5), utterance(12, 0)], &solver).unwrap();
     assert_eq!(alone[0].dims(), [8, BANDS]);

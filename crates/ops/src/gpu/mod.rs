@@ -82,6 +82,7 @@ pub struct Memory {
 /// What a process has asked of its cards so far.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Traffic {
     /// The kernels that Consort and Candle have started, without the libraries' own.
     pub launches: u64,

@@ -25,6 +25,7 @@ pub fn memory(_device: &Device) -> Option<Memory> {
 }
 
 /// `None` where it is not counted.
+#[doc(hidden)]
 pub fn traffic() -> Option<Traffic> {
     None
 }

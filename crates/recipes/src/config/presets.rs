@@ -9,12 +9,12 @@ macro_rules! presets {
     };
 }
 
-/// A built-in config. `small` (a separator), `f5_tiny`, `hifigan_small` and `pase_small` learn on a
+/// A built-in config. `demo` and `small` (separators), `f5_tiny`, `hifigan_small` and `pase_small` learn on a
 /// CPU. The others are published models: `mdx23c`, `htdemucs`, `bs_roformer`, `mel_band_roformer`,
 /// `scnet`, `f5_v1_base`, `f5_v1_small`, `f5_base`, `f5_small`, `hifigan`, `pase` and `pase_plus`.
 pub fn preset(name: &str) -> Result<Layer> {
     let presets = presets! {
-        "mdx23c" "htdemucs" "bs_roformer" "mel_band_roformer" "scnet" "small"
+        "mdx23c" "htdemucs" "bs_roformer" "mel_band_roformer" "scnet" "small" "demo"
         "f5_v1_base" "f5_v1_small" "f5_base" "f5_small" "f5_tiny" "hifigan" "hifigan_small"
         "pase" "pase_plus" "pase_small"
     };

@@ -29,6 +29,20 @@ pub enum FeatureFormat {
     Safetensors,
 }
 
+/// How [`embed`] writes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EmbedOptions {
+    /// By default, `.npy`.
+    pub format: FeatureFormat,
+}
+
+impl Default for EmbedOptions {
+    fn default() -> Self {
+        Self { format: FeatureFormat::Npy }
+    }
+}
+
 /// Writes a file below `out` for each recording of `inputs`, under its path within its folder. The
 /// ranks of `world` share them, and `on_written` hears of each that this one has finished.
 ///
@@ -36,7 +50,8 @@ pub enum FeatureFormat {
 pub fn embed(
     model: &Model,
     inputs: &[PathBuf],
-    (out, format): (&Path, FeatureFormat),
+    out: &Path,
+    &EmbedOptions { format }: &EmbedOptions,
     world: &dyn Collective,
     mut on_written: impl FnMut(&Path),
 ) -> Result<()> {

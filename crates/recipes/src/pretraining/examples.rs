@@ -23,6 +23,7 @@ const MIN_DEVIATION: f64 = 1e-3;
 
 /// The training or the validation set of a job. A key's item is a segment.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Examples {
     pub(super) segments: Arc<Segments>,
     pub(super) distortions: Pipeline,
@@ -38,6 +39,7 @@ pub struct Examples {
 /// What [`Examples`] gives.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Example {
     /// What the encoder hears: the distorted chunk, and for `mi` and `cmi` a clean one of the same
     /// recording and one of another.

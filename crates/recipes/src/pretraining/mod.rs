@@ -13,12 +13,12 @@ mod task;
 mod training;
 mod upstream;
 
-pub(crate) use self::upstream::is_sign;
 pub use self::{
     config::{BatchConfig, Config, DataConfig, ModelConfig, WorkersConfig},
     distortions::DistortionsConfig,
-    embed::{FeatureFormat, embed},
+    embed::{EmbedOptions, FeatureFormat, embed},
     examples::{Example, Examples},
-    model::{Model, export},
+    model::Model,
     training::train,
 };
+pub(crate) use self::{model::export, upstream::is_sign};

@@ -89,7 +89,7 @@ fn encoder_of(trained: &Trained) -> Trained {
 }
 
 /// Writes the encoder to `out`, and beside it the `.cfg` of its frontend. Returns the files.
-pub fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<PathBuf>> {
     let settings = out.with_extension("cfg");
     let unwritable =
         |problem: &str| Error::Input(format!("cannot write {}: {problem}", settings.display()));

@@ -95,7 +95,7 @@ fn taps(path: &Path) -> Result<Vec<f32>, BoxedError> {
     };
     let mut all = match path.extension().and_then(|it| it.to_str()) {
         Some("npy") => npy(&bytes()?).ok_or("it is not one row of float32 or float64")?,
-        Some("imp" | "txt") => String::from_utf8(bytes()?)?
+        Some("imp" | "txt") => consort_data::read_text(path, MAX_BYTES)?
             .split_whitespace()
             .map(str::parse)
             .collect::<Result<_, _>>()?,

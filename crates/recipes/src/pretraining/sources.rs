@@ -1,9 +1,6 @@
 //! The recordings of a pretraining job, from folders and from upstream's kinds of list.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use consort_data::{AudioFormat, Index, IndexedFile, Table};
 use consort_models::Pase;
@@ -61,12 +58,8 @@ fn names_in(path: &Path, part: &str) -> Result<Vec<String>> {
     let unreadable = |problem: &dyn std::fmt::Display| {
         Error::Input(format!("cannot read {}: {problem}", path.display()))
     };
-    if path.metadata().is_ok_and(|it| it.len() > MAX_DATA_FILE_BYTES) {
-        return Err(unreadable(&"it is over 1 GiB"));
-    }
-    let text = fs::read_to_string(path).map_err(|it| unreadable(&it))?;
-    let table: Value =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|it| unreadable(&it))?;
+    let text = consort_data::read_text(path, MAX_DATA_FILE_BYTES)?;
+    let table: Value = serde_json::from_str(&text).map_err(|it| unreadable(&it))?;
     let name = |row: &Value| Some(row["filename"].as_str()?.to_owned());
     let names = table[part]["data"].as_array().and_then(|rows| rows.iter().map(name).collect());
     names.ok_or_else(|| unreadable(&format!("it has no {part}.data with a filename in each row")))

@@ -31,7 +31,7 @@ const OF_THE_RUN: [&str; 8] = [
 ///
 /// `layers` are the config of an upstream file, or changes to a checkpoint's own. Weights that are
 /// of no architecture that Consort has, or that come without any config, are written alone.
-pub fn export(trained: &Trained, layers: &[Layer], out: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn export(trained: &Trained, layers: &[Layer], out: &Path) -> Result<Vec<PathBuf>> {
     let kind = trained.config().and_then(|own| own.value::<String>("model.type"));
     let is_described = kind.is_some_and(|kind| ModelConfig::TYPES.contains(&&*kind));
     if !is_described && !layers.iter().any(Layer::has_given_settings) {

@@ -18,6 +18,7 @@ mod passes;
 mod preparation;
 mod replay;
 mod scoring;
+mod synthetic;
 mod task;
 mod training;
 mod tuning;
@@ -33,10 +34,12 @@ pub use doctor::{
     Coverage, Diagnosis, Finding, FindingKind, LoaderReport, StageCost, StepReport, doctor,
 };
 pub use ensemble::{EnsembleOptions, EnsembleType, ensemble};
-pub use export::{export, export_adapters};
+pub(crate) use export::export;
+pub use export::export_adapters;
 pub use files::{SeparateOptions, separate_files};
 pub use model::Model;
 pub use objective::WeightedLoss;
 pub use replay::{Replay, ReplayOptions, replay};
+pub use synthetic::synthesize_songs;
 pub use training::train;
 pub use validation::{SongScores, ValidateOptions, Validation, validate};

@@ -192,14 +192,19 @@ impl Default for SynthesisConfig {
 
 impl SynthesisConfig {
     pub(super) fn solver(&self) -> Solver {
-        Solver { steps: self.steps, guidance: self.guidance, sway: self.sway }
+        Solver::new(self.steps, self.guidance, self.sway)
     }
 }
 
 impl Config {
     /// Merges `layers`, lowest first, over the defaults, and checks the result.
-    pub fn resolve(layers: &[Layer]) -> Result<Resolved<Self>> {
+    pub fn for_training(layers: &[Layer]) -> Result<Resolved<Self>> {
         resolve(&Speech, layers)
+    }
+
+    /// The same, for a job that only runs the model.
+    pub fn for_inference(layers: &[Layer]) -> Result<Resolved<Self>> {
+        Self::for_training(layers)
     }
 
     /// The network's settings.

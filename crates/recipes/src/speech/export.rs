@@ -15,7 +15,7 @@ const HEADER: &str = "# Written by consort export, which replaces this file and 
 
 /// Writes weights from [`open_weights`](super::open_weights) to `out`, a `.safetensors` file, and
 /// beside it their YAML and their vocabulary. Returns the files.
-pub fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<PathBuf>> {
     let unwritable = |path: &Path, problem: &str| {
         Error::Input(format!("cannot write {}: {problem}", path.display()))
     };

@@ -14,15 +14,14 @@ mod upstream;
 mod vocabulary;
 mod vocoder;
 
-pub(crate) use self::upstream::is_sign;
 pub use self::{
     config::{
         BatchConfig, Config, DataConfig, ModelConfig, SynthesisConfig, TextConfig, Tokenizer,
     },
-    export::export,
     model::{Model, open_weights},
-    speak::{Pace, Reference, speak, speak_to_file},
+    speak::{Pace, Reference, read_script, speak, speak_to_file},
     training::train,
     vocabulary::Vocabulary,
     vocoder::{Vocoder, open_vocos},
 };
+pub(crate) use self::{export::export, upstream::is_sign};

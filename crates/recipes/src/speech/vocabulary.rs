@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    fmt, fs,
+    fmt,
     path::Path,
 };
 
@@ -49,17 +49,12 @@ impl Vocabulary {
         Self::new((0..=u8::MAX).map(|byte| char::from(byte).into()).collect())
     }
 
-    /// Reads upstream's `vocab.txt`, of up to 512 KiB: UTF-8, with a token on each line.
+    /// Reads upstream's `vocab.txt`, of up to 512 KiB, with a token on each line.
     pub fn read(path: &Path) -> Result<Self> {
         let failed = |problem: &dyn fmt::Display| {
             Error::Input(format!("vocabulary {}: {problem}", path.display()))
         };
-        if fs::metadata(path).map_err(|error| failed(&error))?.len() > MAX_BYTES {
-            return Err(failed(&"it is over the limit of 512 KiB"));
-        }
-        let text = fs::read_to_string(path)
-            .map_err(|error| failed(&format!("{error}; save it as UTF-8")))?;
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = consort_data::read_text(path, MAX_BYTES)?;
         let mut tokens = Vec::from_iter(text.trim_end_matches('\n').split('\n').map(String::from));
         if tokens.len() < 2 {
             return Err(failed(&"it needs a token on each line"));

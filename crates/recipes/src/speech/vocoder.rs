@@ -87,6 +87,7 @@ impl Vocoder {
 }
 
 /// Vocos from upstream's `config.yaml` and `pytorch_model.bin`, in a folder or in `hf://OWNER/MODEL`.
+#[doc(hidden)]
 pub fn open_vocos(folder: &Path, device: &Device) -> Result<(Vocos, VocosConfig)> {
     let path = consort_data::local_file(&folder.join("config.yaml"))?;
     let (layer, mut config) = (Layer::file(&path)?, VocosConfig::default());

@@ -199,8 +199,13 @@ impl AudioConfig {
 
 impl Config {
     /// Merges `layers`, lowest first, over the defaults, and checks the result.
-    pub fn resolve(layers: &[Layer]) -> Result<Resolved<Self>> {
+    pub fn for_training(layers: &[Layer]) -> Result<Resolved<Self>> {
         resolve(&Keys, layers)
+    }
+
+    /// The same, for a job that only runs the model.
+    pub fn for_inference(layers: &[Layer]) -> Result<Resolved<Self>> {
+        Self::for_training(layers)
     }
 
     /// The networks' settings.

@@ -1,7 +1,6 @@
 //! The frozen encoder: finding its files, telling it from others, and running it on any length.
 
 use std::{
-    fs,
     ops::Range,
     path::{Path, PathBuf},
 };
@@ -187,14 +186,10 @@ fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
 fn json(folder: &Path, name: &str) -> Result<Option<Value>> {
     // What cannot be fetched is an error, since taking it for absent could change the features.
     let path = consort_data::local_file(&folder.join(name))?;
-    if !path.metadata().is_ok_and(|it| it.len() <= MAX_JSON_BYTES) {
+    if !path.exists() {
         return Ok(None);
     }
-    let text = fs::read_to_string(&path).map_err(|error| error.to_string());
-    let parsed = text.and_then(|it| {
-        serde_json::from_str(it.trim_start_matches('\u{feff}')).map_err(|it| it.to_string())
-    });
-    parsed
+    serde_json::from_str(&consort_data::read_text(&path, MAX_JSON_BYTES)?)
         .map(Some)
         .map_err(|problem| Error::Input(format!("cannot read {}: {problem}", path.display())))
 }

@@ -19,7 +19,7 @@ use crate::{Error, Result, Trained};
 ///
 /// If `out` is named like `g_00001000.pt`, the discriminators go to a `do_` file, from which
 /// upstream trains on with new optimizers.
-pub fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn export(config: &Config, trained: &Trained, out: &Path) -> Result<Vec<PathBuf>> {
     let unwritable = |path: &Path, problem: &str| {
         Error::Input(format!("cannot write {}: {problem}", path.display()))
     };

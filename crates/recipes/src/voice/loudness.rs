@@ -3,6 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
 /// The gated loudness of mono audio in LUFS; `None` if it is silent, or shorter than 0.4 s.
+#[doc(hidden)]
 pub fn loudness(samples: &[f32], sample_rate: u32) -> Option<f64> {
     let rate = f64::from(sample_rate);
     let (mut shelf, mut high_pass) =

@@ -17,7 +17,6 @@ mod task;
 mod training;
 mod upstream;
 
-pub(crate) use self::upstream::is_sign;
 pub use self::{
     config::{
         AudioConfig, BatchConfig, Config, ConversionConfig, DataConfig, EncoderConfig, InputConfig,
@@ -25,13 +24,13 @@ pub use self::{
     },
     convert::convert,
     encoder::Encoder,
-    export::export,
     filling::StoreSummary,
     loudness::loudness,
     matching::Voice,
     model::{Model, open_weights},
     prematch::prematch,
     speakers::Speakers,
-    storing::store,
+    storing::{StoreOptions, store},
     training::train,
 };
+pub(crate) use self::{export::export, upstream::is_sign};

@@ -16,15 +16,23 @@ use crate::{
     watch::Watch,
 };
 
+/// How [`store`] treats recordings.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct StoreOptions {
+    /// Whether each loses its silent ends, as a target's do.
+    pub trims: bool,
+}
+
 /// Adds the features of `inputs` (recordings, folders and lists) to the store `out`, on all ranks.
 ///
 /// What the store has is not encoded again unless its file has changed, so the same call goes on
-/// after an interruption. If it `trims`, each recording loses its silent ends as a target's do.
+/// after an interruption.
 pub fn store(
     config: &Config,
     inputs: &[PathBuf],
     out: &Path,
-    trims: bool,
+    options: &StoreOptions,
     world: &dyn Collective,
 ) -> Result<StoreSummary> {
     config.check()?;
@@ -32,7 +40,7 @@ pub fn store(
     let files = recordings(inputs)?;
     world.announce(0, "loading the encoder");
     let encoder = Encoder::open(&config.encoder, &config.runtime.device(world)?)?;
-    let level = if trims { config.conversion.trim_level } else { 0.0 };
+    let level = if options.trims { config.conversion.trim_level } else { 0.0 };
     add(&encoder, &files, out, level, &mut Watch::new(world))
 }
 

@@ -4,7 +4,7 @@ use std::{cell::Cell, collections::BTreeMap, sync::Arc};
 
 use candle_core::Tensor;
 use consort_data::{Loader, LoaderOptions, PassSampler};
-use consort_models::{Discriminators, HifiGanMel, Verdict};
+use consort_models::{Discriminators, HifiGanMel, Judgement};
 use consort_ops::{Distance, Parameters, Tape, Traced, error_means, gpu};
 use consort_train::{
     Batches, Clip, Criterion, Loss, Metrics, Pass, Share, StepBatches, Task, TaskResult,
@@ -79,7 +79,7 @@ impl Vocoding {
         pass: &Pass,
         generated: &Traced,
         batch: &Batch,
-    ) -> candle_core::Result<Vec<Verdict>> {
+    ) -> candle_core::Result<Vec<Judgement>> {
         pass.precision
             .scope(|| self.discriminators.judge(&generated.tape().trace(&batch.audio)?, generated))
     }
@@ -88,9 +88,9 @@ impl Vocoding {
         let variables = self.model.network().parameters().iter().map(|it| &it.var);
         let tape = if batch.is_alone { Tape::recording_for(variables) } else { Tape::inference() };
         let generated = pass.precision.scope(|| self.generate(&tape, batch))?;
-        let verdicts = self.judge(pass, &pass.trace(&generated.detach())?, batch)?;
+        let judgements = self.judge(pass, &pass.trace(&generated.detach())?, batch)?;
         batch.generated.set(batch.is_alone.then_some(generated));
-        Ok(Loss::mean_of(total(&verdicts, Verdict::discriminator_loss)?, batch.origins.len()))
+        Ok(Loss::mean_of(total(&judgements, Judgement::discriminator_loss)?, batch.origins.len()))
     }
 
     fn generator_loss(&self, pass: &Pass, batch: &Batch) -> candle_core::Result<Loss> {
@@ -98,10 +98,10 @@ impl Vocoding {
             .generated
             .take()
             .map_or_else(|| pass.precision.scope(|| self.generate(pass, batch)), Ok)?;
-        let (verdicts, weights) = (self.judge(pass, &generated, batch)?, &self.model.config.loss);
+        let (judgements, weights) = (self.judge(pass, &generated, batch)?, &self.model.config.loss);
         let (adversarial, features) = (
-            total(&verdicts, Verdict::adversarial_loss)?,
-            total(&verdicts, Verdict::feature_distances)?,
+            total(&judgements, Judgement::adversarial_loss)?,
+            total(&judgements, Judgement::feature_distances)?,
         );
         let mel = self.mel_error(&generated, batch)?.reshape(&[])?;
         let sum =
@@ -119,10 +119,10 @@ impl Vocoding {
 }
 
 fn total(
-    verdicts: &[Verdict],
-    terms: fn(&Verdict) -> candle_core::Result<Traced>,
+    judgements: &[Judgement],
+    terms: fn(&Judgement) -> candle_core::Result<Traced>,
 ) -> candle_core::Result<Traced> {
-    let all = verdicts.iter().map(terms).collect::<Result<Vec<_>, _>>()?;
+    let all = judgements.iter().map(terms).collect::<Result<Vec<_>, _>>()?;
     Traced::concat(&Vec::from_iter(&all), 0)?.map(Tensor::sum_all)
 }
 

@@ -95,7 +95,7 @@ fn its_settings_are_checked_and_kept_like_those_of_a_built_in_one() {
     }
 
     let (trained, out) = (Trained::open(&folder.join("run")).unwrap(), folder.join("own.ckpt"));
-    assert_eq!(separation::export(&trained, &[], &out).unwrap(), [out]);
+    assert_eq!(consort_recipes::export(&trained, &[], &out).unwrap(), [out]);
     let built_in = Config::for_inference(&Vec::from_iter(trained.config().cloned()));
     assert!(built_in.unwrap_err().to_string().contains("run it with that program"));
 }

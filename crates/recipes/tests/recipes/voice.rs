@@ -18,7 +18,7 @@ fn fixture(name: &str) -> PathBuf {
 
 fn config(encoder: &str, settings: &[&str]) -> Config {
     let mut config =
-        Config::resolve(&[Layer::assignments(settings).unwrap()]).unwrap().into_config();
+        Config::for_inference(&[Layer::assignments(settings).unwrap()]).unwrap().into_config();
     (config.encoder.weights, config.encoder.layer) = (fixture(encoder), 2);
     config
 }
@@ -68,7 +68,7 @@ fn windows_join_without_a_gap_and_a_store_encodes_only_what_is_new() {
     config.encoder.layer = 0;
     let encoder = Encoder::open(&config.encoder, &Device::Cpu).unwrap();
     let add = |config: &Config| {
-        store(config, std::slice::from_ref(&audio), &out, false, &Solo)
+        store(config, std::slice::from_ref(&audio), &out, &Default::default(), &Solo)
             .map(|it| (it.recordings, it.added))
     };
     let encoded = |samples: Vec<f32>| numbers(&encoder.encode(&samples).unwrap());

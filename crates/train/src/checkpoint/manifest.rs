@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::{self, BufRead, BufReader},
+    io::{self, BufRead, BufReader, Read},
     path::Path,
 };
 
@@ -15,6 +15,7 @@ use crate::{Error, Result};
 
 pub(super) const FILE: &str = "manifest.json";
 const FORMAT_VERSION: u32 = 1;
+const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -38,7 +39,10 @@ impl Manifest {
     }
 
     pub(super) fn read(folder: &Path) -> Result<Self> {
-        let bytes = fs::read(folder.join(FILE)).map_err(|error| unreadable(folder, FILE, error))?;
+        let mut bytes = Vec::new();
+        File::open(folder.join(FILE))
+            .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
+            .map_err(|error| unreadable(folder, FILE, error))?;
         let manifest: Self =
             serde_json::from_slice(&bytes).map_err(|error| damaged(folder, FILE, error))?;
         if manifest.format_version > FORMAT_VERSION {

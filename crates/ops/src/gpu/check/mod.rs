@@ -24,6 +24,7 @@ macro_rules! families {
         /// Kernels that are checked together, and give way together.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
+        #[doc(hidden)]
         pub enum Family {
             $($(#[$doc])* $family,)*
         }
@@ -86,6 +87,7 @@ const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::Tf32, Precision::
 /// How one family did in one precision.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Verdict {
     /// The kernels.
     pub family: Family,
@@ -97,6 +99,7 @@ pub struct Verdict {
 
 /// Compares every family on `device` with its plain definitions on the CPU in double precision,
 /// forward and backward. No cached verdict is used or changed. A device without GPU kernels gets none.
+#[doc(hidden)]
 pub fn check_kernels(device: &Device) -> Vec<Verdict> {
     let (Some(card), mut verdicts) = (Card::of(device), Vec::new()) else { return Vec::new() };
     for &family in Family::ALL {

@@ -133,6 +133,7 @@ pub fn memory(device: &Device) -> Option<Memory> {
 }
 
 /// `None` where it is not counted.
+#[doc(hidden)]
 pub fn traffic() -> Option<Traffic> {
     let [launches, downloads] = ["cuLaunchKernel", "cuMemcpyDtoHAsync_v2"].map(consort_cuda::calls);
     Some(Traffic { launches: launches?, downloads: downloads? })

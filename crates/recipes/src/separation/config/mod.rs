@@ -114,6 +114,7 @@ impl Resolved<Config> {
 }
 
 /// The `model.type` that `layers` choose, before any of their keys is checked.
+#[doc(hidden)]
 pub fn model_type(layers: &[Layer]) -> String {
     msst_model::choose_type(&mut layers.to_vec())
 }

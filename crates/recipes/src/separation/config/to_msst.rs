@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use consort_augment::keys::spelt_out;
 use consort_data::Layout;
-use consort_train::{OptimizerName, Precision, ScheduleName};
+use consort_train::{OptimizerName, PrecisionChoice, ScheduleName};
 use serde_json::{Value, json};
 
 use super::{ALL_STEMS, Config, LossName, msst};
@@ -122,7 +122,7 @@ impl Config {
             "gradient_accumulation_steps": accumulation,
             "num_steps": epoch_steps.saturating_mul(accumulation),
             "num_epochs": steps.div_ceil(epoch_steps),
-            "use_amp": self.trainer.train.precision != Precision::F32,
+            "use_amp": self.trainer.train.precision != PrecisionChoice::F32,
         });
         flatten(&json!({ "training": counts })).into_iter().collect()
     }

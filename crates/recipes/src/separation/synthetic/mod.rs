@@ -1,5 +1,7 @@
 //! Composes short songs: a chord loop in some key and tempo, with a beat, a bass line and a tune.
 
+mod instruments;
+
 use std::{
     f32::consts::FRAC_PI_2,
     fs,
@@ -7,13 +9,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
 use fastrand::Rng;
 use ndarray::Array2;
 
-use super::instruments::Band;
-
-pub(super) const INSTRUMENTS: [&str; 4] = ["drums", "bass", "keys", "flute"];
+use self::instruments::Band;
+use crate::{Error, Result};
 
 const MAJOR_SCALE: [usize; 7] = [0, 2, 4, 5, 7, 9, 11];
 /// Chords as degrees of the scale, one for each bar.
@@ -24,9 +24,9 @@ const KICKS: [&[usize]; 4] = [&[0, 4], &[0, 3, 4], &[0, 4, 5], &[0, 3, 5]];
 const RHYTHMS: [&[usize]; 5] =
     [&[0, 3, 6], &[0, 2, 4, 6], &[0, 3, 4, 7], &[0, 2, 3, 4, 6], &[0, 1, 2, 4]];
 
-/// Writes a song of `bars` bars for each seed, and returns their folders. The instruments are
-/// dealt to `stems` in turn, and `mixture.wav` is their sum.
-pub(crate) fn write(
+/// Writes a song of `bars` bars for each seed, unless it is there already, and returns their folders.
+/// Drums, bass, keys and flute are dealt to `stems` in turn, and `mixture.wav` is their sum.
+pub fn synthesize_songs(
     folder: &Path,
     seeds: Range<u64>,
     stems: &[String],
@@ -35,17 +35,29 @@ pub(crate) fn write(
 ) -> Result<Vec<PathBuf>> {
     let write_song = |seed| {
         let song = folder.join(format!("song-{seed:03}"));
-        fs::create_dir_all(&song).with_context(|| format!("cannot create {}", song.display()))?;
+        let unwritable = |error| Error::Input(format!("cannot write {}: {error}", song.display()));
+        if song.exists() {
+            return Ok(song);
+        }
+        // Several ranks may be at it, so a song appears whole.
+        let draft = fs::create_dir_all(folder)
+            .and_then(|()| tempfile::tempdir_in(folder))
+            .map_err(unwritable)?;
+        let whole = draft.path().join("song");
+        fs::create_dir(&whole).map_err(unwritable)?;
         let tracks = compose(seed, sample_rate, bars);
         let save = |name: &str, first: usize, stride: usize| {
             let parts = tracks.iter().skip(first % tracks.len()).step_by(stride);
             let sum =
                 parts.fold(Array2::zeros(tracks[0].audio.dim()), |sum, track| sum + &track.audio);
-            consort_data::write_wav(song.join(format!("{name}.wav")), sum.view(), sample_rate)
+            consort_data::write_wav(whole.join(format!("{name}.wav")), sum.view(), sample_rate)
         };
         stems.iter().enumerate().try_for_each(|(index, stem)| save(stem, index, stems.len()))?;
         save("mixture", 0, 1)?;
-        Ok(song)
+        match fs::rename(whole, &song) {
+            Err(error) if !song.exists() => Err(unwritable(error)),
+            _ => Ok(song),
+        }
     };
     seeds.map(write_song).collect()
 }
@@ -70,7 +82,7 @@ impl Track {
     }
 }
 
-/// The tracks, in the order of [`INSTRUMENTS`].
+/// The tracks of drums, bass, keys and flute.
 fn compose(seed: u64, sample_rate: u32, bars: usize) -> [Track; 4] {
     let mut random = Rng::with_seed(seed);
     let mut band = Band::new(sample_rate, random.fork());

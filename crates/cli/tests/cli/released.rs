@@ -1,0 +1,89 @@
+//! Run folders as a release wrote them, which every later version must open and resume.
+//!
+//! The files in `released` are never written again; a new format gets a folder of its own.
+
+use std::{fs, path::Path};
+
+use crate::{pretraining, project::Project, speech, voice};
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/released/format-1");
+/// Beside a run, the losses of its release in the steps after its checkpoint.
+const LOSSES: &str = "next-losses.json";
+
+/// Each recipe's data, the line that trained its run, and one that uses the run.
+fn recipes() -> [(&'static str, Project, &'static str, &'static str); 4] {
+    [
+        (
+            "separation",
+            Project::new(),
+            "tiny.yaml --data train --valid valid --set ema.decay=0.9 --set model.num_channels=4 --set model.growth=4",
+            "separate run valid/three/low.wav --ema --out stems",
+        ),
+        (
+            "speech",
+            speech::project(),
+            "speech.toml --data clips --set synthesis.samples=0",
+            "speak run --seconds 0.5 --text abc --vocoder none --out said.wav",
+        ),
+        (
+            "voice",
+            voice::project(),
+            "vocoder.toml --data clips --set model.discriminator_channels=16",
+            "export run --out g_2",
+        ),
+        (
+            "pretraining",
+            pretraining::project(),
+            "frontend.cfg workers.cfg run.toml --data clips",
+            "embed run clips --out features",
+        ),
+    ]
+}
+
+/// The second of the two losses depends on the optimizer's state too.
+fn resume(project: &Project) -> Vec<f64> {
+    let said = project.succeed("train run/config.toml --out run --set train.steps=4").stderr;
+    assert!(said.contains("resuming after step 2") && !said.contains("damaged"), "{said}");
+    let losses = Vec::from_iter(project.log("run").iter().filter_map(|it| it["loss"].as_f64()));
+    assert_eq!(losses.len(), 4);
+    losses[2..].to_vec()
+}
+
+fn copy(from: &Path, to: &Path) {
+    if from.is_file() {
+        return fs::write(to, fs::read(from).unwrap()).unwrap();
+    }
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        copy(&entry.path(), &to.join(entry.file_name()));
+    }
+}
+
+#[test]
+fn a_run_of_each_recipe_is_used_reported_and_resumed() {
+    for (name, project, _, usage) in recipes() {
+        copy(&Path::new(FIXTURES).join(name), &project.path("run"));
+        project.succeed(usage);
+        project.succeed("report run");
+        let expected = fs::read(project.path("run").join(LOSSES)).unwrap();
+        let expected: [f64; 2] = serde_json::from_slice(&expected).unwrap();
+        let found = resume(&project);
+        let is_close = |(found, expected): (&f64, f64)| (found / expected - 1.0).abs() < 1e-4;
+        assert!(found.iter().zip(expected).all(is_close), "{name}: {found:?}, not {expected:?}");
+    }
+}
+
+#[test]
+#[ignore = "writes the fixtures of a new format"]
+fn write_the_runs_of_this_format() {
+    assert!(!Path::new(FIXTURES).exists(), "{FIXTURES} stays as it is; name a new folder");
+    for (name, project, line, _) in recipes() {
+        project.succeed(&format!("train {line} --out run --set train.steps=2"));
+        let fixture = Path::new(FIXTURES).join(name);
+        fs::create_dir_all(&fixture).unwrap();
+        for part in ["config.toml", "metrics.jsonl", "checkpoints"] {
+            copy(&project.path("run").join(part), &fixture.join(part));
+        }
+        fs::write(fixture.join(LOSSES), serde_json::json!(resume(&project)).to_string()).unwrap();
+    }
+}

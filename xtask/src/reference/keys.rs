@@ -1,0 +1,161 @@
+//! The page of all config keys: each with the default that a job gets, and its field's documentation.
+
+use std::{collections::HashMap, fs, path::PathBuf};
+
+use anyhow::{Context, Result};
+use consort_recipes::{Job, config::Layer};
+use serde_json::Value;
+
+const HEAD: &str = "# Config keys
+
+`cargo xtask reference --update` writes this page from the code. [config.md](config.md) says how keys are set.
+";
+/// Each recipe's module, a title, and its values of `model.type`.
+const RECIPES: [(&str, &str, &[&str]); 4] = [
+    (
+        "separation",
+        "Separation",
+        &["mdx23c", "htdemucs", "hdemucs", "bs_roformer", "mel_band_roformer", "scnet"],
+    ),
+    ("speech", "Speech", &["f5"]),
+    ("voice", "Voice", &["hifigan"]),
+    ("pretraining", "Pretraining", &["pase"]),
+];
+/// A longer default is left to `consort config`.
+const MAX_DEFAULT_CHARS: usize = 60;
+
+pub(super) fn page(descriptions: &[PathBuf]) -> Result<String> {
+    let crates = descriptions.iter().map(|path| Ok(serde_json::from_slice(&fs::read(path)?)?));
+    let crates = crates.collect::<Result<Vec<Value>>>()?;
+    let types = Types::of(&crates);
+    let is_of_model = |row: &String| row.starts_with("| `model.");
+    let (mut sections, mut common) = (Vec::new(), None::<Vec<String>>);
+    for (module, title, models) in RECIPES {
+        for (index, model) in models.iter().enumerate() {
+            let (own, rest): (_, Vec<_>) =
+                types.rows(module, model)?.into_iter().partition(is_of_model);
+            if index == 0 {
+                common.get_or_insert_with(|| rest.clone()).retain(|row| rest.contains(row));
+                sections.push((format!("## {title}"), rest));
+            }
+            sections.push((format!("### `model.type = \"{model}\"`"), own));
+        }
+    }
+    let common = common.unwrap_or_default();
+    sections.iter_mut().for_each(|(_, rows)| rows.retain(|row| !common.contains(row)));
+    sections.insert(0, ("## Every job".into(), common));
+    let table = |(title, rows): (String, Vec<String>)| {
+        format!("\n{title}\n\n| Key | Default | Meaning |\n| --- | --- | --- |\n{}", rows.concat())
+    };
+    Ok(HEAD.to_owned() + &String::from_iter(sections.into_iter().map(table)))
+}
+
+/// An item of rustdoc's JSON, with the crate that its ids refer to.
+#[derive(Clone, Copy)]
+struct Item<'a> {
+    of_crate: &'a Value,
+    own: &'a Value,
+}
+
+impl<'a> Item<'a> {
+    /// Those whose ids are listed at `pointer`.
+    fn parts(self, pointer: &str) -> impl Iterator<Item = Item<'a>> + use<'a> {
+        let ids = self.own.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
+        ids.map(move |id| Item { own: &self.of_crate["index"][id.to_string()], ..self })
+    }
+
+    fn name(self) -> &'a str {
+        self.own["name"].as_str().unwrap_or_default()
+    }
+
+    /// Whether one of its attributes holds `text`, spaces aside.
+    fn has(self, text: &str) -> bool {
+        let attributes = self.own["attrs"].as_array().into_iter().flatten();
+        attributes
+            .filter_map(|it| it["other"].as_str())
+            .any(|it| it.replace(' ', "").contains(text))
+    }
+}
+
+/// By the path of their definition.
+struct Types<'a>(HashMap<String, Item<'a>>);
+
+fn path_of(summary: &Value) -> String {
+    let parts = summary["path"].as_array().into_iter().flatten();
+    Vec::from_iter(parts.filter_map(Value::as_str)).join("::")
+}
+
+impl<'a> Types<'a> {
+    fn of(crates: &'a [Value]) -> Self {
+        let own_types = |of_crate: &'a Value| {
+            let summaries = of_crate["paths"].as_object().into_iter().flatten();
+            let is_type = |it: &Value| {
+                it["crate_id"] == 0 && (it["kind"] == "struct" || it["kind"] == "enum")
+            };
+            summaries
+                .filter(move |(_, summary)| is_type(summary))
+                .map(move |(id, it)| (path_of(it), Item { of_crate, own: &of_crate["index"][id] }))
+        };
+        Self(crates.iter().flat_map(own_types).collect())
+    }
+
+    fn rows(&self, module: &str, model: &str) -> Result<Vec<String>> {
+        let root = *self
+            .0
+            .get(&format!("consort_recipes::{module}::config::Config"))
+            .context("no config")?;
+        let job = Job::for_training(&[Layer::assignments(&[format!("model.type={model}")])?])?;
+        let settings = job.settings().iter().filter(|(key, _)| *key != "model.type");
+        settings
+            .map(|(key, setting)| {
+                let meaning = self.meaning(root, key, model);
+                let meaning = meaning.with_context(|| format!("{key} has no documented field"))?;
+                let default = match setting.value.to_string() {
+                    _ if setting.value.is_null() => "unset".into(),
+                    text if text.len() > MAX_DEFAULT_CHARS => "see `consort config`".into(),
+                    text => format!("`{text}`"),
+                };
+                Ok(format!("| `{key}` | {default} | {meaning} |\n"))
+            })
+            .collect()
+    }
+
+    /// The documentation of the field that `key` names, or of the map that it is an entry of.
+    fn meaning(&self, root: Item<'a>, key: &str, model: &str) -> Option<String> {
+        let (mut within, mut found) = (Some(root), None);
+        for part in key.split('.') {
+            let Some(section) = within else { break };
+            let is_named = |it: &Item| it.name() == part || it.has(&format!("rename=\"{part}\""));
+            let field = self.fields(section, model).into_iter().find(is_named)?;
+            (within, found) = (self.type_of(field), Some(field));
+        }
+        Some(plain(found?.own["docs"].as_str()?))
+    }
+
+    /// As serde sees them: with those of flattened fields, and of the variant that `model` names.
+    fn fields(&self, section: Item<'a>, model: &str) -> Vec<Item<'a>> {
+        let is_chosen = |it: &Item| it.name().eq_ignore_ascii_case(&model.replace('_', ""));
+        let variants = section.parts("/inner/enum/variants").filter(is_chosen);
+        let (flattened, mut fields): (Vec<_>, Vec<_>) =
+            section.parts("/inner/struct/kind/plain/fields").partition(|it| it.has("flatten"));
+        let inner = variants.flat_map(|it| it.parts("/inner/variant/kind/tuple")).chain(flattened);
+        fields
+            .extend(inner.filter_map(|it| self.type_of(it)).flat_map(|it| self.fields(it, model)));
+        fields
+    }
+
+    fn type_of(&self, field: Item<'a>) -> Option<Item<'a>> {
+        let id = field.own.pointer("/inner/struct_field/resolved_path/id")?;
+        self.0.get(&path_of(&field.of_crate["paths"][id.to_string()])).copied()
+    }
+}
+
+/// Documentation on one line of a table, without its links to Rust's items.
+fn plain(docs: &str) -> String {
+    let mut text = Vec::from_iter(docs.split_whitespace()).join(" ").replace('|', "\\|");
+    while let Some(start) = text.find("`](") {
+        let end = text[start..].find(')').map_or(text.len(), |it| start + it + 1);
+        text.replace_range(start + 2..end, "");
+    }
+    text.replace("[`", "`").replace("`]", "`")
+}
