@@ -43,7 +43,7 @@ pub(crate) fn is_list(path: &Path) -> bool {
 
 /// One spelling of a path, however it was reached. A link to a file keeps its own name.
 pub(crate) fn resolved(path: &Path) -> PathBuf {
-    let whole = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let whole = crate::recording::absolute(path);
     let folder = whole.parent().and_then(|it| it.canonicalize().ok());
     folder.zip(whole.file_name()).map_or(whole.clone(), |(folder, name)| folder.join(name))
 }

@@ -29,6 +29,7 @@ mod job;
 mod memory;
 mod precision;
 pub mod pretraining;
+mod recording;
 pub mod separation;
 pub mod speech;
 mod storage;

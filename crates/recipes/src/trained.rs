@@ -211,22 +211,3 @@ impl Trained {
         Ok(())
     }
 }
-
-/// Refuses to resume with a `config` that differs from the checkpoint's in a key that begins with
-/// one of `starts`.
-pub(crate) fn check_same_model(
-    checkpoint: &Checkpoint,
-    config: &str,
-    starts: &[&str],
-) -> Result<()> {
-    let changes =
-        checkpoint.changes_to(config, |key| starts.iter().any(|it| key.starts_with(it)))?;
-    if !changes.is_empty() {
-        let (path, changes) = (checkpoint.path().display(), changes.join("\n  "));
-        return Err(Error::Config(format!(
-            "cannot resume from {path}, which is of another model:\n  {changes}\n\
-             Use the run's own config.toml, or train into another --out."
-        )));
-    }
-    Ok(())
-}

@@ -106,30 +106,36 @@ impl<'a> Types<'a> {
             .context("no config")?;
         let job = Job::for_training(&[Layer::assignments(&[format!("model.type={model}")])?])?;
         let settings = job.settings().iter().filter(|(key, _)| *key != "model.type");
-        settings
+        let mut rows = settings
             .map(|(key, setting)| {
                 let meaning = self.meaning(root, key, model);
-                let meaning = meaning.with_context(|| format!("{key} has no documented field"))?;
+                let (place, meaning) =
+                    meaning.with_context(|| format!("{key} has no documented field"))?;
                 let default = match setting.value.to_string() {
                     _ if setting.value.is_null() => "unset".into(),
                     text if text.len() > MAX_DEFAULT_CHARS => "see `consort config`".into(),
                     text => format!("`{text}`"),
                 };
-                Ok(format!("| `{key}` | {default} | {meaning} |\n"))
+                Ok((place, format!("| `{key}` | {default} | {meaning} |\n")))
             })
-            .collect()
+            .collect::<Result<Vec<_>>>()?;
+        // As they are declared, since a field's documentation may refer to the one before.
+        rows.sort();
+        Ok(rows.into_iter().map(|(_, row)| row).collect())
     }
 
-    /// The documentation of the field that `key` names, or of the map that it is an entry of.
-    fn meaning(&self, root: Item<'a>, key: &str, model: &str) -> Option<String> {
-        let (mut within, mut found) = (Some(root), None);
+    /// The place and the documentation of the field that `key` names, or of the map that it is an entry of.
+    fn meaning(&self, root: Item<'a>, key: &str, model: &str) -> Option<(Vec<usize>, String)> {
+        let (mut within, mut found, mut place) = (Some(root), None, Vec::new());
         for part in key.split('.') {
             let Some(section) = within else { break };
             let is_named = |it: &Item| it.name() == part || it.has(&format!("rename=\"{part}\""));
-            let field = self.fields(section, model).into_iter().find(is_named)?;
+            let (index, field) =
+                self.fields(section, model).into_iter().enumerate().find(|it| is_named(&it.1))?;
+            place.push(index);
             (within, found) = (self.type_of(field), Some(field));
         }
-        Some(plain(found?.own["docs"].as_str()?))
+        Some((place, plain(found?.own["docs"].as_str()?)))
     }
 
     /// As serde sees them: with those of flattened fields, and of the variant that `model` names.

@@ -10,39 +10,55 @@ const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/released/
 /// Beside a run, the losses of its release in the steps after its checkpoint.
 const LOSSES: &str = "next-losses.json";
 
-/// Each recipe's data, the line that trained its run, and one that uses the run.
-fn recipes() -> [(&'static str, Project, &'static str, &'static str); 4] {
+struct Recipe {
+    name: &'static str,
+    project: Project,
+    /// What the run was started with.
+    settings: &'static str,
+    /// Given at each start, since the folders that the run's config names are gone.
+    data: &'static str,
+    /// A line that uses the run.
+    usage: &'static str,
+}
+
+fn recipes() -> [Recipe; 4] {
     [
-        (
-            "separation",
-            Project::new(),
-            "tiny.yaml --data train --valid valid --set ema.decay=0.9 --set model.num_channels=4 --set model.growth=4",
-            "separate run valid/three/low.wav --ema --out stems",
-        ),
-        (
-            "speech",
-            speech::project(),
-            "speech.toml --data clips --set synthesis.samples=0",
-            "speak run --seconds 0.5 --text abc --vocoder none --out said.wav",
-        ),
-        (
-            "voice",
-            voice::project(),
-            "vocoder.toml --data clips --set model.discriminator_channels=16",
-            "export run --out g_2",
-        ),
-        (
-            "pretraining",
-            pretraining::project(),
-            "frontend.cfg workers.cfg run.toml --data clips",
-            "embed run clips --out features",
-        ),
+        Recipe {
+            name: "separation",
+            project: Project::new(),
+            settings: "tiny.yaml --set ema.decay=0.9 --set model.num_channels=4 --set model.growth=4",
+            data: "--data train --valid valid",
+            usage: "separate run valid/three/low.wav --ema --out stems",
+        },
+        Recipe {
+            name: "speech",
+            project: speech::project(),
+            settings: "speech.toml --set synthesis.samples=0",
+            data: "--data clips",
+            usage: "speak run --seconds 0.5 --text abc --vocoder none --out said.wav",
+        },
+        Recipe {
+            name: "voice",
+            project: voice::project(),
+            settings: "vocoder.toml",
+            data: "--data clips",
+            usage: "export run --out g_2",
+        },
+        Recipe {
+            name: "pretraining",
+            project: pretraining::project(),
+            settings: "frontend.cfg workers.cfg run.toml",
+            data: "--data clips --set distortions.noises_dir=train/one --set distortions.reverb_data_root=train/two",
+            usage: "embed run clips --out features",
+        },
     ]
 }
 
 /// The second of the two losses depends on the optimizer's state too.
-fn resume(project: &Project) -> Vec<f64> {
-    let said = project.succeed("train run/config.toml --out run --set train.steps=4").stderr;
+fn resume(project: &Project, data: &str) -> Vec<f64> {
+    let said = project
+        .succeed(&format!("train run/config.toml {data} --out run --set train.steps=4"))
+        .stderr;
     assert!(said.contains("resuming after step 2") && !said.contains("damaged"), "{said}");
     let losses = Vec::from_iter(project.log("run").iter().filter_map(|it| it["loss"].as_f64()));
     assert_eq!(losses.len(), 4);
@@ -61,13 +77,13 @@ fn copy(from: &Path, to: &Path) {
 
 #[test]
 fn a_run_of_each_recipe_is_used_reported_and_resumed() {
-    for (name, project, _, usage) in recipes() {
+    for Recipe { name, project, data, usage, .. } in recipes() {
         copy(&Path::new(FIXTURES).join(name), &project.path("run"));
         project.succeed(usage);
         project.succeed("report run");
         let expected = fs::read(project.path("run").join(LOSSES)).unwrap();
         let expected: [f64; 2] = serde_json::from_slice(&expected).unwrap();
-        let found = resume(&project);
+        let found = resume(&project, data);
         let is_close = |(found, expected): (&f64, f64)| (found / expected - 1.0).abs() < 1e-4;
         assert!(found.iter().zip(expected).all(is_close), "{name}: {found:?}, not {expected:?}");
     }
@@ -77,13 +93,14 @@ fn a_run_of_each_recipe_is_used_reported_and_resumed() {
 #[ignore = "writes the fixtures of a new format"]
 fn write_the_runs_of_this_format() {
     assert!(!Path::new(FIXTURES).exists(), "{FIXTURES} stays as it is; name a new folder");
-    for (name, project, line, _) in recipes() {
-        project.succeed(&format!("train {line} --out run --set train.steps=2"));
+    for Recipe { name, project, settings, data, .. } in recipes() {
+        project.succeed(&format!("train {settings} {data} --out run --set train.steps=2"));
         let fixture = Path::new(FIXTURES).join(name);
         fs::create_dir_all(&fixture).unwrap();
         for part in ["config.toml", "metrics.jsonl", "checkpoints"] {
             copy(&project.path("run").join(part), &fixture.join(part));
         }
-        fs::write(fixture.join(LOSSES), serde_json::json!(resume(&project)).to_string()).unwrap();
+        fs::write(fixture.join(LOSSES), serde_json::json!(resume(&project, data)).to_string())
+            .unwrap();
     }
 }

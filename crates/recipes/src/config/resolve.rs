@@ -150,7 +150,10 @@ impl Provider for &Entry {
 }
 
 fn leaves(config: &impl Serialize) -> Result<BTreeMap<String, Value>> {
-    let table = serde_json::to_value(config).map_err(|error| Error::Config(error.to_string()))?;
+    // By way of text, so that an `f32` is 0.65 and not 0.6499999761581421.
+    let table: Value = serde_json::to_string(config)
+        .and_then(|text| serde_json::from_str(&text))
+        .map_err(|error| Error::Config(error.to_string()))?;
     Ok(flatten(&table).into_iter().collect())
 }
 

@@ -14,8 +14,10 @@ use ndarray::Array1;
 
 use super::{Config, Examples, Model, task::Pretraining};
 use crate::{
-    Error, Result, Trained, config::Layer, error::with_memory_advice, precision::agreed,
-    trained::check_same_model,
+    Error, Result, Trained,
+    error::with_memory_advice,
+    precision::agreed,
+    recording::{check_same_model, kept, make_absolute, to_toml},
 };
 
 /// The settings that a checkpoint's weights depend on, by how their keys begin.
@@ -43,12 +45,7 @@ pub fn train(
         )));
     }
     let earlier = CheckpointStore::of_run(out).newest()?;
-    if let Some(kept) = earlier
-        .as_ref()
-        .map(Layer::of_checkpoint)
-        .transpose()?
-        .and_then(|it| it.value("data.held_out"))
-    {
+    if let Some(kept) = kept(earlier.as_ref(), "data.held_out")? {
         config.data.held_out = kept;
     }
     let [mut train, mut valid] = Examples::open(&mut config)?;
@@ -165,16 +162,14 @@ fn recorded(config: &Config) -> Result<String> {
     let mut config = config.clone();
     config.runtime = config.runtime.lasting();
     let Config { data, distortions, .. } = &mut config;
-    for path in data
-        .train
-        .iter_mut()
-        .chain(&mut data.valid)
-        .chain(&mut data.root)
-        .chain(distortions.paths_mut())
-    {
-        *path = std::path::absolute(&path).unwrap_or_else(|_| path.clone());
-    }
-    toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))
+    make_absolute(
+        data.train
+            .iter_mut()
+            .chain(&mut data.valid)
+            .chain(&mut data.root)
+            .chain(distortions.paths_mut()),
+    );
+    to_toml(&config)
 }
 
 fn describe(task: &Pretraining, config: &Config, devices: usize) {

@@ -1,12 +1,14 @@
 //! Settling a run's config before its first step, against its data and its last checkpoint.
 
-use std::path::Path;
-
 use consort_data::Layout;
 use consort_train::Checkpoint;
 
 use super::{BatchConfig, Config, Micro};
-use crate::{Error, Result, config::Layer};
+use crate::{
+    Error, Result,
+    config::Layer,
+    recording::{self, absolute, make_absolute},
+};
 
 /// Fills in what the run is to record for good: the stems' names, where the data is, and the batch.
 pub(super) fn complete(
@@ -78,12 +80,10 @@ fn batch_of(checkpoint: &Checkpoint) -> Result<BatchConfig> {
     Ok(BatchConfig { global: global.unwrap_or(default.global), micro, ..default })
 }
 
-/// So that the run's own config resumes it from any working directory.
 fn make_paths_absolute(config: &mut Config) {
     let Config { data, reverb, cache, augmentations, .. } = config;
-    let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.into());
     let folders = data.train.iter_mut().chain(&mut data.valid).chain(&mut reverb.ir_paths);
-    folders.chain(&mut cache.folder).for_each(|path| *path = absolute(path));
+    make_absolute(folders.chain(&mut cache.folder));
     for (key, value) in augmentations.effects.values_mut().flatten() {
         if let Some(path) = value.as_str().filter(|_| key.ends_with("_path")) {
             *value = absolute(path.as_ref()).to_string_lossy().into();
@@ -97,5 +97,5 @@ pub(super) fn check_same_model(checkpoint: &Checkpoint, config: &Config, text: &
     if config.lora.enable {
         starts.extend(["lora.rank", "lora.alpha", "lora.targets"]);
     }
-    crate::trained::check_same_model(checkpoint, text, &starts)
+    recording::check_same_model(checkpoint, text, &starts)
 }

@@ -12,7 +12,7 @@ use super::{
     task::Separation,
     tuning,
 };
-use crate::{Error, Result, memory, precision::agreed};
+use crate::{Result, memory, precision::agreed, recording::to_toml};
 
 /// Trains in the run folder `out`, on the current rayon pool.
 ///
@@ -92,5 +92,5 @@ fn recorded(config: &Config) -> Result<String> {
     // The adapters are within the run's weights, and must not be merged into those again.
     config.lora.adapters = None;
     config.runtime = config.runtime.lasting();
-    toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))
+    to_toml(&config)
 }

@@ -16,8 +16,10 @@ use super::{
     task::{Examples, Synthesis},
 };
 use crate::{
-    Error, Result, Trained, config::Layer, error::with_memory_advice, precision::agreed,
-    trained::check_same_model,
+    Error, Result, Trained,
+    error::with_memory_advice,
+    precision::agreed,
+    recording::{check_same_model, kept, make_absolute, to_toml},
 };
 
 /// The settings that a checkpoint's weights depend on, by how their keys begin.
@@ -49,7 +51,7 @@ pub fn train(
 
     let model = match (&earlier, init) {
         (Some(checkpoint), _) => {
-            let tokens = Layer::of_checkpoint(checkpoint)?.value("text.tokens").unwrap_or_default();
+            let tokens = kept(Some(checkpoint), "text.tokens")?.unwrap_or_default();
             Model::new(&config, Vocabulary::new(tokens), &device)?
         }
         (None, Some(init)) => tuned(&config, open_weights(init, false)?, &train, &device)?,
@@ -92,8 +94,7 @@ fn settle_batches(
     ranks: usize,
 ) -> Result<Arc<BucketSampler>> {
     let Config { batch, data, trainer, .. } = config;
-    let kept =
-        earlier.map(Layer::of_checkpoint).transpose()?.and_then(|it| it.value("batch.passes"));
+    let kept = kept(earlier, "batch.passes")?;
     let passes = *batch.passes.get_or_insert(kept.unwrap_or(batch.accumulation * ranks));
     if passes < ranks {
         let advice = "raise it and lower batch.frames, or use fewer devices";
@@ -163,10 +164,8 @@ fn recorded(model: &Model) -> Result<String> {
     (config.text.tokens, config.text.vocab) = (model.vocabulary().tokens().to_vec(), None);
     config.runtime = config.runtime.lasting();
     let vocoder = config.synthesis.vocoder.iter_mut().filter(|path| path.is_dir());
-    for path in config.data.train.iter_mut().chain(&mut config.data.valid).chain(vocoder) {
-        *path = std::path::absolute(&path).unwrap_or_else(|_| path.clone());
-    }
-    toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))
+    make_absolute(config.data.train.iter_mut().chain(&mut config.data.valid).chain(vocoder));
+    to_toml(&config)
 }
 
 fn describe(task: &Synthesis, devices: usize) {

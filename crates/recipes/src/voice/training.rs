@@ -14,8 +14,10 @@ use super::{
     task::{DISCRIMINATORS, Vocoding},
 };
 use crate::{
-    Error, Result, Trained, config::Layer, error::with_memory_advice, precision::agreed,
-    trained::check_same_model,
+    Error, Result, Trained,
+    error::with_memory_advice,
+    precision::agreed,
+    recording::{check_same_model, kept, make_absolute, to_toml},
 };
 
 /// The settings that a checkpoint's weights depend on, by how their keys begin.
@@ -50,11 +52,7 @@ pub fn train(
         )));
     }
     let earlier = CheckpointStore::of_run(out).newest()?;
-    let kept = earlier
-        .as_ref()
-        .map(Layer::of_checkpoint)
-        .transpose()?
-        .and_then(|it| it.value("schedule.step_size"));
+    let kept = kept(earlier.as_ref(), "schedule.step_size")?;
     config.trainer = config.trainer_for(kept.unwrap_or(train.len().div_ceil(global) as u64));
     config.trainer.train.precision = agreed(config.trainer.train.precision, &device, world)?;
     let text = recorded(&config)?;
@@ -103,10 +101,8 @@ fn start_from(trained: &Trained, task: &Vocoding) -> Result<()> {
 fn recorded(config: &Config) -> Result<String> {
     let mut config = config.clone();
     config.runtime = config.runtime.lasting();
-    for path in config.data.train.iter_mut().chain(&mut config.data.valid) {
-        *path = std::path::absolute(&path).unwrap_or_else(|_| path.clone());
-    }
-    toml::to_string(&config).map_err(|error| Error::Config(error.to_string()))
+    make_absolute(config.data.train.iter_mut().chain(&mut config.data.valid));
+    to_toml(&config)
 }
 
 fn describe(task: &Vocoding, micro: usize, devices: usize) {

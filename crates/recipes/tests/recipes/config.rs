@@ -319,9 +319,14 @@ fn inference_passes_over_what_only_training_would_refuse() {
 }
 
 #[test]
-fn a_layout_has_a_name_a_number_and_the_key_of_older_checkpoints() {
+fn a_number_in_single_precision_is_shown_as_it_was_typed() {
+    let resolved = msst_with(&["reverb.max_peak=0.7"]).unwrap();
+    assert_eq!(resolved.settings()["reverb.max_peak"].value, 0.7);
+}
+
+#[test]
+fn a_layout_has_a_name_and_a_number() {
     let layout = |assignment| msst_with(&[assignment]).unwrap().into_config().data.layout;
-    let aligned = ["data.layout=aligned", "data.layout=4", "data.mixing=aligned"];
-    assert_eq!(aligned.map(layout), [consort_data::Layout::Aligned; 3]);
-    assert_eq!(layout("data.mixing=random"), consort_data::Layout::Songs);
+    let aligned = ["data.layout=aligned", "data.layout=4"];
+    assert_eq!(aligned.map(layout), [consort_data::Layout::Aligned; 2]);
 }

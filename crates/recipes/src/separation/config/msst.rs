@@ -162,11 +162,6 @@ fn count_devices(entries: &mut [Entry]) -> Result<()> {
 /// `None` for a key that only [`Counts`] reads.
 fn rename(entry: Entry) -> Option<Entry> {
     let Entry { key, value, origin } = entry;
-    // Checkpoints from before `data.layout` have this key, which named two of the layouts.
-    if key == "data.mixing" {
-        let value = if value == "random" { "songs".into() } else { value };
-        return Some(Entry { key: "data.layout".into(), value, origin });
-    }
     if let Some(own) = super::loss::own_key(&key) {
         return Some(Entry { key: own, value, origin: format!("{origin}: {key}") });
     }

@@ -11,7 +11,6 @@ use super::check::{Fault, within};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "a range is documented at its minimum")]
 pub struct ReverbConfig {
     /// The dry stems to read. Unset, `all`, `auto` or `*` stands for every file of a song.
     pub source_instruments: Option<Vec<String>>,
@@ -19,8 +18,9 @@ pub struct ReverbConfig {
     pub exclude_instruments: Vec<String>,
     /// Whether each dry stem gets a random gain.
     pub stem_loudness: bool,
-    /// That gain.
+    /// That gain, at least.
     pub stem_loudness_min: f32,
+    /// The same, at most.
     pub stem_loudness_max: f32,
     /// The probability that an example may get any reverb.
     pub apply_probability: f64,
@@ -28,8 +28,9 @@ pub struct ReverbConfig {
     pub none_probability: f64,
     /// The probability that all its stems then get some.
     pub all_probability: f64,
-    /// How many stems get some otherwise.
+    /// How many stems get some otherwise, at least.
     pub min_reverb_stems: usize,
+    /// The same, at most.
     pub max_reverb_stems: usize,
     /// A stem whose name contains one of these may then be added.
     pub preferred_reverb_stems: Vec<String>,
@@ -43,22 +44,27 @@ pub struct ReverbConfig {
     pub ir_trim_db: f32,
     /// The most of a response that is then used.
     pub ir_max_seconds: f32,
-    /// The length of a synthetic response.
+    /// The length of a synthetic response, at least.
     pub algorithmic_min_seconds: f32,
+    /// The same, at most.
     pub algorithmic_max_seconds: f32,
-    /// Its number of distinct echoes.
+    /// Its number of distinct echoes, at least.
     pub algorithmic_min_taps: u32,
+    /// The same, at most.
     pub algorithmic_max_taps: u32,
-    /// The silence at its start.
+    /// The silence at its start, at least.
     pub algorithmic_pre_delay_ms_min: f32,
+    /// The same, at most.
     pub algorithmic_pre_delay_ms_max: f32,
     /// Whether the reverberation is brought to its stem's level before the two are mixed.
     pub match_wet_rms: bool,
-    /// The gain of the reverberation.
+    /// The gain of the reverberation, at least.
     pub wet_level_min: f32,
+    /// The same, at most.
     pub wet_level_max: f32,
-    /// The gain of the stem beside it.
+    /// The gain of the stem beside it, at least.
     pub dry_level_min: f32,
+    /// The same, at most.
     pub dry_level_max: f32,
     /// An example with a higher peak is scaled down to this; 0 for no limit.
     pub max_peak: f32,
