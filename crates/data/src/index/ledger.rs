@@ -212,6 +212,9 @@ mod tests {
         assert!(headers.values().all(|(_, header)| serde_json::json!(header) == expected));
         let levels: Entries<Vec<f64>> = load(&levels).unwrap();
         let levels = Vec::from_iter(levels.into_values().flat_map(|(_, levels)| levels));
-        assert!(levels.len() > 2 && levels.iter().all(|it| (0.1..0.2).contains(it)), "{levels:?}");
+        // Stereo chunks of 992 frames, of tones with an amplitude of 8000 in 16 bits.
+        let expected = 2.0 * 992.0 * 8000.0 / 32768.0 * std::f64::consts::FRAC_2_PI;
+        assert_eq!(levels.len(), 10);
+        assert!(levels.iter().all(|it| (it / expected - 1.0).abs() < 0.01), "{levels:?}");
     }
 }

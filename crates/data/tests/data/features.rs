@@ -90,7 +90,7 @@ fn another_maker_a_newer_format_and_a_folder_of_other_files_are_refused() {
     assert!(refusal(&store, &other).contains("its encoder is none, and not mine"));
     assert!(refusal(folder.path(), &other).contains("not empty"));
     fs::write(path, r#"{"format_version": 2}"#).unwrap();
-    assert!(refusal(&store, &other).contains("update Consort"));
+    assert!(refusal(&store, &other).contains("format version 2, and this Consort reads up to 1"));
 }
 
 #[test]

@@ -14,8 +14,9 @@ use crate::{MONO, STEREO, assert_refused, decode, fixture, signal_to_error_db, s
 /// Every encoded fixture.
 pub(crate) fn fixtures() -> Vec<PathBuf> {
     let entries = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
-    let is_audio =
-        |path: &PathBuf| AUDIO_EXTENSIONS.iter().any(|it| path.extension().unwrap() == *it);
+    let is_audio = |path: &PathBuf| {
+        AUDIO_EXTENSIONS.iter().any(|it| path.extension().is_some_and(|own| own == *it))
+    };
     let mut paths: Vec<_> = entries.filter(is_audio).collect();
     paths.sort();
     paths

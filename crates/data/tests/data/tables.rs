@@ -80,7 +80,7 @@ fn what_is_ambiguous_or_broken_is_named() {
         ("path,text,Text\n", "line 1: two columns are called `text`"),
         ("path,text\na,\"x\ny\"\nb,c,d\n", "line 4: there are 3 cells"),
         ("path,text\na,\"open\nb,c\n", "line 2: a cell opens a double quote"),
-        ("PK\x03\x04\x14\0\0\0", "save it as CSV"),
+        ("PK\x03\x04\x14\0\0\0", "save it as text or CSV"),
         ("{\"path\": \"a\", \"text\": \"\"}\n{\"path\": \"b\"}", "line 2: the object needs"),
         ("{\"path\": \"a\", \"text\": 1, \"text\": 2}", "two keys are called `text`"),
         ("{\"path\": [], \"text\": 1}", "`path` is a list"),
