@@ -57,7 +57,9 @@ impl Binary {
             return Ok(Self(env::current_exe()?.with_file_name(name)));
         }
         let features = cfg!(feature = "cuda").then_some("--features=cuda");
-        build_release(cargo().args(["build", "--package=consort-cli"]).args(features)).map(Self)
+        // With xtask selected too, the libraries have the features that they were just built with.
+        let build = ["build", "--package=consort-cli", "--package=xtask", "--bin=consort"];
+        build_release(cargo().args(build).args(features)).map(Self)
     }
 
     pub(crate) fn command(&self, name: &str) -> Command {
