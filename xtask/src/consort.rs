@@ -37,6 +37,12 @@ pub(crate) fn output_of(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// What Cargo says of the workspace's own packages.
+pub(crate) fn metadata() -> Result<Value> {
+    let text = output_of(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?;
+    Ok(serde_json::from_str(&text)?)
+}
+
 /// Completes a `cargo build` of one binary, runs it, and returns the binary.
 pub(crate) fn build_release(build: &mut Command) -> Result<PathBuf> {
     let messages =

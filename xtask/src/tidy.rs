@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::consort::{cargo, output_of, workspace};
+use crate::consort::{cargo, metadata, output_of, workspace};
 
 /// For each library and the binary, the Consort and Candle crates that it may depend on.
 const ALLOWED: [(&str, &str); 10] = [
@@ -40,8 +40,7 @@ const LICENCES: &str =
     "MIT Apache-2.0 BSD-2-Clause BSD-3-Clause BSL-1.0 CC0-1.0 ISC Unicode-3.0 Zlib";
 
 pub(crate) fn run() -> Result<()> {
-    let metadata = output_of(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
+    let metadata = metadata()?;
     let packages = metadata["packages"].as_array().context("cargo listed no packages")?;
     let mut faults: Vec<String> = packages.iter().flat_map(dependency_faults).collect();
 

@@ -25,18 +25,14 @@ pub enum Job {
     Pretraining(Box<pretraining::Config>),
 }
 
-/// The recipes' configs and calls have the same form, and no common type.
-macro_rules! in_its_recipe {
-    ($job:expr, |$train:ident, $config:ident| $body:expr) => {
-        in_its_recipe!($job, $train, $config, $body;
-            Separation separation, Speech speech, Voice voice, Pretraining pretraining)
-    };
-    ($job:expr, $train:ident, $config:ident, $body:expr; $($variant:ident $recipe:ident),*) => {
+/// A section that every recipe's config has, though they have no common type.
+macro_rules! section {
+    ($job:expr, $name:ident) => {
         match $job {
-            $(Job::$variant($config) => {
-                let $train = $recipe::train;
-                $body
-            })*
+            Job::Separation(config) => &config.$name,
+            Job::Speech(config) => &config.$name,
+            Job::Voice(config) => &config.$name,
+            Job::Pretraining(config) => &config.$name,
         }
     };
 }
@@ -60,12 +56,12 @@ impl Job {
 
     /// Its ranks, for [`consort_dist::launch`].
     pub fn dist(&self) -> &consort_dist::Settings {
-        in_its_recipe!(self, |_train, config| &config.dist)
+        section!(self, dist)
     }
 
     /// Its device and threads. Call [`Job::train`] within [`Runtime::run`].
     pub fn runtime(&self) -> &Runtime {
-        in_its_recipe!(self, |_train, config| &config.runtime)
+        section!(self, runtime)
     }
 
     /// Trains in the run folder `out`, from its last checkpoint, or else from the weights of `init`.
@@ -76,7 +72,12 @@ impl Job {
         world: &dyn Collective,
         observer: &mut dyn Observer,
     ) -> Result<Summary> {
-        in_its_recipe!(self, |train, config| train(config, out, init, world, observer))
+        match self {
+            Self::Separation(config) => separation::train(config, out, init, world, observer),
+            Self::Speech(config) => speech::train(config, out, init, world, observer),
+            Self::Voice(config) => voice::train(config, out, init, world, observer),
+            Self::Pretraining(config) => pretraining::train(config, out, init, world, observer),
+        }
     }
 }
 

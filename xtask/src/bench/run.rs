@@ -9,7 +9,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use consort_recipes::{config::Layer, separation::Config};
+use consort_recipes::{
+    config::Layer,
+    separation::{Config, synthesize_songs},
+};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -37,13 +40,7 @@ impl Run {
         if options.data.is_none() {
             let Config { audio, stems, .. } =
                 Config::for_training(&[Layer::file(config)?])?.into_config();
-            consort_recipes::separation::synthesize_songs(
-                &synthesised,
-                0..4,
-                &stems.names,
-                audio.sample_rate,
-                8,
-            )?;
+            synthesize_songs(&synthesised, 0..4, &stems.names, audio.sample_rate, 8)?;
         }
         let data = options.data.as_ref().unwrap_or(&synthesised);
         Self::start_on(binary, config, data, scratch, options, settings)

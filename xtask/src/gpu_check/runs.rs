@@ -75,23 +75,9 @@ pub(super) struct Outcome {
 
 impl<'a> Runs<'a> {
     pub(super) fn new(setup: &'a Setup, scratch: &'a Path) -> Result<Self> {
-        if !scratch.join("valid").exists() {
-            let stems = ["drums", "bass"].map(String::from);
-            consort_recipes::separation::synthesize_songs(
-                &scratch.join("train"),
-                0..4,
-                &stems,
-                RATE,
-                2,
-            )?;
-            consort_recipes::separation::synthesize_songs(
-                &scratch.join("valid"),
-                9..10,
-                &stems,
-                RATE,
-                1,
-            )?;
-        }
+        let stems = ["drums", "bass"].map(String::from);
+        separation::synthesize_songs(&scratch.join("train"), 0..4, &stems, RATE, 2)?;
+        separation::synthesize_songs(&scratch.join("valid"), 9..10, &stems, RATE, 1)?;
         Ok(Self { setup, scratch, count: Cell::new(0) })
     }
 

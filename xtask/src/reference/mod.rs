@@ -5,16 +5,14 @@ mod keys;
 use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
-use crate::consort::{cargo, output_of, workspace};
+use crate::consort::{cargo, metadata, output_of, workspace};
 
 const LIBRARIES: [&str; 7] = ["augment", "data", "dist", "models", "ops", "recipes", "train"];
 
 /// Fails if a file is out of date, unless it is to `update` them.
 pub(crate) fn run(update: bool) -> Result<()> {
-    let metadata = output_of(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
+    let metadata = metadata()?;
     let target = Path::new(metadata["target_directory"].as_str().context("no target folder")?);
     let mut doc = cargo();
     doc.args(["doc", "--workspace", "--no-deps", "--lib", "--locked"]);

@@ -22,8 +22,7 @@ fn all(folder: &Path) -> Vec<f32> {
 #[test]
 fn a_store_of_format_1_is_read_and_extended() {
     let folder = tempfile::tempdir().unwrap();
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/fixtures/store-1");
-    for file in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
+    for file in fs::read_dir(crate::fixture("store-1")).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
     assert_eq!(all(folder.path()), [1.0, 2.0, 3.0, 4.0, 7.0, 8.0]);

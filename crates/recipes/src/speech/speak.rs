@@ -19,15 +19,15 @@ const MAX_SECS: f64 = 22.0;
 const MAX_REFERENCE_SECS: f64 = 18.0;
 /// About 20 hours of speech.
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
+const SILENT_DB: f32 = -42.0;
+const PAUSE_SECS: f64 = 0.05;
+/// A piece of fewer bytes is spoken at this speed, since a word alone takes longer than its share.
+const SHORT: (usize, f64) = (10, 0.3);
 
 /// Reads a text to speak, of up to 1 MiB, in the encodings that editors save.
 pub fn read_script(path: &Path) -> Result<String> {
     Ok(consort_data::read_text(path, MAX_SCRIPT_BYTES)?)
 }
-const SILENT_DB: f32 = -42.0;
-const PAUSE_SECS: f64 = 0.05;
-/// A piece of fewer bytes is spoken at this speed, since a word alone takes longer than its share.
-const SHORT: (usize, f64) = (10, 0.3);
 
 /// A recording of the voice, with what is said in it.
 #[derive(Clone, Debug)]

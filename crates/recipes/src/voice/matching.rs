@@ -78,16 +78,15 @@ impl Voice {
 
     /// The mean of each list of frames, one after another.
     pub fn means(&self, lists: &[Vec<u64>]) -> Vec<f32> {
-        let store_of = |number| &self.stores[self.stores.partition_point(|it| it.0 <= number) - 1];
         let frame = |number: u64| {
-            let (first, store) = store_of(number);
+            let (first, store) = &self.stores[self.stores.partition_point(|it| it.0 <= number) - 1];
             store.frame(number - first)
         };
         let mut means = Vec::with_capacity(lists.len() * self.features);
         for list in lists {
             means.extend(mean(list.iter().map(|&it| frame(it)), self.features));
             // To read one frame, the system may map megabytes around it.
-            list.iter().for_each(|&it| store_of(it).1.release());
+            self.stores.iter().for_each(|it| it.1.release());
         }
         means
     }
