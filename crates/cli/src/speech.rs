@@ -78,14 +78,15 @@ impl SpeakingJob {
             Some(path) => speech::read_script(path)?,
             None => self.text.clone().unwrap_or_default(),
         };
-        let trained = speech::open_weights(&self.weights, self.raw)?;
+        let open = if self.raw { speech::open_raw_weights } else { speech::open_weights };
+        let trained = open(&self.weights)?;
         let base = self.preset.as_deref().map(preset).transpose()?.or(trained.config().cloned());
         let config =
             Config::for_inference(&self.overrides.stack(base, &self.configs, self.flags()?)?)?
                 .into_config();
         tracing::info!("weights: {}", trained.path().display());
         let pace = match self.reference.zip(self.reference_text) {
-            Some((audio, text)) => Pace::Like(Reference { audio, text }),
+            Some((audio, text)) => Pace::Like(Reference::new(audio, text)),
             None => Pace::Seconds(self.seconds.unwrap_or_default()),
         };
         config.runtime.run(&Solo, || {

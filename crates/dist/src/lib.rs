@@ -25,6 +25,7 @@ mod launch;
 mod settings;
 mod signals;
 
+pub use candle_core;
 pub use collective::{Background, Collective, Solo};
 pub use error::{Error, Failure, Result};
 pub use launch::{launch, relay_message};

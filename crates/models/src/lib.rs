@@ -7,7 +7,7 @@
 //! let mut config = Mdx23cConfig::default();
 //! (config.n_fft, config.hop_length, config.dim_f) = (256, 64, 128);
 //! (config.num_scales, config.num_channels, config.growth) = (1, 8, 8);
-//! let shape = SeparatorShape { channels: 2, stems: 4, chunk_samples: 960 };
+//! let shape = SeparatorShape::new(2, 4, 960);
 //! let model = Mdx23c::new(&config, shape, 0, &Device::Cpu)?;
 //!
 //! let mixture = Tensor::zeros((1, 2, 960), DType::F32, &Device::Cpu)?;
@@ -37,6 +37,7 @@ mod wavlm;
 mod weighting;
 mod weights;
 
+pub use candle_core;
 pub use demucs::{Demucs, DemucsConfig, HDemucsConfig, HtDemucsConfig};
 pub use error::{Error, Result};
 pub use f5::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
@@ -52,6 +53,7 @@ pub use loss::{
 };
 pub use mdx23c::{Mdx23c, Mdx23cConfig};
 pub use metric::{Comparison, Metric};
+pub use ndarray;
 pub use pase::{Pase, PaseConfig, Worker, WorkerConfig, WorkerKind, WorkerLoss};
 pub use roformer::{BsRoformerConfig, MelBandRoformerConfig, Roformer, RoformerConfig};
 pub use scnet::{Scnet, ScnetConfig};

@@ -8,6 +8,7 @@ use crate::{StemWeights, WaveformLoss};
 
 /// What a separator takes and gives, whatever its architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct SeparatorShape {
     /// The audio channels of the mixture and of each stem.
     pub channels: usize,
@@ -15,6 +16,13 @@ pub struct SeparatorShape {
     pub stems: usize,
     /// The length of its input.
     pub chunk_samples: usize,
+}
+
+impl SeparatorShape {
+    /// From chunks of `[channels, chunk_samples]` to `stems` of them.
+    pub const fn new(channels: usize, stems: usize, chunk_samples: usize) -> Self {
+        Self { channels, stems, chunk_samples }
+    }
 }
 
 /// How the overlapping chunks of a song are joined.

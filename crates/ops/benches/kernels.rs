@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use candle_core::{Device, Result, Var};
 use consort_ops::{
-    Activation, AdamMoments, AdamStep, AttentionOptions, ConvOptions, Kernels, LstmWeights,
+    Activation, AdamMoments, AdamStep, AttentionOptions, Conv2dOptions, Kernels, LstmWeights,
     NormOptions, Stft, Tape, Traced, activate, adam_update, conv_transpose2d, conv2d,
     depthwise_conv1d, gated_norm, group_norm, instance_norm, layer_norm, linear, lstm,
     self_attention,
@@ -42,7 +42,7 @@ fn bench(
 }
 
 fn ops(group: &mut BenchmarkGroup<WallTime>) {
-    let plain = ConvOptions::default();
+    let plain = Conv2dOptions::default();
     let (same, halving) = (plain.padding([1, 1]), plain.stride([2, 2]));
     let gelu = NormOptions::default().activation(Activation::Gelu);
     let stft = Stft::new(2048, 512, 1024).unwrap();
@@ -74,7 +74,7 @@ fn ops(group: &mut BenchmarkGroup<WallTime>) {
     });
     bench(group, "lstm", &[&[2, 57, 32, 128], &[512, 128], &[512, 128], &[512]], |x| {
         let hidden = x[2].times(0.05)?;
-        let weights = LstmWeights { input: x[1].clone(), hidden, bias: x[3].clone() };
+        let weights = LstmWeights::new(x[1].clone(), hidden, x[3].clone());
         lstm(&x[0], &[weights.clone(), weights])
     });
     bench(group, "layer_norm", &[IMAGE, &[256], &[256]], |x| {

@@ -13,7 +13,7 @@ use crate::{
 
 /// How a kernel moves over its input, as `[along the height, along the width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ConvOptions {
+pub struct Conv2dOptions {
     stride: [usize; 2],
     dilation: [usize; 2],
     /// Before the input, and after it.
@@ -22,13 +22,13 @@ pub struct ConvOptions {
     is_line: bool,
 }
 
-impl Default for ConvOptions {
+impl Default for Conv2dOptions {
     fn default() -> Self {
         Self { stride: [1, 1], dilation: [1, 1], padding: [[0, 0]; 2], groups: 1, is_line: false }
     }
 }
 
-impl ConvOptions {
+impl Conv2dOptions {
     /// The distance between the kernel's positions; 1 by default.
     pub fn stride(self, stride: [usize; 2]) -> Self {
         Self { stride, ..self }
@@ -44,7 +44,7 @@ impl ConvOptions {
         self.uneven_padding(padding, padding)
     }
 
-    /// As [`ConvOptions::padding`], with other counts before the input than after it.
+    /// As [`Conv2dOptions::padding`], with other counts before the input than after it.
     pub fn uneven_padding(self, before: [usize; 2], after: [usize; 2]) -> Self {
         Self { padding: [before, after], ..self }
     }
@@ -59,11 +59,11 @@ impl ConvOptions {
 
 /// How a kernel moves along the steps of its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Conv1dOptions(ConvOptions);
+pub struct Conv1dOptions(Conv2dOptions);
 
 impl Default for Conv1dOptions {
     fn default() -> Self {
-        Self(ConvOptions { is_line: true, ..ConvOptions::default() })
+        Self(Conv2dOptions { is_line: true, ..Conv2dOptions::default() })
     }
 }
 
@@ -90,7 +90,7 @@ impl Conv1dOptions {
 
     /// The equal runs of channels that are convolved apart; 1 by default.
     pub fn groups(self, groups: usize) -> Self {
-        Self(ConvOptions { groups, ..self.0 })
+        Self(Conv2dOptions { groups, ..self.0 })
     }
 }
 
@@ -135,7 +135,7 @@ pub fn conv2d(
     input: &Traced,
     weight: &Traced,
     bias: Option<&Traced>,
-    options: ConvOptions,
+    options: Conv2dOptions,
 ) -> Result<Traced> {
     convolve(input, weight, bias, options, false)
 }
@@ -146,7 +146,7 @@ pub fn conv_transpose2d(
     input: &Traced,
     weight: &Traced,
     bias: Option<&Traced>,
-    options: ConvOptions,
+    options: Conv2dOptions,
 ) -> Result<Traced> {
     convolve(input, weight, bias, options, true)
 }
@@ -155,7 +155,7 @@ pub fn conv_transpose2d(
 fn geometry_of(
     input: &[usize],
     weight: &[usize],
-    options: ConvOptions,
+    options: Conv2dOptions,
     is_transposed: bool,
 ) -> Option<Geometry> {
     let (&[batch, channels, height, width], &[out_channels, of_group, rows, columns]) =
@@ -163,7 +163,7 @@ fn geometry_of(
     else {
         return None;
     };
-    let ConvOptions { stride, dilation, padding: [padding, _], groups, is_line } = options;
+    let Conv2dOptions { stride, dilation, padding: [padding, _], groups, is_line } = options;
     let in_channels = of_group * groups;
     let (size, kernel) = ([height, width], [rows, columns]);
     let result = |axis: usize| {
@@ -195,7 +195,7 @@ fn convolve(
     input: &Traced,
     weight: &Traced,
     bias: Option<&Traced>,
-    options: ConvOptions,
+    options: Conv2dOptions,
     is_transposed: bool,
 ) -> Result<Traced> {
     let name = match (options.is_line, is_transposed) {

@@ -14,6 +14,7 @@ use crate::{
 
 /// One direction of an [`lstm`]. Its gates are in PyTorch's order: input, forget, cell, output.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct LstmWeights {
     /// `[4 * hidden, features]`.
     pub input: Traced,
@@ -21,6 +22,13 @@ pub struct LstmWeights {
     pub hidden: Traced,
     /// `[4 * hidden]`: the sum of PyTorch's two biases.
     pub bias: Traced,
+}
+
+impl LstmWeights {
+    /// The weights of the input and of the hidden state, and the bias.
+    pub fn new(input: Traced, hidden: Traced, bias: Traced) -> Self {
+        Self { input, hidden, bias }
+    }
 }
 
 /// Runs along the second dimension of `input` `[batch, steps, .., features]`, from a state of

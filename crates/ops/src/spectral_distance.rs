@@ -9,6 +9,7 @@ use crate::{
 
 /// Several STFTs of one hop, each with a Hann window and centred frames.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Resolutions {
     /// The length of each one's window.
     pub window_sizes: Vec<usize>,
@@ -21,6 +22,11 @@ pub struct Resolutions {
 }
 
 impl Resolutions {
+    /// STFTs that are not normalised.
+    pub fn new(window_sizes: Vec<usize>, min_n_fft: usize, hop_samples: usize) -> Self {
+        Self { window_sizes, min_n_fft, hop_samples, is_normalized: false }
+    }
+
     /// The length of each one's window, and of its FFT.
     pub(crate) fn sizes(&self) -> impl Iterator<Item = (usize, usize)> {
         self.window_sizes.iter().map(|&window| (window, window.max(self.min_n_fft)))

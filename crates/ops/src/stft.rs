@@ -95,7 +95,7 @@ impl Stft {
                 (self.on(gpu, &rows, samples, None)?, self.framing.bin_weights(false));
             let output = transform.analyse(&rows.value, there)?;
             rows.tape().record(&[&rows], output, move |gradient, _| {
-                Ok(vec![Some(transform.synthesise(gradient, back)?)])
+                Ok(vec![Some(transform.synthesize(gradient, back)?)])
             })?
         } else if fast_path(&[&rows.value]).is_some() {
             let framing = self.framing.clone();
@@ -123,7 +123,7 @@ impl Stft {
         let signal = if let Some(gpu) = Gpu::of(Family::Stft, &[&rows.value]) {
             let (transform, [there, back]) =
                 (self.on(gpu, &rows, samples, Some(tensor))?, self.framing.bin_weights(true));
-            let output = transform.synthesise(&rows.value, there)?;
+            let output = transform.synthesize(&rows.value, there)?;
             rows.tape().record(&[&rows], output, move |gradient, _| {
                 Ok(vec![Some(transform.analyse(gradient, back)?)])
             })?

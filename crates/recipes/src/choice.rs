@@ -1,6 +1,6 @@
 //! Telling from its settings which recipe a job is for.
 
-use crate::{Error, Result, config::Layer, pretraining, speech, voice};
+use crate::{Error, Result, config::Layer, pretraining, voice};
 
 /// A kind of job, each with a module and a config of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,8 @@ impl Recipe {
             ("model.type", Some("hifigan")) => Some(Self::Voice),
             ("model.type", Some("pase")) => Some(Self::Pretraining),
             ("model.type", _) => Some(Self::Separation),
-            (key, _) if speech::is_sign(key) => Some(Self::Speech),
+            #[cfg(feature = "speech")]
+            (key, _) if crate::speech::is_sign(key) => Some(Self::Speech),
             (key, _) if voice::is_sign(key) => Some(Self::Voice),
             (key, _) if pretraining::is_sign(key) => Some(Self::Pretraining),
             _ => None,

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use consort_dist::Collective;
 use consort_train::{Observer, Summary};
 
+#[cfg(feature = "speech")]
+use crate::speech;
 use crate::{
     Recipe, Result, Runtime, Trained,
     config::{Layer, Resolved},
-    pretraining, separation, speech, voice,
+    pretraining, separation, voice,
 };
 
 /// A training job: the config of one of the recipes.
@@ -18,6 +20,7 @@ pub enum Job {
     /// Of a separator.
     Separation(Box<separation::Config>),
     /// Of F5-TTS.
+    #[cfg(feature = "speech")]
     Speech(Box<speech::Config>),
     /// Of HiFi-GAN.
     Voice(Box<voice::Config>),
@@ -30,6 +33,7 @@ macro_rules! section {
     ($job:expr, $name:ident) => {
         match $job {
             Job::Separation(config) => &config.$name,
+            #[cfg(feature = "speech")]
             Job::Speech(config) => &config.$name,
             Job::Voice(config) => &config.$name,
             Job::Pretraining(config) => &config.$name,
@@ -46,6 +50,9 @@ impl Job {
         }
         match Recipe::of(layers) {
             Recipe::Separation => job(separation::Config::for_training(layers)?, Self::Separation),
+            #[cfg(not(feature = "speech"))]
+            Recipe::Speech => Err(without_speech()),
+            #[cfg(feature = "speech")]
             Recipe::Speech => job(speech::Config::for_training(layers)?, Self::Speech),
             Recipe::Voice => job(voice::Config::for_training(layers)?, Self::Voice),
             Recipe::Pretraining => {
@@ -74,6 +81,7 @@ impl Job {
     ) -> Result<Summary> {
         match self {
             Self::Separation(config) => separation::train(config, out, init, world, observer),
+            #[cfg(feature = "speech")]
             Self::Speech(config) => speech::train(config, out, init, world, observer),
             Self::Voice(config) => voice::train(config, out, init, world, observer),
             Self::Pretraining(config) => pretraining::train(config, out, init, world, observer),
@@ -87,8 +95,11 @@ pub fn export(trained: &Trained, layers: &[Layer], out: &Path) -> Result<Vec<Pat
     let all = Vec::from_iter(trained.config().into_iter().chain(layers).cloned());
     match Recipe::of(&all) {
         Recipe::Separation => separation::export(trained, layers, out),
+        #[cfg(not(feature = "speech"))]
+        Recipe::Speech => Err(without_speech()),
+        #[cfg(feature = "speech")]
         Recipe::Speech => {
-            let average = speech::open_weights(trained.path(), false)?;
+            let average = speech::open_weights(trained.path())?;
             speech::export(&speech::Config::for_inference(&all)?.into_config(), &average, out)
         }
         Recipe::Voice => {
@@ -100,4 +111,9 @@ pub fn export(trained: &Trained, layers: &[Layer], out: &Path) -> Result<Vec<Pat
             pretraining::export(&config, trained, out)
         }
     }
+}
+
+#[cfg(not(feature = "speech"))]
+fn without_speech() -> crate::Error {
+    crate::Error::Config("F5-TTS needs the feature `speech` of consort-recipes; turn it on".into())
 }

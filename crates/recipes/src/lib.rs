@@ -18,6 +18,9 @@
 //! assert_eq!(stems.dim(), (2, 2, 1000));
 //! # Ok::<(), consort_recipes::Error>(())
 //! ```
+//!
+//! The feature `speech`, which is on by default, is F5-TTS with its Chinese dictionary and its reader
+//! of Arrow files. The feature `cuda` trains and infers on NVIDIA GPUs.
 
 mod choice;
 pub mod config;
@@ -31,12 +34,14 @@ mod precision;
 pub mod pretraining;
 mod recording;
 pub mod separation;
+#[cfg(feature = "speech")]
 pub mod speech;
 mod storage;
 mod trained;
 pub mod voice;
 mod watch;
 
+pub use candle_core;
 use choice::Recipe;
 pub use consort_data::FileType;
 use consort_train::PROGRESS_TARGET;
@@ -44,6 +49,7 @@ pub use consort_train::{DeviceKind, Runtime};
 pub use error::{Error, Result};
 pub use inspection::{Inspection, inspect};
 pub use job::{Job, export};
+pub use ndarray;
 pub use trained::Trained;
 
 /// A panic ends the job anyway, so a poisoned lock is as good as any.

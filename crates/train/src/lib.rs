@@ -79,6 +79,7 @@ mod waiting;
 
 pub use accumulator::{Accumulator, Reduced, StepGradients};
 pub use average::{EmaSettings, MovingAverage};
+pub use candle_core;
 pub use checkpoint::{Best, Checkpoint, CheckpointStore, Progress};
 pub use clip::Clip;
 pub use error::{Error, Result};

@@ -65,14 +65,10 @@ pub(crate) fn time_synthesis(config: &Path, settings: &[String]) -> Result<()> {
     let config = Config::for_training(&layers)?.into_config();
     let (bands, device) = (config.audio.n_mels, &Device::Cpu);
     let normal = |frames| Tensor::randn(0f32, 1.0, (frames, bands), device);
-    let utterance = Utterance {
-        prompt: normal(FRAMES)?,
-        text: vec![1; 2 * TOKENS],
-        noise: normal(2 * FRAMES)?,
-    };
+    let utterance = Utterance::new(normal(FRAMES)?, vec![1; 2 * TOKENS], normal(2 * FRAMES)?);
     let seconds = config.runtime.run(&Solo, || {
         let (model, began) = (F5::new(config.network(), bands, 256, 0, device)?, Instant::now());
-        model.synthesise(&[utterance], &SOLVER)?;
+        model.synthesize(&[utterance], &SOLVER)?;
         anyhow::Ok(began.elapsed().as_secs_f64())
     })?;
     let peak_mib = resident_mib(std::process::id(), "VmHWM");

@@ -146,7 +146,7 @@ fn store(
             )?;
         }
         writer.append(&Vec::from_iter((0..frames * FEATURES).map(|_| random.f32() - 0.5)))?;
-        writer.finish(FeatureSource { path, stamp: 0, samples: samples as u64, start: 0 })?;
+        writer.finish(FeatureSource::new(path, 0, samples as u64))?;
     }
     writer.commit()?;
     Ok(folder.into())

@@ -29,11 +29,8 @@ impl Case {
             .map(|name| folder.join(name))
             .into_iter()
             .find(|it| it.exists());
-        let model = Model::load(
-            &config,
-            &open_weights(&file.context("the case has no model")?, false)?,
-            device,
-        )?;
+        let model =
+            Model::load(&config, &open_weights(&file.context("the case has no model")?)?, device)?;
         let (network, mel) = (model.network(), LogMel::new(&config.audio, F5::MEL_FLOOR, device)?);
         let mel = mel.forward(&Tape::inference().trace(self.tensor("input.wave")?)?)?;
         let mut outputs = vec![self.compare("output.mel", &mel.detach().transpose(1, 2)?)?];
@@ -80,20 +77,16 @@ impl Case {
         let clip = |(index, text): (usize, Vec<u32>)| {
             let start = spans[index].iter().take_while(|&&it| it == 0).count();
             let span = start..start + spans[index].iter().filter(|&&it| it == 1).count();
-            FlowClip {
-                frames: lens[index] as usize,
-                text,
-                time: times[index] as f32,
-                span,
-                dropped,
-            }
+            let mut clip = FlowClip::new(lens[index] as usize, text, times[index] as f32, span);
+            clip.dropped = dropped;
+            clip
         };
         let clips = self.texts("input.text")?.into_iter().enumerate().map(clip).collect();
-        Ok(FlowBatch {
-            mels: self.tensor("input.mel")?.clone(),
-            noise: self.tensor("input.noise")?.clone(),
+        Ok(FlowBatch::new(
+            self.tensor("input.mel")?.clone(),
+            self.tensor("input.noise")?.clone(),
             clips,
-        })
+        ))
     }
 
     fn sample(&self, network: &F5, name: &str) -> Result<Vec<Check>> {
@@ -107,15 +100,15 @@ impl Case {
                 anyhow::Ok(self.tensor(&input(part))?.get(index)?.narrow(0, 0, len)?)
             };
             let frames = (durations[index] as usize).max(text.len().max(lens[index] as usize) + 1);
-            utterances.push(Utterance {
-                prompt: own("cond", lens[index] as usize)?,
+            utterances.push(Utterance::new(
+                own("cond", lens[index] as usize)?,
                 text,
-                noise: own("noise", frames)?,
-            });
+                own("noise", frames)?,
+            ));
         }
         let solver = Solver::new(steps?[0] as usize, guidance?[0], sway?[0]);
         let (expected, mut checks) = (self.tensor(&format!("output.{name}"))?, Vec::new());
-        for (index, new) in network.synthesise(&utterances, &solver)?.iter().enumerate() {
+        for (index, new) in network.synthesize(&utterances, &solver)?.iter().enumerate() {
             let expected = expected.get(index)?.narrow(0, lens[index] as usize, new.dim(0)?)?;
             checks.push(largest_error(name, new, &expected)?);
         }

@@ -330,7 +330,7 @@ fn store_of(folder: &Path, recordings: &[Tensor]) -> Result<FeatureStore> {
         writer.append(&frames.flatten_all()?.to_vec1()?)?;
         let (path, samples) =
             (folder.join(format!("{index}.wav")), (frames.dim(0)? * kind.hop) as u64);
-        writer.finish(FeatureSource { path, stamp: 0, samples, start: 0 })?;
+        writer.finish(FeatureSource::new(path, 0, samples))?;
     }
     writer.commit()?;
     Ok(FeatureStore::open(folder)?)

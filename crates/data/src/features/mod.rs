@@ -1,5 +1,6 @@
 //! A store of the frame features of many recordings, in a few files that are mapped into memory.
 
+mod moving;
 mod shard;
 mod writer;
 
@@ -45,6 +46,7 @@ struct Description {
 
 /// Where some frames come from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct FeatureSource {
     /// The recording. Newer frames of the same path take the place of older ones.
     pub path: PathBuf,
@@ -54,6 +56,13 @@ pub struct FeatureSource {
     pub samples: u64,
     /// The sample at which the first frame begins.
     pub start: u64,
+}
+
+impl FeatureSource {
+    /// Frames that begin where the recording does.
+    pub fn new(path: impl Into<PathBuf>, stamp: u64, samples: u64) -> Self {
+        Self { path: path.into(), stamp, samples, start: 0 }
+    }
 }
 
 /// A recording in a [`FeatureStore`].
@@ -80,7 +89,7 @@ pub struct StoredRecording {
 /// let store = FeatureStore::create(folder.path(), &FeatureKind::new(2, 16_000, 320))?;
 /// let mut writer = store.writer(0)?;
 /// writer.append(&[1.0, 2.0, 3.0, 4.0])?;
-/// writer.finish(FeatureSource { path: "a.wav".into(), stamp: 0, samples: 640, start: 0 })?;
+/// writer.finish(FeatureSource::new("a.wav", 0, 640))?;
 /// writer.commit()?;
 ///
 /// assert_eq!(FeatureStore::open(folder.path())?.frame(1), [3.0, 4.0]);
@@ -137,15 +146,20 @@ impl FeatureStore {
         Err(Error::folder(folder, problem))
     }
 
-    /// Opens a store, which may still be growing.
+    /// Opens a store, which may still be growing. Recordings that have moved along with it get
+    /// their new paths.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let kind = read_description(folder)?;
+        let (kind, place) = (read_description(folder)?, canonical(folder)?);
         let (mut newest, mut shards, mut generation) = (BTreeMap::new(), Vec::new(), 0);
         for number in shard::numbers(folder)? {
             let journal = Journal::read(folder, number)?;
             shards.push(Rows::map(folder, number, journal.rows, kind.features)?);
-            for line in journal.lines {
+            for mut line in journal.lines {
+                let (way, path) = (line.relative.as_deref(), &mut line.source.path);
+                if let Some(place) = way.and_then(|way| moving::new_place(&place, way, path)) {
+                    *path = place;
+                }
                 generation = line.generation.max(generation);
                 let known: Option<&(Line, usize)> = newest.get(&line.source.path);
                 if known.is_none_or(|it| it.0.generation <= line.generation) {
@@ -225,6 +239,10 @@ impl FeatureStore {
     pub fn release(&self) {
         self.shards.iter().for_each(Rows::release);
     }
+}
+
+fn canonical(folder: &Path) -> Result<PathBuf> {
+    folder.canonicalize().map_err(|cause| Error::io("open", folder, cause))
 }
 
 fn describe(folder: &Path, kind: &FeatureKind) -> Result<()> {

@@ -30,6 +30,9 @@ pub(super) fn numbers(folder: &Path) -> Result<Vec<usize>> {
 pub(super) struct Line {
     #[serde(flatten)]
     pub(super) source: FeatureSource,
+    /// The way to an absolute `source.path` from the store's folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) relative: Option<PathBuf>,
     pub(super) row: u64,
     pub(super) frames: u64,
     /// Higher than that of every line that was there when its writer began.

@@ -5,8 +5,8 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::FeatureSource;
 use super::shard::{Journal, Line, paths};
+use super::{FeatureSource, canonical, moving};
 use crate::{Error, Result};
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ impl FeatureWriter {
         cut(&mut journal, known.bytes).map_err(|cause| Error::io("write", folder, cause))?;
         let (counts, uncommitted, committed_at) = ([known.rows, 0], Vec::new(), Instant::now());
         let mut writer = Self {
-            folder: folder.into(),
+            folder: canonical(folder)?,
             journal,
             rows: rows?,
             features,
@@ -75,7 +75,8 @@ impl FeatureWriter {
     /// Ends the recording under way.
     pub fn finish(&mut self, source: FeatureSource) -> Result<()> {
         let ([row, frames], generation, path) = (self.counts, self.generation, source.path.clone());
-        let line = serde_json::to_string(&Line { source, row, frames, generation })
+        let relative = moving::way(&self.folder, &path);
+        let line = serde_json::to_string(&Line { source, relative, row, frames, generation })
             .map_err(|_| Error::file(&path, "its path is not UTF-8; rename it"))?;
         self.uncommitted.extend(line.bytes().chain([b'\n']));
         self.counts = [row + frames, 0];

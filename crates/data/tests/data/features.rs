@@ -11,7 +11,7 @@ fn kind() -> FeatureKind {
 
 fn add(writer: &mut FeatureWriter, name: &str, stamp: u64, numbers: &[f32]) {
     writer.append(numbers).unwrap();
-    writer.finish(FeatureSource { path: name.into(), stamp, samples: 0, start: 0 }).unwrap();
+    writer.finish(FeatureSource::new(name, stamp, 0)).unwrap();
     writer.commit().unwrap();
 }
 
@@ -25,9 +25,11 @@ fn a_store_of_format_1_is_read_and_extended() {
     for file in fs::read_dir(crate::fixture("store-1")).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
+    let moved = folder.path().canonicalize().unwrap().join("a");
+    fs::write(&moved, "").unwrap();
     assert_eq!(all(folder.path()), [1.0, 2.0, 3.0, 4.0, 7.0, 8.0]);
     let store = FeatureStore::create(&folder, &kind()).unwrap();
-    assert!(store.has("a".as_ref(), 1) && store.has("c".as_ref(), 3));
+    assert!(store.has(&moved, 1) && store.has("c".as_ref(), 3));
     add(&mut store.writer(0).unwrap(), "b", 0, &[5.0, 6.0]);
     assert_eq!(all(folder.path()), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
 }
@@ -56,6 +58,31 @@ fn frames_are_in_the_order_of_the_paths_and_the_newest_of_a_path_count() {
     );
     add(&mut store.writer(0).unwrap(), "a", 1, &[7.0, 8.0]);
     assert_eq!(all(folder.path()), [7.0, 8.0, 5.0, 6.0]);
+}
+
+#[test]
+fn recordings_that_move_along_with_their_store_are_found() {
+    let root = tempfile::tempdir().unwrap();
+    let at = |path: &str| root.path().canonicalize().unwrap().join(path);
+    let paths = |store: &str| {
+        let store = FeatureStore::open(at(store)).unwrap();
+        Vec::from_iter(store.recordings().iter().map(|it| it.source.path.clone()))
+    };
+    let mut writer = FeatureStore::create(at("old/store"), &kind()).unwrap().writer(0).unwrap();
+    for (name, number) in [("old/a.wav", 1.0), ("stays.wav", 2.0)] {
+        fs::write(at(name), "").unwrap();
+        add(&mut writer, at(name).to_str().unwrap(), 0, &[number; 2]);
+    }
+    drop(writer);
+    fs::create_dir(at("deeper")).unwrap();
+    fs::rename(at("old"), at("deeper/new")).unwrap();
+    // Another file, though the store's way to `stays.wav` now leads to it.
+    fs::write(at("deeper/stays.wav"), "").unwrap();
+    assert_eq!(paths("deeper/new/store"), ["deeper/new/a.wav", "stays.wav"].map(at));
+
+    let mut writer = FeatureStore::open(at("deeper/new/store")).unwrap().writer(0).unwrap();
+    add(&mut writer, at("deeper/new/a.wav").to_str().unwrap(), 1, &[3.0; 2]);
+    assert_eq!(all(&at("deeper/new/store")), [3.0, 3.0, 2.0, 2.0]);
 }
 
 #[test]

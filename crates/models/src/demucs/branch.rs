@@ -1,7 +1,7 @@
 //! The residual branches within Demucs's layers ("DConv"), on `[examples, channels, 1, steps]`.
 
 use candle_core::{Result, Tensor, Var};
-use consort_ops::{Activation, ConvOptions, Initializer, Traced, gated_norm};
+use consort_ops::{Activation, Conv2dOptions, Initializer, Traced, gated_norm};
 
 use super::DemucsConfig;
 use crate::layers::{BiLstm, Conv, Linear, NormActivation, NormKind, affine, dims4, softmax};
@@ -33,7 +33,7 @@ impl Branch {
         extras: Extras,
     ) -> Result<Self> {
         let (hidden, whole) = (config.hidden(channels), NormKind::Groups(1));
-        let options = ConvOptions::default().dilation([1, dilation]).padding([0, dilation]);
+        let options = Conv2dOptions::default().dilation([1, dilation]).padding([0, dilation]);
         let narrowing = (
             Conv::new(init.scope(0), &[hidden, channels, 3], options)?,
             NormActivation::new(init.scope(1), hidden, whole, Activation::Gelu)?,

@@ -2,7 +2,7 @@
 //! `[batch, channels, bins, steps]`.
 
 use candle_core::Result;
-use consort_ops::{Activation, ConvOptions, Initializer, Traced, glu};
+use consort_ops::{Activation, Conv2dOptions, Initializer, Traced, glu};
 
 use super::{
     DemucsConfig,
@@ -36,9 +36,9 @@ pub(super) struct Scaling {
 
 impl Plan<'_> {
     /// The weight's dimensions and the options of the strided convolution.
-    fn strided(&self, fine: usize) -> (Vec<usize>, ConvOptions) {
+    fn strided(&self, fine: usize) -> (Vec<usize>, Conv2dOptions) {
         let (Scaling { axis, kernel, stride, .. }, options) =
-            (self.scaling, ConvOptions::default());
+            (self.scaling, Conv2dOptions::default());
         match axis {
             BINS => (vec![self.channels, fine, kernel, 1], options.stride([stride, 1])),
             _ => (vec![self.channels, fine, kernel], options.stride([1, stride])),

@@ -12,6 +12,7 @@ use super::{
 
 /// What the model is not told of a clip, so that it also learns the flow that guidance steers from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Dropped {
     /// It has the text and the frames outside the span.
     Nothing,
@@ -23,6 +24,7 @@ pub enum Dropped {
 
 /// One clip of a [`FlowBatch`], with its random draws.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct FlowClip {
     /// Its frames, without padding.
     pub frames: usize,
@@ -36,8 +38,16 @@ pub struct FlowClip {
     pub dropped: Dropped,
 }
 
+impl FlowClip {
+    /// One of which nothing is withheld.
+    pub fn new(frames: usize, text: Vec<u32>, time: f32, span: Range<usize>) -> Self {
+        Self { frames, text, time, span, dropped: Dropped::Nothing }
+    }
+}
+
 /// The input of one forward pass.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct FlowBatch {
     /// The log-mel spectrograms, `[clips, frames, bands]`, padded with anything finite.
     pub mels: Tensor,
@@ -48,6 +58,11 @@ pub struct FlowBatch {
 }
 
 impl FlowBatch {
+    /// The clips whose spectrograms are `mels`, on their way from `noise`.
+    pub fn new(mels: Tensor, noise: Tensor, clips: Vec<FlowClip>) -> Self {
+        Self { mels, noise, clips }
+    }
+
     /// The frames that the loss is over.
     pub fn span_frames(&self) -> usize {
         self.clips.iter().map(|clip| clip.span.len()).sum()

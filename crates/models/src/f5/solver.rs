@@ -51,6 +51,7 @@ impl Solver {
 
 /// Speech to continue.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Utterance {
     /// The log-mel frames that it begins with, `[frames, bands]`.
     pub prompt: Tensor,
@@ -60,9 +61,16 @@ pub struct Utterance {
     pub noise: Tensor,
 }
 
+impl Utterance {
+    /// Speech that begins with `prompt` and says all of `text`, in the frames of `noise`.
+    pub fn new(prompt: Tensor, text: Vec<u32>, noise: Tensor) -> Self {
+        Self { prompt, text, noise }
+    }
+}
+
 impl F5 {
     /// The frames that follow each utterance's prompt, `[frames, bands]`.
-    pub fn synthesise(&self, utterances: &[Utterance], solver: &Solver) -> Result<Vec<Tensor>> {
+    pub fn synthesize(&self, utterances: &[Utterance], solver: &Solver) -> Result<Vec<Tensor>> {
         let lens = utterances
             .iter()
             .map(|it| Ok([it.prompt.dim(0)?, it.noise.dim(0)?]))

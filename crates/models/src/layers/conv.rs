@@ -1,19 +1,23 @@
 //! Convolutions. One along time alone takes its input as a single row.
 
 use candle_core::{Result, Var};
-use consort_ops::{ConvOptions, Initializer, Traced, conv_transpose2d, conv2d};
+use consort_ops::{Conv2dOptions, Initializer, Traced, conv_transpose2d, conv2d};
 
 pub(crate) struct Conv {
     /// Of three dimensions for a single row, or of four.
     pub(crate) weight: Var,
     pub(crate) bias: Option<Var>,
-    pub(crate) options: ConvOptions,
+    pub(crate) options: Conv2dOptions,
     is_transposed: bool,
 }
 
 impl Conv {
     /// `dims` are the channels out and in, then the kernel's sides.
-    pub(crate) fn new(mut init: Initializer, dims: &[usize], options: ConvOptions) -> Result<Self> {
+    pub(crate) fn new(
+        mut init: Initializer,
+        dims: &[usize],
+        options: Conv2dOptions,
+    ) -> Result<Self> {
         let bias = Some(init.layer_bias("bias", dims[0], dims)?);
         Ok(Self { bias, ..Self::without_bias(init, dims, options)? })
     }
@@ -22,7 +26,7 @@ impl Conv {
     pub(crate) fn transposed(
         mut init: Initializer,
         dims: &[usize],
-        options: ConvOptions,
+        options: Conv2dOptions,
     ) -> Result<Self> {
         let bias = Some(init.layer_bias("bias", dims[1], dims)?);
         Ok(Self { bias, ..Self::transposed_without_bias(init, dims, options)? })
@@ -31,13 +35,17 @@ impl Conv {
     /// With odd sides, and padding that keeps the size of its input.
     pub(crate) fn same(init: Initializer, dims: &[usize]) -> Result<Self> {
         let rows = if dims.len() == 4 { dims[2] } else { 1 };
-        Self::new(init, dims, ConvOptions::default().padding([rows / 2, dims[dims.len() - 1] / 2]))
+        Self::new(
+            init,
+            dims,
+            Conv2dOptions::default().padding([rows / 2, dims[dims.len() - 1] / 2]),
+        )
     }
 
     pub(crate) fn without_bias(
         mut init: Initializer,
         dims: &[usize],
-        options: ConvOptions,
+        options: Conv2dOptions,
     ) -> Result<Self> {
         Ok(Self {
             weight: init.layer_weight("weight", dims)?,
@@ -50,7 +58,7 @@ impl Conv {
     pub(crate) fn transposed_without_bias(
         init: Initializer,
         dims: &[usize],
-        options: ConvOptions,
+        options: Conv2dOptions,
     ) -> Result<Self> {
         Ok(Self { is_transposed: true, ..Self::without_bias(init, dims, options)? })
     }
@@ -70,7 +78,7 @@ impl Conv {
         self.forward_with(input, self.options.uneven_padding(before, after))
     }
 
-    fn forward_with(&self, input: &Traced, options: ConvOptions) -> Result<Traced> {
+    fn forward_with(&self, input: &Traced, options: Conv2dOptions) -> Result<Traced> {
         let mut weight = input.tape().trace(&self.weight)?;
         if let &[first, second, taps] = weight.dims() {
             weight = weight.reshape(&[first, second, 1, taps])?;

@@ -33,7 +33,7 @@ impl BiLstm {
     pub(crate) fn forward(&self, input: &Traced) -> Result<Traced> {
         let direction = |own: &[Var; 4]| -> Result<_> {
             let [input, hidden, first, second] = own.each_ref().map(|it| input.tape().trace(it));
-            Ok(LstmWeights { input: input?, hidden: hidden?, bias: first?.add(&second?)? })
+            Ok(LstmWeights::new(input?, hidden?, first?.add(&second?)?))
         };
         lstm(input, &[direction(&self.0[0])?, direction(&self.0[1])?])
     }

@@ -7,6 +7,7 @@ use super::{Targets, as_rows, element_count, error, weighted_sum};
 
 /// Which errors a masked loss counts as zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Trimming {
     /// Errors from this quantile up are dropped, unless that would drop them all.
     pub quantile: f64,
@@ -15,6 +16,16 @@ pub struct Trimming {
 }
 
 impl Trimming {
+    /// Ranks means over time.
+    pub const fn coarse(quantile: f64) -> Self {
+        Self { quantile, is_coarse: true }
+    }
+
+    /// Ranks single values.
+    pub const fn fine(quantile: f64) -> Self {
+        Self { quantile, is_coarse: false }
+    }
+
     /// Ranks each stem's errors over the batch.
     pub(super) fn by_stem(self, estimate: &Traced, target: &Tensor) -> Result<Traced> {
         let (batch, stems, _, _) = target.dims4()?;

@@ -15,6 +15,7 @@ const BANDS: usize = 512;
 
 /// The STFT under the 512 mel bands whose levels are compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MelLevels {
     /// The rate of the audio, in hertz.
     pub sample_rate: u32,
@@ -25,6 +26,11 @@ pub struct MelLevels {
 }
 
 impl MelLevels {
+    /// Frames of `n_fft` samples, `hop_samples` apart.
+    pub const fn new(sample_rate: u32, n_fft: usize, hop_samples: usize) -> Self {
+        Self { sample_rate, n_fft, hop_samples }
+    }
+
     /// The mean of the positive values of `sign` times the estimate's excess in decibels.
     pub(super) fn penalty(self, estimate: &Traced, target: &Tensor, sign: f64) -> Result<Traced> {
         let bank = filter_bank(self.sample_rate, self.n_fft, BANDS).concat();

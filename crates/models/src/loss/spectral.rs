@@ -10,6 +10,7 @@ use super::{Targets, as_rows, error};
 /// The mean absolute error, plus `weight` times the mean modulus of the error's STFT for each
 /// length of Hann window.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct MultiResolutionLoss {
     /// The factor of the spectral part.
     pub weight: f64,
@@ -24,12 +25,18 @@ pub struct MultiResolutionLoss {
 }
 
 impl MultiResolutionLoss {
+    /// One with a weight of 1, whose STFTs are not normalised.
+    pub fn new(window_sizes: Vec<usize>, min_n_fft: usize, hop_samples: usize) -> Self {
+        Self { weight: 1.0, window_sizes, min_n_fft, hop_samples, is_normalized: false }
+    }
+
     pub(super) fn mean(&self, estimate: &Traced, targets: Targets) -> Result<Traced> {
         let Self { weight, min_n_fft, hop_samples, is_normalized, .. } = *self;
         let mut means = error_means(estimate, targets.stems, Distance::Absolute)?;
         if weight != 0.0 && !self.window_sizes.is_empty() {
-            let window_sizes = self.window_sizes.clone();
-            let resolutions = Resolutions { window_sizes, min_n_fft, hop_samples, is_normalized };
+            let mut resolutions =
+                Resolutions::new(self.window_sizes.clone(), min_n_fft, hop_samples);
+            resolutions.is_normalized = is_normalized;
             let spectral = spectral_error_means(estimate, targets.stems, &resolutions)?;
             means = means.add(&spectral.times(weight)?)?;
         }
@@ -39,6 +46,7 @@ impl MultiResolutionLoss {
 
 /// An STFT with a rectangular window, as SCNet's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct LossStft {
     /// The length of a frame.
     pub n_fft: usize,
@@ -51,6 +59,11 @@ pub struct LossStft {
 }
 
 impl LossStft {
+    /// A normalised one, whose window fills the frame.
+    pub const fn new(n_fft: usize, hop_samples: usize) -> Self {
+        Self { n_fft, hop_samples, window_samples: n_fft, is_normalized: true }
+    }
+
     /// `[batch, stems, channels, 2, frames, bins]`.
     pub(super) fn of_error(self, estimate: &Traced, target: &Tensor) -> Result<Traced> {
         Stft::new(self.n_fft, self.hop_samples, self.n_fft / 2 + 1)?

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor};
 use consort_ops::{
-    Activation, ConvOptions, Initializer, Parameters, Stft, Traced, activate, checkpoint,
+    Activation, Conv2dOptions, Initializer, Parameters, Stft, Traced, activate, checkpoint,
 };
 
 pub use self::config::Mdx23cConfig;
@@ -164,7 +164,7 @@ impl Unit {
 
 /// With an odd, square kernel, so that it keeps the size of its input.
 fn conv(init: Initializer, inputs: usize, outputs: usize, side: usize) -> Result<Conv> {
-    let options = ConvOptions::default().padding([side / 2; 2]);
+    let options = Conv2dOptions::default().padding([side / 2; 2]);
     Conv::without_bias(init, &[outputs, inputs, side, side], options)
 }
 
@@ -196,9 +196,9 @@ impl Builder<'_> {
     }
 
     /// The weight's dimensions and the options of a step down, and of the step up.
-    fn scaling(&self, fine: usize, coarse: usize) -> ([usize; 4], ConvOptions) {
+    fn scaling(&self, fine: usize, coarse: usize) -> ([usize; 4], Conv2dOptions) {
         let scale = self.config.scale;
-        ([coarse, fine, scale[0], scale[1]], ConvOptions::default().stride(scale))
+        ([coarse, fine, scale[0], scale[1]], Conv2dOptions::default().stride(scale))
     }
 
     fn encoder_level(&self, mut init: Initializer, depth: usize) -> Result<Level> {

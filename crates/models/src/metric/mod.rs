@@ -52,6 +52,7 @@ impl fmt::Display for Metric {
 
 /// One stem of one song. The arrays are `[channels, samples]`.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Comparison<'a> {
     /// The true stem.
     pub reference: ArrayView2<'a, f32>,
@@ -69,7 +70,17 @@ pub struct Comparison<'a> {
 const FLOOR: f64 = 1e-8;
 const LEVEL_FFT_SIZES: [usize; 4] = [1024, 2048, 4096, 8192];
 
-impl Comparison<'_> {
+impl<'a> Comparison<'a> {
+    /// One with MSST's K of 10 dB.
+    pub fn new(
+        reference: ArrayView2<'a, f32>,
+        estimate: ArrayView2<'a, f32>,
+        mixture: ArrayView2<'a, f32>,
+        sample_rate: u32,
+    ) -> Self {
+        Self { reference, estimate, mixture, sample_rate, sdr_limit_db: 10.0 }
+    }
+
     /// The score by each of `metrics`. All are NaN if a sample of the estimate is not finite.
     pub fn scores(&self, metrics: &[Metric]) -> Result<Vec<f64>> {
         let shapes = [self.reference, self.estimate, self.mixture].map(|audio| audio.dim());

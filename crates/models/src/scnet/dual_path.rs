@@ -3,7 +3,7 @@
 use std::{f64::consts::TAU, sync::Arc};
 
 use candle_core::Result;
-use consort_ops::{ConvOptions, Initializer, LinearOptions, Traced, checkpoint, conv2d};
+use consort_ops::{Conv2dOptions, Initializer, LinearOptions, Traced, checkpoint, conv2d};
 
 use super::ScnetConfig;
 use crate::layers::{BiLstm, Constant, LayerNorm, Linear, dims4};
@@ -94,5 +94,5 @@ fn fourier(input: &Traced, kept: &Constant, frames: usize, is_inverse: bool) -> 
     let basis = kept.get(input, &[to, from, 1, 1], || basis.collect())?;
     let rows = input.reshape(&[batch * bins, from, 1, width])?;
     let (steps, features) = if is_inverse { (frames, width) } else { (parts / 2, 2 * width) };
-    conv2d(&rows, &basis, None, ConvOptions::default())?.reshape(&[batch, bins, steps, features])
+    conv2d(&rows, &basis, None, Conv2dOptions::default())?.reshape(&[batch, bins, steps, features])
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Result;
 use consort_ops::{
-    Activation, ConvOptions, Initializer, Traced, activate, checkpoint, conv2d, depthwise_conv1d,
+    Activation, Conv2dOptions, Initializer, Traced, activate, checkpoint, conv2d, depthwise_conv1d,
     glu,
 };
 
@@ -16,8 +16,8 @@ fn strided(
     config: &ScnetConfig,
     band: usize,
     [fine, coarse]: [usize; 2],
-) -> ([usize; 4], ConvOptions) {
-    let options = ConvOptions::default().stride([config.band_stride[band], 1]);
+) -> ([usize; 4], Conv2dOptions) {
+    let options = Conv2dOptions::default().stride([config.band_stride[band], 1]);
     ([coarse, fine, config.band_kernel[band], 1], options)
 }
 

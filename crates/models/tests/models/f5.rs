@@ -1,7 +1,7 @@
 //! What F5-TTS does with a batch's padding.
 
 use candle_core::{Device, Tensor};
-use consort_models::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
+use consort_models::{F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
 use consort_ops::Tape;
 
 use crate::{elements, random};
@@ -30,17 +30,11 @@ fn distance(a: &Tensor, b: &Tensor) -> f64 {
 
 /// How far a clip's prediction beside a longer clip is from that alone.
 fn effect_of_padding(model: &F5) -> f64 {
-    let clip = |frames| FlowClip {
-        frames,
-        text: vec![1, 4, 0, 2],
-        time: 0.4,
-        span: 2..9,
-        dropped: Dropped::Nothing,
-    };
+    let clip = |frames| FlowClip::new(frames, vec![1, 4, 0, 2], 0.4, 2..9);
     let (mels, noise) = (random(&[2, 29, BANDS], 1), random(&[2, 29, BANDS], 2));
     let first = |all: &Tensor| all.narrow(0, 0, 1).unwrap().narrow(1, 0, 11).unwrap();
-    let alone = FlowBatch { mels: first(&mels), noise: first(&noise), clips: vec![clip(11)] };
-    let padded = FlowBatch { mels, noise, clips: vec![clip(11), clip(29)] };
+    let alone = FlowBatch::new(first(&mels), first(&noise), vec![clip(11)]);
+    let padded = FlowBatch::new(mels, noise, vec![clip(11), clip(29)]);
     let predict = |batch| model.predict(&Tape::inference(), batch).unwrap().detach();
     distance(&first(&predict(&padded)), &predict(&alone))
 }
@@ -53,14 +47,12 @@ fn padding_reaches_a_clip_only_if_upstreams_way_is_asked_for() {
 
 #[test]
 fn an_utterance_is_the_same_beside_a_longer_one() {
-    let utterance = |frames, seed| Utterance {
-        prompt: random(&[4, BANDS], seed),
-        text: vec![3, 1, 2],
-        noise: random(&[frames, BANDS], seed + 1),
+    let utterance = |frames, seed| {
+        Utterance::new(random(&[4, BANDS], seed), vec![3, 1, 2], random(&[frames, BANDS], seed + 1))
     };
     let (model, solver) = (model(false), Solver::new(3, 2.0, -1.0));
-    let alone = model.synthesise(&[utterance(12, 0)], &solver).unwrap();
-    let beside = model.synthesise(&[utterance(30, 5), utterance(12, 0)], &solver).unwrap();
+    let alone = model.synthesize(&[utterance(12, 0)], &solver).unwrap();
+    let beside = model.synthesize(&[utterance(30, 5), utterance(12, 0)], &solver).unwrap();
     assert_eq!(alone[0].dims(), [8, BANDS]);
     assert!(distance(&beside[1], &alone[0]) < 1e-5);
 }

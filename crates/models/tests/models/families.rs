@@ -10,7 +10,7 @@ use consort_ops::{Gradients, Kernels, Tape};
 
 use crate::{elements, random};
 
-const SHAPE: SeparatorShape = SeparatorShape { channels: 2, stems: 3, chunk_samples: 1111 };
+const SHAPE: SeparatorShape = SeparatorShape::new(2, 3, 1111);
 
 fn tiny_roformer() -> RoformerConfig {
     let mut it = RoformerConfig::default();
@@ -131,7 +131,7 @@ fn an_example_does_not_depend_on_its_batch_and_silence_stays_finite() -> Result<
 fn a_stem_keeps_its_sound_when_its_weights_move_to_other_stems() -> Result<()> {
     let names = |all: &[&str]| Vec::from_iter(all.iter().map(|it| it.to_string()));
     let (from, to) = (names(&["a", "b", "c"]), names(&["c", "new"]));
-    let others = models(SeparatorShape { stems: 2, ..SHAPE }, 7)?;
+    let others = models(SeparatorShape::new(SHAPE.channels, 2, SHAPE.chunk_samples), 7)?;
     for ((name, old), (_, new)) in models(SHAPE, 6)?.into_iter().zip(others) {
         let mut weights = old.parameters().weights();
         for part in new.stem_weights() {
@@ -171,7 +171,7 @@ fn any_settings_are_either_refused_by_name_or_run() {
     let (mut rng, mut built) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..150 {
         let mut pick = |values: &[usize]| values[rng.usize(..values.len())];
-        let shape = SeparatorShape { channels: 2, stems: 1, chunk_samples: pick(&[60, 257, 300]) };
+        let shape = SeparatorShape::new(2, 1, pick(&[60, 257, 300]));
         let (mut demucs, mut scnet, mut hybrid) =
             (tiny_htdemucs(), tiny_scnet(), HDemucsConfig::default());
         let own = &mut demucs.network;

@@ -54,7 +54,7 @@ fn network() -> Box<Mdx23c> {
     let mut config = Mdx23cConfig::default();
     (config.n_fft, config.hop_length, config.dim_f, config.num_subbands) = (64, 16, 32, 2);
     (config.num_scales, config.num_channels, config.growth) = (1, 4, 4);
-    let shape = SeparatorShape { channels: 1, stems: 2, chunk_samples: 112 };
+    let shape = SeparatorShape::new(1, 2, 112);
     Box::new(Mdx23c::new(&config, shape, 0, &Device::Cpu).unwrap())
 }
 

@@ -19,7 +19,7 @@ fn evaluate<const STEMS: usize>(
     (elements(&value.detach())[0], elements(&(gradient * flat.len() as f64).unwrap()))
 }
 
-const COARSE: WaveformLoss = WaveformLoss::Masked(Trimming { quantile: 0.95, is_coarse: true });
+const COARSE: WaveformLoss = WaveformLoss::Masked(Trimming::coarse(0.95));
 
 #[test]
 fn plain_losses_are_means_over_every_sample() {
@@ -33,7 +33,7 @@ fn the_masked_loss_drops_each_stems_worst_but_keeps_it_in_the_count() {
     let errors = [[[1.0, 1.0], [5.0, 5.0]], [[3.0, 0.0], [2.0, 2.0]]];
     assert_eq!(evaluate(COARSE, &errors), (1.25, vec![2.0, 2.0, 0.0, 0.0, 0.0, 0.0, 4.0, 4.0]));
 
-    let fine = WaveformLoss::Masked(Trimming { quantile: 0.5, is_coarse: false });
+    let fine = WaveformLoss::Masked(Trimming::fine(0.5));
     assert_eq!(evaluate(fine, &[[[1.0, 4.0]], [[3.0, 2.0]]]), (1.25, vec![2.0, 0.0, 0.0, 4.0]));
 }
 

@@ -14,7 +14,7 @@ fn tiny(change: impl FnOnce(&mut Mdx23cConfig)) -> Mdx23cConfig {
     config
 }
 
-const SHAPE: SeparatorShape = SeparatorShape { channels: 2, stems: 3, chunk_samples: 1400 };
+const SHAPE: SeparatorShape = SeparatorShape::new(2, 3, 1400);
 
 /// Only smooth activations: where a slope jumps, rounding decides which side a value falls on.
 fn variants() -> [(Mdx23cConfig, SeparatorShape); 5] {
@@ -23,15 +23,15 @@ fn variants() -> [(Mdx23cConfig, SeparatorShape); 5] {
     };
     [
         (tiny(|_| ()), SHAPE),
-        (with("BatchNorm", "elu1.0", [1, 2]), SeparatorShape { channels: 1, ..SHAPE }),
-        (with("GroupNorm4", "gelu", [2, 3]), SeparatorShape { stems: 1, ..SHAPE }),
+        (with("BatchNorm", "elu1.0", [1, 2]), SeparatorShape::new(1, 3, 1400)),
+        (with("GroupNorm4", "gelu", [2, 3]), SeparatorShape::new(2, 1, 1400)),
         (with("Identity", "gelu", [3, 1]), SHAPE),
         (tiny(|config| (config.num_scales, config.num_subbands, config.growth) = (0, 1, 0)), SHAPE),
     ]
 }
 
 fn loss(model: &Mdx23c, shape: SeparatorShape) -> Traced {
-    let SeparatorShape { channels, stems, chunk_samples } = shape;
+    let SeparatorShape { channels, stems, chunk_samples, .. } = shape;
     let mixture = Tape::recording().trace(&random(&[2, channels, chunk_samples], 1)).unwrap();
     let target = (random(&[2, stems, channels, chunk_samples], 2) * 0.01).unwrap();
     WaveformLoss::Mse.mean(&model.forward(&mixture).unwrap(), &target).unwrap()
@@ -63,7 +63,7 @@ fn every_parameter_gets_the_gradient_of_the_plain_definitions() {
 
 #[test]
 fn the_published_model_has_upstreams_parameters() {
-    let shape = SeparatorShape { channels: 2, stems: 4, chunk_samples: 261_120 };
+    let shape = SeparatorShape::new(2, 4, 261_120);
     let model = Mdx23c::new(&Mdx23cConfig::default(), shape, 0, &Device::Cpu).unwrap();
     assert_eq!(model.parameters().trainable_elements(), 111_994_368);
 
@@ -93,7 +93,7 @@ fn inference_on_an_example_does_not_depend_on_the_rest_of_its_batch() {
 #[test]
 fn the_chunk_sizes_that_an_error_suggests_work() {
     let build = |chunk_samples| {
-        Mdx23c::new(&tiny(|_| ()), SeparatorShape { chunk_samples, ..SHAPE }, 0, &Device::Cpu)
+        Mdx23c::new(&tiny(|_| ()), SeparatorShape::new(2, 3, chunk_samples), 0, &Device::Cpu)
     };
     for (samples, suggested) in [(1000, &[920, 1080][..]), (960, &[920, 1080]), (10, &[120])] {
         let message = build(samples).err().unwrap().to_string();

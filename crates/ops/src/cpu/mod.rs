@@ -26,7 +26,7 @@ pub(crate) mod lstm;
 pub(crate) mod magnitudes;
 mod matmul;
 mod matrix;
-pub(crate) mod neighbours;
+pub(crate) mod neighbors;
 pub(crate) mod norm;
 mod prefetch;
 pub(crate) mod prelu;

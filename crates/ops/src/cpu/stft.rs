@@ -77,7 +77,7 @@ impl Framing {
     }
 
     pub(crate) fn forward_adjoint(&self, gradient: &Tensor, samples: usize) -> Result<Tensor> {
-        self.synthesise(gradient, samples, self.bin_weights(false)[1], |padded, signal| {
+        self.synthesize(gradient, samples, self.bin_weights(false)[1], |padded, signal| {
             signal.fill(0.0);
             for (place, sample) in padded.iter().enumerate() {
                 signal[mirrored(place, self.n_fft / 2, samples)] += sample;
@@ -86,7 +86,7 @@ impl Framing {
     }
 
     pub(crate) fn inverse(&self, spectrograms: &Tensor, gains: &[f64]) -> Result<Tensor> {
-        self.synthesise(spectrograms, gains.len(), self.bin_weights(true)[0], |padded, signal| {
+        self.synthesize(spectrograms, gains.len(), self.bin_weights(true)[0], |padded, signal| {
             amplify(&padded[self.n_fft / 2..], gains, signal);
         })
     }
@@ -141,7 +141,7 @@ impl Framing {
     }
 
     /// `[rows, 2, frames, bins]` to `[rows, samples]`. `unpad` fills a row from the frames' sum.
-    fn synthesise(
+    fn synthesize(
         &self,
         spectrograms: &Tensor,
         samples: usize,

@@ -3,7 +3,7 @@
 
 use candle_core::Var;
 use consort_ops::{
-    Activation, Conv1dOptions, ConvOptions, NormOptions, RunningStatistics, Stft, Traced, Window,
+    Activation, Conv1dOptions, Conv2dOptions, NormOptions, RunningStatistics, Stft, Traced, Window,
     activate, batch_norm, conv_transpose1d, conv_transpose2d, conv1d, conv2d, group_norm,
     instance_norm, linear,
 };
@@ -61,13 +61,13 @@ checked_ops!(
 
 #[test]
 fn kernels_match_on_shapes_of_several_blocks() {
-    let same = ConvOptions::default().padding([1, 1]);
-    let halving = ConvOptions::default().stride([2, 2]);
+    let same = Conv2dOptions::default().padding([1, 1]);
+    let halving = Conv2dOptions::default().stride([2, 2]);
     let cases = [
         conv_case(&[2, 150, 9, 31], &[139, 150, 3, 3], same),
         conv_case(&[3, 9, 21, 261], &[17, 9, 3, 3], same),
         conv_case(&[2, 70, 3, 9], &[201, 70, 3, 3], same),
-        conv_case(&[2, 300, 17, 41], &[199, 300, 1, 1], ConvOptions::default()),
+        conv_case(&[2, 300, 17, 41], &[199, 300, 1, 1], Conv2dOptions::default()),
         conv_case(&[3, 70, 35, 67], &[21, 70, 2, 2], halving),
         transposed_case(&[2, 9, 8, 33], &[9, 11, 3, 3], same),
         transposed_case(&[2, 3, 41, 131], &[3, 29, 8, 1], halving.stride([4, 1]).padding([2, 0])),
@@ -83,12 +83,12 @@ fn kernels_match_on_shapes_of_several_blocks() {
     cases.iter().for_each(|case| case.matches_plain_definition(1));
 }
 
-fn conv_case(input: &[usize], weight: &[usize], options: ConvOptions) -> Case {
+fn conv_case(input: &[usize], weight: &[usize], options: Conv2dOptions) -> Case {
     let shapes = [input, weight, &weight[..1]];
     Case::new(options, &shapes, move |x| conv2d(&x[0], &x[1], Some(&x[2]), options))
 }
 
-fn transposed_case(input: &[usize], weight: &[usize], options: ConvOptions) -> Case {
+fn transposed_case(input: &[usize], weight: &[usize], options: Conv2dOptions) -> Case {
     let shapes = [input, weight, &weight[1..2]];
     Case::new(options, &shapes, move |x| conv_transpose2d(&x[0], &x[1], Some(&x[2]), options))
 }
@@ -100,27 +100,27 @@ pub(crate) fn pair(rng: &mut Rng, low: usize, high: usize) -> [usize; 2] {
 fn convolution(rng: &mut Rng, size: usize) -> Case {
     let ([ins, outs], [rows, columns]) = (pair(rng, 1, size), pair(rng, 1, 4));
     let [height, width] = pair(rng, 7, 7 + size);
-    let options = ConvOptions::default().stride(pair(rng, 1, 4)).dilation(pair(rng, 1, 2));
+    let options = Conv2dOptions::default().stride(pair(rng, 1, 4)).dilation(pair(rng, 1, 2));
     let options = options.uneven_padding(pair(rng, 0, 2), pair(rng, 0, 2));
     conv_case(&[rng.usize(2..=3), ins, height, width], &[outs, ins, rows, columns], options)
 }
 
 fn convolution_1_by_1(rng: &mut Rng, size: usize) -> Case {
     let ([ins, outs], [height, width]) = (pair(rng, 1, size), pair(rng, 1, size));
-    conv_case(&[rng.usize(1..=3), ins, height, width], &[outs, ins, 1, 1], ConvOptions::default())
+    conv_case(&[rng.usize(1..=3), ins, height, width], &[outs, ins, 1, 1], Conv2dOptions::default())
 }
 
 fn convolution_3_by_3(rng: &mut Rng, size: usize) -> Case {
     let ([ins, outs], [height, width]) =
         (pair(rng, size / 3, size), pair(rng, size / 3, size + 12));
-    let options = ConvOptions::default().padding([1, 1]);
+    let options = Conv2dOptions::default().padding([1, 1]);
     conv_case(&[rng.usize(1..=3), ins, height, width], &[outs, ins, 3, 3], options)
 }
 
 fn transposed_convolution(rng: &mut Rng, size: usize) -> Case {
     let ([ins, outs], [rows, columns]) = (pair(rng, 1, size), pair(rng, 1, 3));
     let [height, width] = pair(rng, 3, size);
-    let options = ConvOptions::default().stride(pair(rng, 1, 4)).dilation(pair(rng, 1, 2));
+    let options = Conv2dOptions::default().stride(pair(rng, 1, 4)).dilation(pair(rng, 1, 2));
     let options = options.uneven_padding(pair(rng, 0, 1), pair(rng, 0, 1));
     transposed_case(&[2, ins, height, width], &[ins, outs, rows, columns], options)
 }

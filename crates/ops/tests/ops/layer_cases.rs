@@ -154,7 +154,7 @@ fn lstm_case(input: &[usize], hidden: usize, directions: usize) -> Case {
     case("lstm", &shapes.concat(), move |x| {
         let direction = |x: &[Traced]| {
             let (input, hidden) = (x[0].times(scale)?, x[1].times(scale)?);
-            Ok(LstmWeights { input, hidden, bias: x[2].clone() })
+            Ok(LstmWeights::new(input, hidden, x[2].clone()))
         };
         lstm(&x[0], &x[1..].chunks(3).map(direction).collect::<candle_core::Result<Vec<_>>>()?)
     })

@@ -37,12 +37,8 @@ fn spectral_distance(rng: &mut Rng, size: usize) -> Case {
     let min_n_fft = 2 * rng.usize(2..=size);
     let window_sizes = vec![rng.usize(3..=min_n_fft), 2 * rng.usize(2..=2 * size)];
     let samples = window_sizes[1].max(min_n_fft) / 2 + rng.usize(1..=size * size);
-    let resolutions = Resolutions {
-        window_sizes,
-        min_n_fft,
-        hop_samples: rng.usize(1..=min_n_fft),
-        is_normalized: rng.bool(),
-    };
+    let mut resolutions = Resolutions::new(window_sizes, min_n_fft, rng.usize(1..=min_n_fft));
+    resolutions.is_normalized = rng.bool();
     Case::new(resolutions.clone(), &[&[3, 1, samples]], move |x| {
         let means = spectral_error_means(&x[0], &target_of(&x[0]), &resolutions)?;
         means.map(|means| means * (samples as f64).sqrt())
@@ -65,12 +61,7 @@ fn filter(rng: &mut Rng, size: usize) -> Case {
 
 #[test]
 fn frames_without_an_error_have_no_slope() {
-    let resolutions = Resolutions {
-        window_sizes: vec![32, 8],
-        min_n_fft: 16,
-        hop_samples: 5,
-        is_normalized: false,
-    };
+    let resolutions = Resolutions::new(vec![32, 8], 16, 5);
     let bursts = random(&[4, 33], 1).pad_with_zeros(1, 40, 40).unwrap().flatten_all().unwrap();
     let gradient = |dtype| {
         let estimate = Var::from_tensor(&bursts.to_dtype(dtype).unwrap()).unwrap();

@@ -6,7 +6,7 @@ mod check;
 mod gpu;
 mod layer_cases;
 mod loss_cases;
-mod neighbours;
+mod neighbors;
 mod parameters;
 mod precision;
 mod recomputing;

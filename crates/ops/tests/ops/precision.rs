@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Result, Tensor, Var};
 use consort_ops::{
-    AttentionOptions, ConvOptions, Kernels, Precision, Tape, Traced, conv2d, linear, self_attention,
+    AttentionOptions, Conv2dOptions, Kernels, Precision, Tape, Traced, conv2d, linear,
+    self_attention,
 };
 
 use crate::check::{assert_close, elements, random};
@@ -34,7 +35,7 @@ fn fast_kernels() -> impl Iterator<Item = Kernels> {
 
 #[test]
 fn a_product_is_that_of_the_rounded_factors_with_sums_in_f32() -> Result<()> {
-    let strided: Op = |x, w| conv2d(x, w, None, ConvOptions::default().stride([2, 1]));
+    let strided: Op = |x, w| conv2d(x, w, None, Conv2dOptions::default().stride([2, 1]));
     let cases: [(Op, [&[usize]; 2]); 4] = [
         (linear, [&[1, 1], &[1, 1]]),
         (linear, [&[301, 531], &[277, 531]]),

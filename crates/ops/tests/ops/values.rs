@@ -4,8 +4,8 @@ use std::f64::consts::TAU;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use consort_ops::{
-    Activation, ConvOptions, Kernels, NormOptions, RunningStatistics, Stft, Tape, Traced, activate,
-    batch_norm, conv_transpose2d, conv2d, group_norm, linear, scaled, sum_of_squares,
+    Activation, Conv2dOptions, Kernels, NormOptions, RunningStatistics, Stft, Tape, Traced,
+    activate, batch_norm, conv_transpose2d, conv2d, group_norm, linear, scaled, sum_of_squares,
 };
 
 use crate::check::{assert_close, elements, random};
@@ -31,7 +31,7 @@ fn layers_agree_with_candles_forward_passes() {
     on_all_kernels(|label| {
         let (input, weight) = (random(&[2, 4, 7, 9], 1), random(&[4, 4, 3, 3], 2));
         let (x, w) = (constant(&input), constant(&weight));
-        let options = ConvOptions::default().stride([2, 2]).padding([1, 1]);
+        let options = Conv2dOptions::default().stride([2, 2]).padding([1, 1]);
         assert_same(&conv2d(&x, &w, None, options)?, &input.conv2d(&weight, 1, 2, 1, 1)?, label);
         let expected = input.conv_transpose2d(&weight, 1, 0, 2, 1)?;
         assert_same(&conv_transpose2d(&x, &w, None, options)?, &expected, label);
@@ -117,9 +117,9 @@ fn a_tone_lands_in_its_bin_and_the_inverse_restores_a_signal() {
 fn shapes_that_do_not_fit_are_errors() {
     let [x, w, v] = [&[1, 3, 4, 4][..], &[2, 3, 5, 5], &[3]].map(|dims| constant(&random(dims, 1)));
     let refusals = [
-        (conv2d(&x, &w, None, ConvOptions::default()), "does not fit"),
-        (conv2d(&x, &x, None, ConvOptions::default().stride([0, 1])), "does not fit"),
-        (conv_transpose2d(&x, &w, None, ConvOptions::default()), "does not fit"),
+        (conv2d(&x, &w, None, Conv2dOptions::default()), "does not fit"),
+        (conv2d(&x, &x, None, Conv2dOptions::default().stride([0, 1])), "does not fit"),
+        (conv_transpose2d(&x, &w, None, Conv2dOptions::default()), "does not fit"),
         (linear(&x, &constant(&random(&[2, 5], 1))), "takes 5 features"),
         (group_norm(&x, 2, &v, &v, NormOptions::default()), "do not divide"),
         (Stft::new(16, 4, 9).unwrap().forward(&x), "more than 8 samples"),

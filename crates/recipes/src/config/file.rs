@@ -31,7 +31,8 @@ pub(super) fn read(path: &Path) -> Result<Value> {
     parse().map_err(|fault: String| Error::Config(format!("config {}: {fault}", path.display())))
 }
 
-/// Text in UTF-8 or, after a byte-order mark, UTF-16. Other bytes pass only within comments.
+/// Text in UTF-8 or, after a byte-order mark, UTF-16. Other bytes pass only within comments,
+/// since a guess at their encoding could name the wrong stem or folder.
 fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));

@@ -136,11 +136,10 @@ fn is_fixed(key: &str, value: &Value) -> Result<bool, String> {
     let Some(only) = fixed().get(key).cloned() else { return Ok(false) };
     let is_undilated =
         key == "dilations" && value.as_array().is_some_and(|all| all.iter().all(|it| it == 1));
-    match value.is_null()
-        || *value == only
-        || is_undilated
-        || value.as_f64().is_some_and(|it| Some(it) == only.as_f64())
-    {
+    let typed = value.as_str().and_then(|text| text.trim().to_lowercase().parse::<Value>().ok());
+    let is_only =
+        |it: &Value| *it == only || it.as_f64().is_some_and(|it| Some(it) == only.as_f64());
+    match value.is_null() || is_undilated || is_only(value) || typed.as_ref().is_some_and(is_only) {
         true => Ok(true),
         false => Err(format!("{key} is {value}, but Consort has only {only}")),
     }

@@ -22,11 +22,11 @@ impl Model {
             let advice = "name the stems, as in --set stems.names=vocals,other";
             return Err(Error::Config(format!("stems.names is empty; {advice}")));
         }
-        let shape = SeparatorShape {
-            channels: config.audio.channels,
-            stems: config.targets().len(),
-            chunk_samples: config.audio.chunk_size,
-        };
+        let shape = SeparatorShape::new(
+            config.audio.channels,
+            config.targets().len(),
+            config.audio.chunk_size,
+        );
         let network = config.model.build(shape, config.trainer.train.seed, device)?;
         Ok(Self { config: config.clone(), network })
     }

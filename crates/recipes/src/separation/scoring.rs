@@ -126,13 +126,9 @@ impl Scorer {
         let mut scores = Metrics::new();
         for (index, stem) in config.targets().iter().enumerate() {
             let Some(reference) = self.references[index].of(&audio) else { continue };
-            let comparison = Comparison {
-                reference: reference.view(),
-                estimate: estimates[index].view(),
-                mixture: audio.mixture.view(),
-                sample_rate,
-                sdr_limit_db: config.metrics.k_sdr,
-            };
+            let (estimate, mixture) = (estimates[index].view(), audio.mixture.view());
+            let mut comparison = Comparison::new(reference.view(), estimate, mixture, sample_rate);
+            comparison.sdr_limit_db = config.metrics.k_sdr;
             for (metric, score) in metrics.iter().zip(comparison.scores(&metrics)?) {
                 let of_folder = self.folder(song).map(|label| format!("{label}:{metric}/{stem}"));
                 scores.extend(of_folder.map(|name| (name, score)));

@@ -18,7 +18,7 @@ pub use self::{
     config::{
         BatchConfig, Config, DataConfig, ModelConfig, SynthesisConfig, TextConfig, Tokenizer,
     },
-    model::{Model, open_weights},
+    model::{Model, open_raw_weights, open_weights},
     speak::{Pace, Reference, read_script, speak, speak_to_file},
     training::train,
     vocabulary::Vocabulary,

@@ -13,14 +13,23 @@ use crate::{Error, Result, Trained};
 pub(super) const VOCABULARY: &str = "vocab.txt";
 
 /// The weights of a run, a checkpoint, or an upstream file, which may be `hf://OWNER/MODEL/FILE`.
-/// Unless the `raw` ones are asked for, they are the moving average if there is one.
-pub fn open_weights(path: &Path, raw: bool) -> Result<Trained> {
+/// They are the moving average if there is one.
+pub fn open_weights(path: &Path) -> Result<Trained> {
+    open_with(path, Trained::open_average)
+}
+
+/// As [`open_weights`], but those that the optimizer left, and never their average.
+pub fn open_raw_weights(path: &Path) -> Result<Trained> {
+    open_with(path, Trained::open)
+}
+
+fn open_with(path: &Path, open: fn(&Path) -> Result<Trained>) -> Result<Trained> {
     let local = consort_data::local_file(path)?;
     if local != path {
         // Into the same folder, where it is then found. A model without one may be given its own.
         let _ = consort_data::local_file(&path.with_file_name(VOCABULARY));
     }
-    let mut trained = if raw { Trained::open(&local) } else { Trained::open_average(&local) }?;
+    let mut trained = open(&local)?;
     *trained.weights_mut() = F5::own_weights(std::mem::take(trained.weights_mut()));
     Ok(trained)
 }

@@ -31,11 +31,19 @@ pub fn read_script(path: &Path) -> Result<String> {
 
 /// A recording of the voice, with what is said in it.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Reference {
     /// The file, with up to 18 seconds of speech.
     pub audio: PathBuf,
     /// All its words.
     pub text: String,
+}
+
+impl Reference {
+    /// The file `audio`, which says `text`.
+    pub fn new(audio: impl Into<PathBuf>, text: impl Into<String>) -> Self {
+        Self { audio: audio.into(), text: text.into() }
+    }
 }
 
 /// What sets the voice and the length of the speech.
@@ -97,9 +105,9 @@ pub fn speak(model: &Model, vocoder: &Vocoder, text: &str, pace: &Pace) -> Resul
             piece.len() as f64 * if is_short { prompt.frames_per_byte / SHORT.1 } else { per_byte };
         let frames = (known + new as usize).max(known.max(text.len()) + 1);
         let noise = noise(Key::new(settings.seed, 0, index).value(), frames, config.audio.n_mels)?;
-        let utterance = Utterance { prompt: prompt.mel.clone(), text, noise };
+        let utterance = Utterance::new(prompt.mel.clone(), text, noise);
         let audio =
-            vocoder.decode(&model.network().synthesise(&[utterance], &settings.solver())?[0])?;
+            vocoder.decode(&model.network().synthesize(&[utterance], &settings.solver())?[0])?;
         cross_fade(&mut speech, &audio, (settings.cross_fade_secs * rate) as usize);
     }
     if !speech.iter().all(|sample| sample.is_finite()) {

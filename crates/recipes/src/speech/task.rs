@@ -75,10 +75,12 @@ impl Examples {
             (false, false) => Dropped::Nothing,
         };
         let (text, time) = (self.vocabulary.ids(tokens), uniform("time") as f32);
+        let mut clip = FlowClip::new(*frames, text, time, start..start + len);
+        clip.dropped = dropped;
         Ok(Example {
             noise: noise(key.stage("noise").value(), *frames, mel.dim(1)?)?,
             mel,
-            clip: FlowClip { frames: *frames, text, time, span: start..start + len, dropped },
+            clip,
             key,
             origin: file.path().display().to_string(),
         })
@@ -111,7 +113,7 @@ impl Batch {
         let (mels, noise) = (stacked(|it| &it.mel)?, stacked(|it| &it.noise)?);
         let keys = examples.iter().map(|it| it.key.stage("model").value()).collect();
         let (clips, origins) = examples.into_iter().map(|it| (it.clip, it.origin)).unzip();
-        Ok(Self { flow: FlowBatch { mels, noise, clips }, keys, origins })
+        Ok(Self { flow: FlowBatch::new(mels, noise, clips), keys, origins })
     }
 }
 
@@ -204,8 +206,8 @@ impl Task for Synthesis {
         for item in 0..synthesis.samples.min(self.valid.clips.len()) {
             let Example { mel, noise, clip, .. } = self.validation_example(item)?;
             let prompt = mel.narrow(0, 0, ((1.0 - MIN_SPAN) * clip.frames as f64) as usize)?;
-            let utterance = Utterance { prompt: prompt.clone(), text: clip.text, noise };
-            let rest = self.model.network().synthesise(&[utterance], &synthesis.solver())?;
+            let utterance = Utterance::new(prompt.clone(), clip.text, noise);
+            let rest = self.model.network().synthesize(&[utterance], &synthesis.solver())?;
             let spoken = Tensor::cat(&[prompt, rest[0].to_device(&Device::Cpu)?], 0)?;
             for (kind, mel) in [("spoken", spoken), ("original", mel)] {
                 let name = format!("{}/{kind}", self.validation_name(item));

@@ -54,7 +54,7 @@ pub fn train(
             let tokens = kept(Some(checkpoint), "text.tokens")?.unwrap_or_default();
             Model::new(&config, Vocabulary::new(tokens), &device)?
         }
-        (None, Some(init)) => tuned(&config, open_weights(init, false)?, &train, &device)?,
+        (None, Some(init)) => tuned(&config, open_weights(init)?, &train, &device)?,
         (None, None) => Model::new(&config, new_vocabulary(&config, &train)?, &device)?,
     };
     let text = recorded(&model)?;

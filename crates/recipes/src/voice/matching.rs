@@ -2,7 +2,7 @@
 
 use consort_data::FeatureStore;
 use consort_dist::Collective;
-use consort_ops::{Neighbour, NeighbourSearch};
+use consort_ops::{Neighbor, NeighborSearch};
 use consort_train::gather;
 
 use crate::{Error, Result};
@@ -56,7 +56,7 @@ impl Voice {
         world: &dyn Collective,
         alive: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<Vec<u64>>> {
-        let mut search = NeighbourSearch::new(queries, self.features, count)?;
+        let mut search = NeighborSearch::new(queries, self.features, count)?;
         let [start, end] =
             [0, 1].map(|it| self.frames * (world.rank() + it) as u64 / world.world_size() as u64);
         for (first, store) in &self.stores {
@@ -65,15 +65,15 @@ impl Voice {
         }
         let all = 0..queries.len() / self.features;
         let sent = |query| {
-            search.neighbours(query).iter().map(move |it| (query, it.row, it.cosine.to_bits()))
+            search.neighbors(query).iter().map(move |it| (query, it.row, it.cosine.to_bits()))
         };
         let ranks = gather(world, &Vec::from_iter(all.clone().flat_map(sent)))?;
         for (_, found) in ranks.into_iter().enumerate().filter(|it| it.0 != world.rank()) {
             for (query, row, bits) in found {
-                search.offer(query, Neighbour { row, cosine: f32::from_bits(bits) });
+                search.offer(query, Neighbor { row, cosine: f32::from_bits(bits) });
             }
         }
-        Ok(all.map(|query| search.neighbours(query).iter().map(|it| it.row).collect()).collect())
+        Ok(all.map(|query| search.neighbors(query).iter().map(|it| it.row).collect()).collect())
     }
 
     /// The mean of each list of frames, one after another.
@@ -94,7 +94,7 @@ impl Voice {
 
 /// Looks through `runs` of `store`, a slab at a time.
 pub(super) fn scan<'a>(
-    search: &mut NeighbourSearch,
+    search: &mut NeighborSearch,
     store: &'a FeatureStore,
     runs: impl Iterator<Item = (u64, &'a [f32])>,
     alive: &mut dyn FnMut() -> Result<()>,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use consort_data::{FeatureSource, FeatureStore, FeatureWriter, StoredRecording};
 use consort_dist::Collective;
-use consort_ops::NeighbourSearch;
+use consort_ops::NeighborSearch;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
@@ -128,7 +128,7 @@ impl Job<'_> {
                 it.frames.start + skipped..it.frames.end.min(it.frames.start + skipped + QUERIES)
             };
             let runs = self.own.iter().flat_map(|it| source.runs(part(it)));
-            let mut search = NeighbourSearch::new(
+            let mut search = NeighborSearch::new(
                 &Vec::from_iter(runs.map(|run| run.1)).concat(),
                 features,
                 count,
@@ -146,12 +146,13 @@ impl Job<'_> {
             )?;
             for (recording, queries) in places {
                 let matched = |query| {
-                    mean(search.neighbours(query).iter().map(|it| source.frame(it.row)), features)
+                    mean(search.neighbors(query).iter().map(|it| source.frame(it.row)), features)
                 };
                 writer.append(&Vec::from_iter(queries.flat_map(matched)))?;
                 if part(recording).end == recording.frames.end {
-                    writer
-                        .finish(FeatureSource { stamp: self.stamp, ..recording.source.clone() })?;
+                    let mut source = recording.source.clone();
+                    source.stamp = self.stamp;
+                    writer.finish(source)?;
                 }
             }
         }

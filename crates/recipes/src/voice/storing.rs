@@ -72,12 +72,9 @@ pub(super) fn add(
             writer.append(frames)?;
             alive()
         })?;
-        Ok(writer.finish(FeatureSource {
-            path: file.path().into(),
-            stamp,
-            samples: len(file),
-            start: speech.start,
-        })?)
+        let mut source = FeatureSource::new(file.path(), stamp, len(file));
+        source.start = speech.start;
+        Ok(writer.finish(source)?)
     })
 }
 

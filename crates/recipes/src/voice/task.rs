@@ -111,7 +111,7 @@ impl Vocoding {
         Ok(terms.iter().fold(loss, |loss, (name, term)| loss.with_term(name, &term.detach())))
     }
 
-    fn resynthesise(&self, item: usize) -> Result<(Batch, Traced)> {
+    fn resynthesize(&self, item: usize) -> Result<(Batch, Traced)> {
         let batch = self.batch(vec![self.valid.whole(item)?], true)?;
         let generated = self.generate(&Tape::inference(), &batch)?;
         Ok((batch, generated))
@@ -189,7 +189,7 @@ impl Task for Vocoding {
     }
 
     fn score(&self, item: usize) -> TaskResult<Metrics> {
-        let (batch, generated) = self.resynthesise(item)?;
+        let (batch, generated) = self.resynthesize(item)?;
         let error = self.mel_error(&generated, &batch)?.detach().to_vec1::<f32>()?[0];
         Ok([(MEL_ERROR.into(), error.into())].into())
     }
@@ -201,7 +201,7 @@ impl Task for Vocoding {
     fn clips(&self) -> TaskResult<Vec<Clip>> {
         let (count, mut clips) = (CLIPS.min(self.valid.len()), Vec::new());
         for item in (0..count).map(|it| it * self.valid.len() / count) {
-            let (batch, generated) = self.resynthesise(item)?;
+            let (batch, generated) = self.resynthesize(item)?;
             for (kind, audio) in [("generated", generated.detach()), ("original", batch.audio)] {
                 let name = format!("{}/{kind}", self.valid.name(item));
                 clips.push(Clip::new(name, self.model.config.audio.sample_rate, audio.to_vec2()?));

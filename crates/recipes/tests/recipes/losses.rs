@@ -76,14 +76,9 @@ impl Case {
         let Some(Own { weight, windows, n_fft, hop, normalized }) = self.own.clone() else {
             return model(&self.settings).loss(estimate, targets).unwrap().total;
         };
-        let loss = WaveformLoss::MultiResolution(MultiResolutionLoss {
-            weight,
-            window_sizes: windows,
-            min_n_fft: n_fft,
-            hop_samples: hop,
-            is_normalized: normalized,
-        });
-        loss.mean(estimate, targets).unwrap()
+        let mut loss = MultiResolutionLoss::new(windows, n_fft, hop);
+        (loss.weight, loss.is_normalized) = (weight, normalized);
+        WaveformLoss::MultiResolution(loss).mean(estimate, targets).unwrap()
     }
 }
 
@@ -162,13 +157,7 @@ fn metrics_are_mssts() {
             let samples = audio.flatten_all().unwrap().to_vec1().unwrap();
             Array2::from_shape_vec(audio.dims2().unwrap(), samples).unwrap()
         });
-        let comparison = Comparison {
-            reference: reference.view(),
-            estimate: estimate.view(),
-            mixture: mixture.view(),
-            sample_rate: 44_100,
-            sdr_limit_db: 10.0,
-        };
+        let comparison = Comparison::new(reference.view(), estimate.view(), mixture.view(), 44_100);
         let metrics = Vec::from_iter(expected.keys().copied());
         for (metric, score) in metrics.iter().zip(comparison.scores(&metrics).unwrap()) {
             let error = (score / expected[metric] - 1.0).abs();
@@ -184,13 +173,8 @@ fn every_metric_takes_a_short_or_silent_estimate_and_keeps_a_nan() {
     for (samples, level) in [(1, 0.1), (700, 0.0), (700, f32::NAN)] {
         let reference = Array2::from_shape_fn((1, samples), |(_, time)| (time as f32).cos());
         let estimate = Array2::from_elem((1, samples), level);
-        let comparison = Comparison {
-            reference: reference.view(),
-            estimate: estimate.view(),
-            mixture: reference.view(),
-            sample_rate: 96_000,
-            sdr_limit_db: 10.0,
-        };
+        let comparison =
+            Comparison::new(reference.view(), estimate.view(), reference.view(), 96_000);
         let scores = comparison.scores(&metrics).unwrap();
         assert!(scores.iter().all(|it| it.is_finite() != level.is_nan()), "{metrics:?} {scores:?}");
     }

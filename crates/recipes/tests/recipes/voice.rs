@@ -101,9 +101,7 @@ fn prematching_pools_a_speakers_other_recordings_however_the_speaker_is_given() 
     for (index, (speaker, frames)) in recordings.iter().enumerate() {
         let name = format!("{speaker}/{index}/{speaker}-{index}.wav");
         writer.append(frames.as_flattened()).unwrap();
-        writer
-            .finish(FeatureSource { path: root.join(&name), stamp: 0, samples: 0, start: 0 })
-            .unwrap();
+        writer.finish(FeatureSource::new(root.join(&name), 0, 0)).unwrap();
         table += &format!("{speaker};{name}\n");
     }
     writer.commit().unwrap();

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor, Var};
 use consort_ops::{
-    Activation, ConvOptions, Initializer, LinearOptions, NormOptions, ScaleShift, Traced, conv2d,
+    Activation, Conv2dOptions, Initializer, LinearOptions, NormOptions, ScaleShift, Traced, conv2d,
     group_norm, grouped_linear, layer_norm, scale_shift,
 };
 
@@ -78,7 +78,7 @@ pub(super) fn dims5(video: &Traced) -> Result<[usize; 5]> {
 pub(super) struct Pseudo3d {
     spatial: Affine,
     temporal: Affine,
-    options: ConvOptions,
+    options: Conv2dOptions,
 }
 
 impl Pseudo3d {
@@ -91,7 +91,7 @@ impl Pseudo3d {
         Ok(Self {
             spatial: Affine::layer(&mut init.scope("spatial_conv"), &[to, from, side, side])?,
             temporal: Affine::identity(&mut init.scope("temporal_conv"), to)?,
-            options: ConvOptions::default().stride([stride; 2]).padding([side / 2; 2]),
+            options: Conv2dOptions::default().stride([stride; 2]).padding([side / 2; 2]),
         })
     }
 
@@ -111,8 +111,10 @@ impl Pseudo3d {
         // With a row for each frame, time is the height of a picture.
         let rows =
             pictures.reshape(&[batch, frames, channels, height * width])?.permute(&[0, 2, 1, 3])?;
-        let (weight, options) =
-            (weight.reshape(&[channels, channels, 3, 1])?, ConvOptions::default().padding([1, 0]));
+        let (weight, options) = (
+            weight.reshape(&[channels, channels, 3, 1])?,
+            Conv2dOptions::default().padding([1, 0]),
+        );
         conv2d(&rows, &weight, Some(&bias), options)?
             .reshape(&[batch, channels, frames, height, width])
     }

@@ -75,17 +75,17 @@ pub(super) fn of(family: Family) -> Vec<Case> {
         },
         Family::Convolution => cases! {
             "a 3 by 3 conv2d", [[2, 16, 12, 20], [24, 16, 3, 3], [24]], |x| {
-                conv2d(&x[0], &x[1], Some(&x[2]), ConvOptions::default().padding([1, 1]))
+                conv2d(&x[0], &x[1], Some(&x[2]), Conv2dOptions::default().padding([1, 1]))
             };
             "a strided conv2d", [[2, 3, 17, 9], [5, 3, 4, 2]], |x| {
-                let options = ConvOptions::default().stride([2, 1]).dilation([1, 2]);
+                let options = Conv2dOptions::default().stride([2, 1]).dilation([1, 2]);
                 conv2d(&x[0], &x[1], None, options.uneven_padding([0, 1], [3, 0]))
             };
             "a grouped conv1d", [[2, 12, 77], [15, 4, 5], [15]], |x| {
                 conv1d(&x[0], &x[1], Some(&x[2]), Conv1dOptions::default().stride(2).padding(2).groups(3))
             };
             "conv_transpose2d", [[2, 5, 7, 9], [5, 3, 8, 1], [3]], |x| {
-                let options = ConvOptions::default().stride([4, 1]).padding([2, 0]);
+                let options = Conv2dOptions::default().stride([4, 1]).padding([2, 0]);
                 conv_transpose2d(&x[0], &x[1], Some(&x[2]), options)
             };
         },

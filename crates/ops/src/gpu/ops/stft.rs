@@ -35,7 +35,7 @@ impl Transform {
     }
 
     /// The way back.
-    pub(crate) fn synthesise(&self, spectrograms: &Tensor, weights: BinWeights) -> Result<Tensor> {
+    pub(crate) fn synthesize(&self, spectrograms: &Tensor, weights: BinWeights) -> Result<Tensor> {
         let (Self { gpu, window, gains, .. }, rows) = (self, spectrograms.dim(0)?);
         let ([frames, spectra], shape) = (self.buffers(rows)?, &self.fields(weights));
         let grid = Grid::Elements(spectra.elem_count() / 2);

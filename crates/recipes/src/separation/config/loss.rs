@@ -133,8 +133,12 @@ impl Config {
     /// The loss of a name, where `own` is the model's.
     pub(crate) fn loss_named(&self, name: LossName, own: Option<WaveformLoss>) -> WaveformLoss {
         let (loss, stft, sample_rate) = (&self.loss, self.loss_stft(), self.audio.sample_rate);
-        let trimming = Trimming { quantile: loss.quantile, is_coarse: loss.coarse };
-        let levels = MelLevels { sample_rate, n_fft: stft.n_fft, hop_samples: stft.hop_samples };
+        let trimming = if loss.coarse {
+            Trimming::coarse(loss.quantile)
+        } else {
+            Trimming::fine(loss.quantile)
+        };
+        let levels = MelLevels::new(sample_rate, stft.n_fft, stft.hop_samples);
         match name {
             LossName::Own => own.unwrap_or(WaveformLoss::Masked(trimming)),
             LossName::Masked => WaveformLoss::Masked(trimming),
@@ -162,28 +166,15 @@ impl Config {
     }
 
     fn loss_stft(&self) -> LossStft {
-        let usual = match &self.model {
-            ModelConfig::Scnet(model) => LossStft {
-                n_fft: model.nfft,
-                hop_samples: model.hop_size,
-                window_samples: model.win_size,
-                is_normalized: model.normalized,
-            },
-            _ => LossStft {
-                n_fft: 4096,
-                hop_samples: 1024,
-                window_samples: 4096,
-                is_normalized: true,
-            },
+        let (n_fft, hop, window, is_normalized) = match &self.model {
+            ModelConfig::Scnet(it) => (it.nfft, it.hop_size, it.win_size, it.normalized),
+            _ => (4096, 1024, 4096, true),
         };
         let given = &self.loss.stft;
-        let n_fft = given.n_fft.unwrap_or(usual.n_fft);
-        LossStft {
-            n_fft,
-            hop_samples: given.hop_length.unwrap_or(usual.hop_samples),
-            window_samples: given.win_length.unwrap_or(usual.window_samples.min(n_fft)),
-            is_normalized: given.normalized.unwrap_or(usual.is_normalized),
-        }
+        let mut stft = LossStft::new(given.n_fft.unwrap_or(n_fft), given.hop_length.unwrap_or(hop));
+        stft.window_samples = given.win_length.unwrap_or(window.min(stft.n_fft));
+        stft.is_normalized = given.normalized.unwrap_or(is_normalized);
+        stft
     }
 
     /// Whether each loss, with `own` as the model's, takes the shortest chunk of a run.

@@ -1,6 +1,6 @@
 //! The search for nearest neighbours, against sorting all cosines in double precision.
 
-use consort_ops::{Kernels, NeighbourSearch};
+use consort_ops::{Kernels, NeighborSearch};
 use fastrand::Rng;
 
 fn cosine(a: &[f32], b: &[f32]) -> f64 {
@@ -16,7 +16,7 @@ fn it_finds_what_sorting_does_however_the_rows_are_cut() {
             [queries, rows].map(|it| Vec::from_iter((0..it * features).map(|_| rng.f32() - 0.5)));
         let (cut, barred) = (rng.usize(..rows), 1..rows as u64 / 2);
         for kernels in Kernels::available() {
-            let mut searches = [(); 3].map(|()| NeighbourSearch::new(&own, features, 4).unwrap());
+            let mut searches = [(); 3].map(|()| NeighborSearch::new(&own, features, 4).unwrap());
             searches.iter_mut().for_each(|search| search.bar(0..2, barred.clone()));
             let [whole, first, second] = &mut searches;
             let scan = || {
@@ -30,14 +30,14 @@ fn it_finds_what_sorting_does_however_the_rows_are_cut() {
                     Vec::from_iter((0..).zip(pool.chunks(features).map(|it| cosine(it, values))));
                 all.retain(|it| query >= 2 || !barred.contains(&it.0));
                 all.sort_by(|a, b| b.1.total_cmp(&a.1));
-                let found = whole.neighbours(query);
+                let found = whole.neighbors(query);
                 assert!(
                     found.iter().map(|it| it.row).eq(all.iter().take(4).map(|it| it.0)),
                     "{kernels}"
                 );
                 assert!((f64::from(found[0].cosine) - all[0].1).abs() < 1e-6);
-                first.neighbours(query).iter().for_each(|&it| second.offer(query, it));
-                assert_eq!(second.neighbours(query), found);
+                first.neighbors(query).iter().for_each(|&it| second.offer(query, it));
+                assert_eq!(second.neighbors(query), found);
             }
         }
     }
@@ -45,9 +45,9 @@ fn it_finds_what_sorting_does_however_the_rows_are_cut() {
 
 #[test]
 fn ties_go_to_the_lower_row_and_zeros_have_a_cosine_of_zero() {
-    let mut search = NeighbourSearch::new(&[1.0, 0.0], 2, 3).unwrap();
+    let mut search = NeighborSearch::new(&[1.0, 0.0], 2, 3).unwrap();
     search.scan(&[(7, &[2.0, 0.0, 0.0, 0.0, -1.0, 0.0]), (2, &[4.0, 0.0])]).unwrap();
-    let found = Vec::from_iter(search.neighbours(0).iter().map(|it| (it.row, it.cosine)));
+    let found = Vec::from_iter(search.neighbors(0).iter().map(|it| (it.row, it.cosine)));
     assert_eq!(found, [(2, 1.0), (7, 1.0), (8, 0.0)]);
     assert!(search.scan(&[(0, &[1.0])]).is_err());
 }

@@ -8,7 +8,7 @@ use crate::{Kernels, Precision, cpu, profile, refuse};
 
 /// A row, and the cosine of its angle to a query. That of a row or a query of zeros is 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Neighbour {
+pub struct Neighbor {
     /// The number that it was scanned under.
     pub row: u64,
     /// From -1 to 1, to rounding.
@@ -21,13 +21,13 @@ pub struct Neighbour {
 /// or shared among threads and searches: of two that are equally near, the lower number wins.
 ///
 /// ```
-/// let mut search = consort_ops::NeighbourSearch::new(&[1.0, 0.0], 2, 1)?;
+/// let mut search = consort_ops::NeighborSearch::new(&[1.0, 0.0], 2, 1)?;
 /// search.scan(&[(10, &[0.0, 1.0, 5.0, 1.0]), (20, &[-1.0, 0.0])])?;
-/// assert_eq!(search.neighbours(0)[0].row, 11);
+/// assert_eq!(search.neighbors(0)[0].row, 11);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct NeighbourSearch {
+pub struct NeighborSearch {
     /// Scaled to length 1.
     queries: Vec<f32>,
     features: usize,
@@ -38,13 +38,13 @@ pub struct NeighbourSearch {
 #[derive(Debug)]
 pub(crate) struct Best {
     count: usize,
-    found: Vec<Vec<Neighbour>>,
+    found: Vec<Vec<Neighbor>>,
     barred: Vec<Range<u64>>,
     /// The cosine below which a row is of no interest.
     pub(crate) floors: Vec<f32>,
 }
 
-impl NeighbourSearch {
+impl NeighborSearch {
     /// For the `count` nearest to each of `queries`, which are runs of `features` numbers.
     pub fn new(queries: &[f32], features: usize, count: usize) -> Result<Self> {
         if features.min(count) == 0 || !queries.len().is_multiple_of(features) {
@@ -81,32 +81,32 @@ impl NeighbourSearch {
         let rows = runs.iter().map(|run| run.1.len() / *features).sum();
         let _timer = profile::time_products("neighbours", &[rows, *features], rows * queries.len());
         if let Some(isa) = Precision::F32.scope(|| cpu::Isa::of(Kernels::current())) {
-            cpu::neighbours::scan(isa, queries, *features, runs, &Mutex::new(best));
+            cpu::neighbors::scan(isa, queries, *features, runs, &Mutex::new(best));
             return Ok(());
         }
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
         for (row, values) in runs.iter().flat_map(|run| (run.0..).zip(run.1.chunks(*features))) {
             let factor = over_length(dot(values, values));
             for (query, own) in queries.chunks(*features).enumerate() {
-                best.offer(query, Neighbour { row, cosine: dot(values, own) * factor });
+                best.offer(query, Neighbor { row, cosine: dot(values, own) * factor });
             }
         }
         Ok(())
     }
 
     /// Takes in what another search, of other rows, has found for a query.
-    pub fn offer(&mut self, query: usize, neighbour: Neighbour) {
+    pub fn offer(&mut self, query: usize, neighbour: Neighbor) {
         self.best.offer(query, neighbour);
     }
 
     /// Those of a query, the nearest first. They are fewer than were asked for if the rows were.
-    pub fn neighbours(&self, query: usize) -> &[Neighbour] {
+    pub fn neighbors(&self, query: usize) -> &[Neighbor] {
         &self.best.found[query]
     }
 }
 
 impl Best {
-    pub(crate) fn offer(&mut self, query: usize, new: Neighbour) {
+    pub(crate) fn offer(&mut self, query: usize, new: Neighbor) {
         let is_near = new.cosine.partial_cmp(&self.floors[query]).is_some_and(Ordering::is_ge);
         if is_near && !self.barred[query].contains(&new.row) {
             let found = &mut self.found[query];

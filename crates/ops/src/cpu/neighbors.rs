@@ -12,7 +12,7 @@ use super::{
     matrix::Matrix,
     prefetch::Upcoming,
 };
-use crate::neighbours::{Best, Neighbour, over_length};
+use crate::neighbors::{Best, Neighbor, over_length};
 
 pub(crate) fn scan(
     isa: Isa,
@@ -60,7 +60,7 @@ pub(crate) fn scan(
                 if excess.largest() >= 0.0 {
                     for ((query, product), &floor) in own.clone().zip(products).zip(&floors) {
                         let neighbour =
-                            Neighbour { row: first + row as u64, cosine: product * factor };
+                            Neighbor { row: first + row as u64, cosine: product * factor };
                         near.extend((neighbour.cosine >= floor).then_some((query, neighbour)));
                     }
                 }
