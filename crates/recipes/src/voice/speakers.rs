@@ -1,13 +1,14 @@
 //! Telling who speaks in each recording.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     path::{Path, PathBuf},
 };
 
 use consort_data::Table;
 use regex_lite::Regex;
+use unicode_normalization::UnicodeNormalization;
 
 use crate::{
     Error, Result,
@@ -38,10 +39,11 @@ impl Speakers {
             let missing = |path: &Path| {
                 Error::Input(format!("{self} gives no speaker for {}", path.display()))
             };
-            paths
+            let speakers = paths
                 .iter()
                 .map(|path| find(path).filter(|it| !it.is_empty()).ok_or_else(|| missing(path)))
-                .collect()
+                .collect::<Result<Vec<_>>>()?;
+            self.check_distinct(&speakers).map(|()| speakers)
         };
         match self {
             Self::Folder(levels) => {
@@ -75,6 +77,22 @@ impl Speakers {
                 each(&|path| known.get(path).map(|it| it.to_string()))
             }
         }
+    }
+
+    /// A second spelling would split a speaker's pool in silence. Marks within a name count, since
+    /// `1-23` is not `12-3`.
+    fn check_distinct(&self, speakers: &[String]) -> Result<()> {
+        let mut seen = BTreeMap::new();
+        for name in BTreeSet::from_iter(speakers) {
+            let plain = String::from_iter(name.trim_end_matches('.').nfkc()).to_lowercase();
+            if let Some(other) = seen.insert(plain, name) {
+                return Err(Error::Input(format!(
+                    "{self} gives the speakers {other:?} and {name:?}, which may be meant as one; \
+                     spell them alike, or give them names that differ more"
+                )));
+            }
+        }
+        Ok(())
     }
 }
 

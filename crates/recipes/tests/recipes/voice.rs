@@ -105,7 +105,7 @@ fn prematching_pools_a_speakers_other_recordings_however_the_speaker_is_given() 
         table += &format!("{speaker};{name}\n");
     }
     writer.commit().unwrap();
-    std::fs::write(root.join("table.csv"), table).unwrap();
+    std::fs::write(root.join("table.csv"), &table).unwrap();
 
     let dot = |a: &[f32; 6], b: &[f32; 6]| {
         a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>()
@@ -127,9 +127,11 @@ fn prematching_pools_a_speakers_other_recordings_however_the_speaker_is_given() 
     let run = |speakers: &Speakers, out: &str| {
         prematch(&Config::default(), &source, speakers, &root.join(out), &Solo)
     };
-    for (speakers, out) in
-        [(Speakers::Folder(2), "1"), (Speakers::Pattern("^(.*)-".into()), "2"), (column, "3")]
-    {
+    for (speakers, out) in [
+        (Speakers::Folder(2), "1"),
+        (Speakers::Pattern("^(.*)-".into()), "2"),
+        (column.clone(), "3"),
+    ] {
         assert_eq!(
             [run(&speakers, out).unwrap().added, run(&speakers, out).unwrap().added],
             [5, 0]
@@ -144,6 +146,18 @@ fn prematching_pools_a_speakers_other_recordings_however_the_speaker_is_given() 
     assert_near(&stored(&root.join("1")), &expected, 1e-6);
     assert!(run(&Speakers::Folder(1), "4").unwrap_err().to_string().contains("no speaker has two"));
     assert!(run(&Speakers::Pattern("^a".into()), "4").unwrap_err().to_string().contains("b-3.wav"));
+
+    let respelt = |first: &str, others: &str| {
+        let table = table.replacen("\na;", &format!("\n{first};"), 1);
+        std::fs::write(root.join("table.csv"), table.replace("\na;", &format!("\n{others};")))
+            .unwrap();
+        run(&column, "5")
+    };
+    for (first, others) in [("A", "a"), ("a.", "a"), ("\u{ff41}", "a"), ("e\u{301}", "\u{e9}")] {
+        let message = respelt(first, others).unwrap_err().to_string();
+        assert!(message.contains("meant as one") && message.contains("table.csv"), "{message}");
+    }
+    assert_eq!(respelt("1-23", "12-3").unwrap().recordings, 4);
 }
 
 #[test]
