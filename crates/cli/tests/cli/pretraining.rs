@@ -109,9 +109,26 @@ fn upstreams_distortions_and_lists_are_taken_and_a_missing_path_names_its_key() 
     for part in ["Codec2", "are designed", "2 of the 2 recordings for overlaps", stages] {
         assert!(said.contains(part), "no {part} in {said}");
     }
+    let config = |more: &str| {
+        project.succeed(&format!("config frontend.cfg workers.cfg --device cpu {more}")).stdout
+    };
+    assert_eq!(
+        config("--set rnn_layers='1' --set tanh_out='False' --set rnn_dropout='0.0'"),
+        config("")
+    );
     for (setting, expected) in [
         ("rnn_layers=2", "has only 1"),
-        ("workers.regr=[{name:lpc}]", "workers.regr"),
+        (r#"workers.regr=[{"name":"lpc"}]"#, "has `lpc`"),
+        ("workers.regr=[{name:lps}]", "a space after the colon"),
+        ("rnn_layers='2'", "has only 1"),
+        (
+            r#"workers.regr=[{"name":"lps"},{"name":"mfcc","hiden_size":3}]"#,
+            "hiden_size in item 2 of workers.regr (from --set); did you mean hidden_size?",
+        ),
+        (
+            r#"regr=[{"name":"lps","transform":{"win":"long"}}]"#,
+            "transform.win in item 1 of workers.regr cannot be \"long\"",
+        ),
         ("data.chunk_size=3200", "44 frames"),
     ] {
         project

@@ -4,6 +4,7 @@
 
 mod common;
 mod environment;
+mod faults;
 mod file;
 mod layer;
 mod presets;

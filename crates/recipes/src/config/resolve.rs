@@ -10,7 +10,7 @@ use figment::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Entry, Kind, Layer, coerce, environment, flatten, nearest};
+use super::{Entry, Kind, Layer, coerce, environment, faults, flatten};
 use crate::{Error, Result};
 
 const DEFAULT: &str = "default";
@@ -107,22 +107,24 @@ pub(crate) fn resolve<S: Schema>(schema: &S, layers: &[Layer]) -> Result<Resolve
                 winners.insert(entry.key.clone(), Entry { value, ..entry });
             }
             None if is_section && entry.value.is_null() => {}
-            None => {
-                faults.push(unknown_key(&entry, &schema.pattern(&entry.key), &keys, is_section))
-            }
+            None => faults.push(faults::unknown_key(
+                &entry,
+                &schema.pattern(&entry.key),
+                &keys,
+                is_section,
+            )),
         }
     }
 
     // Each value is tried alone, so that a fault is laid at the right key and layer.
     let defaults = Figment::from(Serialized::defaults(defaults));
-    for entry @ Entry { key, value, origin } in winners.values() {
+    for entry in winners.values() {
         if let Err(error) = defaults.clone().merge(entry).extract::<S::Config>() {
-            faults
-                .push(format!("{key} cannot be {value} (from {origin}): {}", expectation(&error)));
+            faults.push(faults::bad_value(entry, &error));
         }
     }
     if !faults.is_empty() {
-        return Err(Error::Config(summarise(faults)));
+        return Err(Error::Config(faults::summarise(faults)));
     }
 
     let merged = winners.values().fold(defaults, Figment::merge);
@@ -155,45 +157,6 @@ fn leaves(config: &impl Serialize) -> Result<BTreeMap<String, Value>> {
         .and_then(|text| serde_json::from_str(&text))
         .map_err(|error| Error::Config(error.to_string()))?;
     Ok(flatten(&table).into_iter().collect())
-}
-
-fn unknown_key(entry: &Entry, pattern: &str, keys: &[String], is_section: bool) -> String {
-    let Entry { key, origin, .. } = entry;
-    match nearest(pattern, keys) {
-        Some(near) if !is_section => {
-            format!("unknown key {key} (from {origin}); did you mean {near}?")
-        }
-        _ => format!("{key} (from {origin}) is a section, and takes keys instead of a value"),
-    }
-}
-
-/// What a value should have been, without Rust's names for types.
-fn expectation(error: &figment::Error) -> String {
-    use figment::error::Kind::{InvalidLength, InvalidType, InvalidValue, UnknownVariant};
-    let expected = match &error.kind {
-        UnknownVariant(_, names) => format!("one of: {}", names.join(", ")),
-        InvalidType(_, expected) | InvalidValue(_, expected) | InvalidLength(_, expected) => {
-            match expected.as_str() {
-                "u32" | "u64" | "usize" => "a whole number, 0 or more",
-                "f32" | "f64" => "a number, such as 0.001 or 1e-3",
-                "a boolean" => "true or false",
-                "a sequence" => "a list",
-                other => other,
-            }
-            .to_owned()
-        }
-        other => return other.to_string(),
-    };
-    format!("expected {expected}")
-}
-
-fn summarise(mut faults: Vec<String>) -> String {
-    const SHOWN: usize = 8;
-    if faults.len() > SHOWN {
-        let more = faults.split_off(SHOWN).len();
-        faults.push(format!("and {more} more"));
-    }
-    faults.join("\n  ")
 }
 
 /// JSON's numbers and strings are also TOML's, but its tables are not.
