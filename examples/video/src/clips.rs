@@ -11,12 +11,8 @@ use candle_core::Tensor;
 use consort_data::{BadFiles, Dataset, Key, Monitor, default_cache_folder};
 
 use crate::{
-    Config, Framing, Model, TextEncoder, Vae, Video,
-    cache::Cache,
-    diffusion::normal,
-    ffmpeg::bad_file,
-    list::{self, Entry},
-    pretrained::identity,
+    Config, Framing, Model, TextEncoder, Vae, Video, cache::Cache, diffusion::normal,
+    ffmpeg::bad_file, list::Entry, pretrained::identity,
 };
 
 /// The cache holds runs of this many frames, from which any start and stride can be had.
@@ -46,18 +42,18 @@ pub(crate) struct Example {
 }
 
 impl Clips {
-    pub(crate) fn open(config: Config, list: &Path, model: &Model) -> Result<Self> {
+    pub(crate) fn new(config: Config, entries: Vec<Entry>, model: &Model) -> Self {
         let folder =
             config.cache_dir.clone().or_else(|| Some(default_cache_folder()?.join("video")));
-        Ok(Self {
-            entries: list::read(&config.train_data.video_dir, list)?,
+        Self {
+            entries,
             vae: model.vae.clone(),
             text: model.text.clone(),
             cache: Cache(folder.filter(|_| config.cache)),
             bad: BadFiles::new(config.max_bad_files),
             open: Mutex::default(),
             config,
-        })
+        }
     }
 
     fn video(&self, path: &Path) -> Result<Arc<Video>> {

@@ -8,6 +8,7 @@ use consort_data::{Table, read_transcripts};
 const VIDEO_ENDINGS: [&str; 9] =
     [".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".ts"];
 
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) path: PathBuf,
     pub(crate) caption: String,
@@ -25,14 +26,20 @@ pub(crate) fn read(folder: &Path, name: &Path) -> Result<Vec<Entry>> {
                 .into_iter()
                 .map(|it| Entry { path: it.path, caption: it.text }),
         ),
-        false => Vec::from_iter(
-            Table::read_without_header(&list, '\t')?
-                .rows()
-                .iter()
-                .map(|it| of_line(folder, &it.cells.join(" "))),
-        ),
+        false => read_lines(folder, &list)?,
     };
     ensure!(!entries.is_empty(), "{} lists no clip", list.display());
+    Ok(entries)
+}
+
+fn read_lines(folder: &Path, list: &Path) -> Result<Vec<Entry>> {
+    let table = Table::read_without_header(list, '\t')?;
+    let lines = table.rows().iter().map(|row| of_line(folder, &row.cells.join(" ")));
+    let mut entries = Vec::from_iter(lines);
+    if entries.first().is_some_and(|it| it.path.extension().is_none() && !it.path.is_file()) {
+        tracing::info!("the first line of {} names no file, so it is a title", list.display());
+        entries.remove(0);
+    }
     Ok(entries)
 }
 

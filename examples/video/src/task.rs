@@ -16,6 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::{
     Config, Model,
     clips::{Clips, Example},
+    list,
 };
 
 /// What upstream trains of a UNet that starts as Stable Diffusion's.
@@ -50,17 +51,18 @@ pub fn train(config: &Config, world: &dyn Collective) -> Result<()> {
     let model = Model::open(config, earlier.map(|it| it.weights()).transpose()?, &device)?;
 
     let data = &config.train_data;
-    let train = Clips::open(config.clone(), &data.train_list, &model)?;
-    let captioned = Config { caption_dropout: 0.0, ..config.clone() };
-    let mut valid =
-        Clips::open(captioned, data.valid_list.as_ref().unwrap_or(&data.train_list), &model)?;
-    if data.valid_list.is_none() {
-        valid.entries.truncate(STAND_INS);
-        tracing::info!(
-            "without train_data.valid_list, the first {} training clips are scored",
-            valid.entries.len()
-        );
-    }
+    let train = Clips::new(config.clone(), list::read(&data.video_dir, &data.train_list)?, &model);
+    let scored = match &data.valid_list {
+        Some(name) => list::read(&data.video_dir, name)?,
+        None => {
+            let count = train.entries.len().min(STAND_INS);
+            tracing::info!(
+                "without train_data.valid_list, the first {count} training clips are scored"
+            );
+            train.entries[..count].to_vec()
+        }
+    };
+    let valid = Clips::new(Config { caption_dropout: 0.0, ..config.clone() }, scored, &model);
     let captions = || valid.entries.iter().take(STAND_INS).map(|it| it.caption.clone()).collect();
     let prompts = config.validation_data.prompts.clone().unwrap_or_else(captions);
     let (clips, frozen) = (train.entries.len(), frozen(config, model.unet.parameters())?);
