@@ -3,6 +3,7 @@
 mod bundle;
 mod memory;
 mod ranks;
+mod recipes;
 mod runs;
 mod speed;
 mod training;
@@ -71,6 +72,8 @@ enum Section {
     Training,
     /// The other losses, optimizers and layers likewise
     Options,
+    /// Speech synthesis, the vocoder and pretraining likewise
+    Recipes,
     /// Resuming on the card, and on another device
     Checkpoints,
     /// NCCL's suite, and training on several ranks
@@ -152,6 +155,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         format!("FAILED: {}", failed.join(", "))
     };
     tell(&format!("\n== {verdict} ({} s)", began.elapsed().as_secs()))?;
+    ensure!(failed != ["card"], "nothing was checked, since the card cannot be opened");
     ensure!(failed.is_empty(), "attach {} to a bug report", path.display());
     println!("the report is {}", path.display());
     Ok(())
@@ -178,6 +182,7 @@ pub(crate) fn run_section(options: &SectionOptions) -> Result<()> {
         ),
         Section::Training => training::families(&runs()?),
         Section::Options => training::options(&runs()?),
+        Section::Recipes => recipes::check(&runs()?),
         Section::Checkpoints => training::checkpoints(&runs()?),
         Section::Ranks => ranks::check(&runs()?),
         Section::OneOfRanks => ranks::launch(&runs()?),

@@ -58,8 +58,8 @@ pub(super) fn launch(runs: &Runs) -> Result<()> {
         On::Card,
         &format!("{} dist.devices={ranks} {cards}", settings(ranks)),
     )?;
-    Ok(consort_dist::launch(&config.dist, |world| {
-        suite::suite_on(world, &config.runtime.device(world)?)?;
+    Ok(consort_dist::launch(config.dist(), |world| {
+        suite::suite_on(world, &config.runtime().device(world)?)?;
         if world.rank() == 0 {
             Findings::default().add("the collectives' suite", Ok(format!("on {ranks} ranks")));
         }

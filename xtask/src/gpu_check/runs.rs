@@ -1,4 +1,4 @@
-//! Short runs of small models on synthesised songs, through the recipe that `consort train` calls.
+//! Short runs of small models on synthesised songs, through the recipes that `consort train` calls.
 
 use std::{
     cell::Cell,
@@ -8,11 +8,8 @@ use std::{
 use anyhow::{Result, ensure};
 use consort_dist::{Collective, Solo};
 use consort_ops::gpu;
-use consort_recipes::{
-    config::Layer,
-    separation::{self, Config},
-};
-use consort_train::Event;
+use consort_recipes::{Job, config::Layer, separation};
+use consort_train::{Event, Metrics};
 
 use super::Setup;
 
@@ -68,7 +65,8 @@ pub(super) enum On {
 #[derive(Default)]
 pub(super) struct Outcome {
     pub(super) losses: Vec<f64>,
-    pub(super) sdr: Option<f64>,
+    /// Of its last validation.
+    pub(super) scores: Metrics,
     /// The copies to the host and the launches of its third step, where they are counted.
     pub(super) traffic: Option<[u64; 2]>,
 }
@@ -87,22 +85,27 @@ impl<'a> Runs<'a> {
     }
 
     /// `settings` are assignments with spaces between them.
-    pub(super) fn config(&self, family: &str, on: On, settings: &str) -> Result<Config> {
+    pub(super) fn config(&self, family: &str, on: On, settings: &str) -> Result<Job> {
         let own = FAMILIES.iter().filter(|it| it.0 == family).flat_map(|it| it.1);
+        let mut layers = vec![Layer::flag("the check", "model.type", family)?];
+        for (key, folder) in [("data.train", "train"), ("data.valid", "valid")] {
+            layers.push(Layer::flag("the check", key, [self.scratch.join(folder)])?);
+        }
+        let lines = Vec::from_iter([COMMON].into_iter().chain(own).chain([settings]));
+        layers.extend(self.layers(on, &lines)?);
+        Ok(Job::for_training(&layers)?.into_config())
+    }
+
+    /// The choice of the device, and then each line of assignments.
+    pub(super) fn layers(&self, on: On, lines: &[&str]) -> Result<Vec<Layer>> {
         let device = match (on, self.setup.stand_in) {
             (On::Cpu, _) => "runtime.device=cpu",
             // Whole runs would take the simulator too long.
             (On::Card, true) => "runtime.device=cpu runtime.kernels=portable",
             (On::Card, false) => "runtime.device=cuda",
         };
-        let mut layers = vec![Layer::flag("the check", "model.type", family)?];
-        for (key, folder) in [("data.train", "train"), ("data.valid", "valid")] {
-            layers.push(Layer::flag("the check", key, [self.scratch.join(folder)])?);
-        }
-        for line in [COMMON].into_iter().chain(own).chain([device, settings]) {
-            layers.push(Layer::assignments(&Vec::from_iter(line.split_whitespace()))?);
-        }
-        Ok(Config::for_training(&layers)?.into_config())
+        let layer = |line: &&str| Ok(Layer::assignments(&Vec::from_iter(line.split_whitespace()))?);
+        [device].iter().chain(lines).map(layer).collect()
     }
 
     pub(super) fn train(&self, family: &str, on: On, settings: &str) -> Result<Outcome> {
@@ -112,7 +115,7 @@ impl<'a> Runs<'a> {
 
 /// `watch` hears each event too.
 pub(super) fn train(
-    config: &Config,
+    job: &Job,
     folder: &Path,
     world: &dyn Collective,
     mut watch: impl FnMut(&Event) + Send,
@@ -125,11 +128,11 @@ pub(super) fn train(
                 outcome.losses.push(record.loss);
                 traffic.extend(gpu::traffic().map(|it| [it.downloads, it.launches]));
             }
-            Event::Validated { record, .. } => outcome.sdr = record.metrics.get("sdr").copied(),
+            Event::Validated { record, .. } => outcome.scores = record.metrics.clone(),
             _ => {}
         }
     };
-    config.runtime.run(world, || separation::train(config, folder, None, world, &mut observer))?;
+    job.runtime().run(world, || job.train(folder, None, world, &mut observer))?;
     outcome.traffic =
         traffic.get(1..3).map(|steps| [0, 1].map(|kind| steps[1][kind] - steps[0][kind]));
     Ok(outcome)

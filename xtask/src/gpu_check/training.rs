@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use candle_core::Device;
 use consort_dist::Solo;
 use consort_ops::Precision;
 
@@ -17,19 +18,22 @@ const ROUNDED_BOUND: f64 = 3e-2;
 /// In decibels for each unit of a loss's bound.
 const SDR_SCALE: f64 = 20.0;
 
+/// Each precision that the device has, with its bound.
+pub(super) fn bounds(device: &Device) -> impl Iterator<Item = (Precision, f64)> {
+    let rounded = [Precision::Tf32, Precision::Bf16].map(|it| (it, ROUNDED_BOUND));
+    [(Precision::F32, EXACT_BOUND)].into_iter().chain(rounded).filter(|it| it.0.is_native(device))
+}
+
 pub(super) fn families(runs: &Runs) -> Result<()> {
     let (mut findings, device) = (Findings::default(), runs.setup.device()?);
     for (family, _) in FAMILIES {
         let expected = runs.train(family, On::Cpu, "")?;
-        for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
-            if precision.is_native(&device) {
-                let bound = if precision == Precision::F32 { EXACT_BOUND } else { ROUNDED_BOUND };
-                let found = runs.train(family, On::Card, &format!("train.precision={precision}"));
-                findings.add(
-                    &format!("{family} {precision}"),
-                    found.and_then(|it| judge(runs, &it, &expected, bound, 1)),
-                );
-            }
+        for (precision, bound) in bounds(&device) {
+            let found = runs.train(family, On::Card, &format!("train.precision={precision}"));
+            findings.add(
+                &format!("{family} {precision}"),
+                found.and_then(|it| judge(runs, &it, &expected, bound, 1)),
+            );
         }
     }
     findings.finish()
@@ -75,7 +79,11 @@ fn judge(
     trips: u64,
 ) -> Result<String> {
     let mut detail = compare(&found.losses, &expected.losses, bound)?;
-    let (sdr, on_cpu) = found.sdr.zip(expected.sdr).context("a run was not validated")?;
+    let (sdr, on_cpu) = found
+        .scores
+        .get("sdr")
+        .zip(expected.scores.get("sdr"))
+        .context("a run was not validated")?;
     ensure!(
         (sdr - on_cpu).abs() <= SDR_SCALE * bound,
         "SDR {sdr:.3} dB, but {on_cpu:.3} on the CPU"

@@ -1,0 +1,78 @@
+//! The recipes other than separation, on the card against the CPU.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use consort_dist::Solo;
+use consort_recipes::{
+    Job,
+    config::{self, Layer},
+};
+
+use super::{
+    Findings,
+    runs::{On, Outcome, Runs, compare, train},
+    training::bounds,
+};
+
+/// Each one's preset, what it trains and validates on, and the settings that make it small.
+/// At the presets' own rates, rounding alone can part two runs by more than the bound.
+const RECIPES: [(&str, [&str; 2], &str); 3] = [
+    (
+        "f5_tiny",
+        [CLIPS; 2],
+        "model.dim=32 model.depth=2 model.heads=2 model.dim_head=8 model.text_dim=8 \
+         model.dropout=0.1 batch.frames=800 schedule.warmup_steps=2 synthesis.steps=2",
+    ),
+    (
+        "hifigan_small",
+        ["train", "valid"],
+        "model.upsample_initial_channel=32 model.discriminator_channels=32 \
+         audio.segment_size=1280 batch.global=2 batch.micro=2 optimizer.lr=0.0002",
+    ),
+    (
+        "pase_small",
+        ["train", "valid"],
+        "data.chunk_size=7040 batch.global=4 batch.micro=4 optimizer.lr=0.001 workers.lr=0.001 \
+         distortions.reverb_p=0 distortions.noises_p=0",
+    ),
+];
+const CLIPS: &str = "clips.csv";
+const TEXTS: &str =
+    "train/song-000/bass.wav|a low line\ntrain/song-001/drums.wav|and then the drums\n";
+
+pub(super) fn check(runs: &Runs) -> Result<()> {
+    fs::write(runs.scratch.join(CLIPS), TEXTS)?;
+    let (mut findings, device) = (Findings::default(), runs.setup.device()?);
+    for (preset, data, settings) in RECIPES {
+        let run = |on, more: &str| {
+            let mut layers = vec![config::preset(preset)?];
+            for (key, data) in ["data.train", "data.valid"].into_iter().zip(data) {
+                layers.push(Layer::flag("the check", key, [runs.scratch.join(data)])?);
+            }
+            layers.extend(runs.layers(on, &["train.steps=4", settings, more])?);
+            train(&Job::for_training(&layers)?.into_config(), &runs.new_folder(), &Solo, |_| {})
+        };
+        let expected = run(On::Cpu, "")?;
+        for (precision, bound) in bounds(&device) {
+            let found = run(On::Card, &format!("train.precision={precision}"));
+            let outcome = found.and_then(|found| judge(&found, &expected, bound));
+            findings.add(&format!("{preset} {precision}"), outcome);
+        }
+    }
+    findings.finish()
+}
+
+fn judge(found: &Outcome, expected: &Outcome, bound: f64) -> Result<String> {
+    ensure!(found.scores.keys().eq(expected.scores.keys()), "the scores are {:?}", found.scores);
+    let scores = |outcome: &Outcome| Vec::from_iter(outcome.scores.values().copied());
+    let mut detail = format!(
+        "{}, and in validation {}",
+        compare(&found.losses, &expected.losses, bound)?,
+        compare(&scores(found), &scores(expected), bound)?
+    );
+    if let Some([downloads, launches]) = found.traffic.filter(|it| it[1] > 0) {
+        detail += &format!("; a step's launches: {launches}, copies to the host: {downloads}");
+    }
+    Ok(detail)
+}
