@@ -36,9 +36,12 @@ fn read_lines(folder: &Path, list: &Path) -> Result<Vec<Entry>> {
     let table = Table::read_without_header(list, '\t')?;
     let lines = table.rows().iter().map(|row| of_line(folder, &row.cells.join(" ")));
     let mut entries = Vec::from_iter(lines);
-    if entries.first().is_some_and(|it| it.path.extension().is_none() && !it.path.is_file()) {
-        tracing::info!("the first line of {} names no file, so it is a title", list.display());
-        entries.remove(0);
+    let is_heading = |it: &&Entry| it.path.extension().is_none() && !it.path.is_file();
+    let headings = entries.iter().take_while(is_heading).count();
+    if headings > 0 {
+        let list = list.display();
+        tracing::info!("{list}: headings are left out ({headings}), as they name no file");
+        entries.drain(..headings);
     }
     Ok(entries)
 }

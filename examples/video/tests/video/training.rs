@@ -97,7 +97,7 @@ fn ranks_a_resume_a_title_the_cache_and_recomputing_change_no_loss() {
     let project = Project::new();
     let expected = project.losses("one", &[""]);
     assert_eq!(expected.len(), 4);
-    let titled = "path caption\nlong one.mkv red, \"green\"\nshort.mkv green";
+    let titled = "My clips\npath caption\nlong one.mkv red, \"green\"\nshort.mkv green";
     fs::write(project.path("train.txt"), titled).unwrap();
     assert_eq!(
         project.losses("resumed", &["--set max_train_steps=2", "--set cache=true"]),
