@@ -4,14 +4,11 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use consort_dist::Solo;
-use consort_recipes::{
-    Job,
-    config::{self, Layer},
-};
+use consort_recipes::config;
 
 use super::{
     Findings,
-    runs::{On, Outcome, Runs, compare, train},
+    runs::{On, Outcome, Runs, SONGS, compare, train},
     training::bounds,
 };
 
@@ -26,13 +23,13 @@ const RECIPES: [(&str, [&str; 2], &str); 3] = [
     ),
     (
         "hifigan_small",
-        ["train", "valid"],
+        SONGS,
         "model.upsample_initial_channel=32 model.discriminator_channels=32 \
          audio.segment_size=1280 batch.global=2 batch.micro=2 optimizer.lr=0.0002",
     ),
     (
         "pase_small",
-        ["train", "valid"],
+        SONGS,
         "data.chunk_size=7040 batch.global=4 batch.micro=4 optimizer.lr=0.001 workers.lr=0.001 \
          distortions.reverb_p=0 distortions.noises_p=0",
     ),
@@ -46,12 +43,9 @@ pub(super) fn check(runs: &Runs) -> Result<()> {
     let (mut findings, device) = (Findings::default(), runs.setup.device()?);
     for (preset, data, settings) in RECIPES {
         let run = |on, more: &str| {
-            let mut layers = vec![config::preset(preset)?];
-            for (key, data) in ["data.train", "data.valid"].into_iter().zip(data) {
-                layers.push(Layer::flag("the check", key, [runs.scratch.join(data)])?);
-            }
-            layers.extend(runs.layers(on, &["train.steps=4", settings, more])?);
-            train(&Job::for_training(&layers)?.into_config(), &runs.new_folder(), &Solo, |_| {})
+            let job =
+                runs.job(config::preset(preset)?, data, on, &["train.steps=4", settings, more])?;
+            train(&job, &runs.new_folder(), &Solo, |_| {})
         };
         let expected = run(On::Cpu, "")?;
         for (precision, bound) in bounds(&device) {

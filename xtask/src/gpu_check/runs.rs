@@ -14,6 +14,8 @@ use consort_train::{Event, Metrics};
 use super::Setup;
 
 const RATE: u32 = 16_000;
+/// The folders of the songs for training and for validation.
+pub(super) const SONGS: [&str; 2] = ["train", "valid"];
 const COMMON: &str = "stems.names=drums,bass audio.sample_rate=16000 audio.chunk_size=3968 \
     batch.global=4 batch.micro=2 optimizer.lr=0.001 optimizer.grad_clip=1 train.steps=20 \
     loss.names=mse inference.batch_size=4 inference.num_overlap=1";
@@ -74,8 +76,8 @@ pub(super) struct Outcome {
 impl<'a> Runs<'a> {
     pub(super) fn new(setup: &'a Setup, scratch: &'a Path) -> Result<Self> {
         let stems = ["drums", "bass"].map(String::from);
-        separation::synthesize_songs(&scratch.join("train"), 0..4, &stems, RATE, 2)?;
-        separation::synthesize_songs(&scratch.join("valid"), 9..10, &stems, RATE, 1)?;
+        separation::synthesize_songs(&scratch.join(SONGS[0]), 0..4, &stems, RATE, 2)?;
+        separation::synthesize_songs(&scratch.join(SONGS[1]), 9..10, &stems, RATE, 1)?;
         Ok(Self { setup, scratch, count: Cell::new(0) })
     }
 
@@ -87,25 +89,26 @@ impl<'a> Runs<'a> {
     /// `settings` are assignments with spaces between them.
     pub(super) fn config(&self, family: &str, on: On, settings: &str) -> Result<Job> {
         let own = FAMILIES.iter().filter(|it| it.0 == family).flat_map(|it| it.1);
-        let mut layers = vec![Layer::flag("the check", "model.type", family)?];
-        for (key, folder) in [("data.train", "train"), ("data.valid", "valid")] {
-            layers.push(Layer::flag("the check", key, [self.scratch.join(folder)])?);
-        }
         let lines = Vec::from_iter([COMMON].into_iter().chain(own).chain([settings]));
-        layers.extend(self.layers(on, &lines)?);
-        Ok(Job::for_training(&layers)?.into_config())
+        self.job(Layer::flag("the check", "model.type", family)?, SONGS, on, &lines)
     }
 
-    /// The choice of the device, and then each line of assignments.
-    pub(super) fn layers(&self, on: On, lines: &[&str]) -> Result<Vec<Layer>> {
+    /// `data` is what it trains and validates on, in the scratch folder. `lines` are of assignments.
+    pub(super) fn job(&self, base: Layer, data: [&str; 2], on: On, lines: &[&str]) -> Result<Job> {
         let device = match (on, self.setup.stand_in) {
             (On::Cpu, _) => "runtime.device=cpu",
             // Whole runs would take the simulator too long.
             (On::Card, true) => "runtime.device=cpu runtime.kernels=portable",
             (On::Card, false) => "runtime.device=cuda",
         };
-        let layer = |line: &&str| Ok(Layer::assignments(&Vec::from_iter(line.split_whitespace()))?);
-        [device].iter().chain(lines).map(layer).collect()
+        let mut layers = vec![base];
+        for (key, name) in ["data.train", "data.valid"].into_iter().zip(data) {
+            layers.push(Layer::flag("the check", key, [self.scratch.join(name)])?);
+        }
+        for line in [device].iter().chain(lines) {
+            layers.push(Layer::assignments(&Vec::from_iter(line.split_whitespace()))?);
+        }
+        Ok(Job::for_training(&layers)?.into_config())
     }
 
     pub(super) fn train(&self, family: &str, on: On, settings: &str) -> Result<Outcome> {
