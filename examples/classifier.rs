@@ -10,7 +10,7 @@ use std::{collections::BTreeSet, path::PathBuf, process::ExitCode, sync::Arc};
 use candle_core::{Device, Tensor};
 use consort_data::{Index, IndexedFile, Key, find_audio_files};
 use consort_job::config::{
-    BadSetting, BatchConfig, DataConfig, Purpose, Schema, job_config, section, within,
+    BadSetting, BatchConfig, DataConfig, Micro, Purpose, Schema, job_config, section, within,
 };
 use consort_job::{Context, DataTask, Error, Example, Examples, Files, Recipe, Result, Validation};
 use consort_models::{
@@ -34,7 +34,7 @@ job_config! {
         audio: MelConfig = MelConfig::default(),
         model: ModelConfig = ModelConfig::default(),
         data: DataConfig = DataConfig::default(),
-        batch: BatchConfig = BatchConfig::default(),
+        batch: BatchConfig = BatchConfig::new(16, Some(Micro::Examples(8))),
     }
 }
 

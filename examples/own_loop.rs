@@ -43,8 +43,10 @@ fn main() -> anyhow::Result<()> {
         }
         for step in progress.step + 1..=STEPS {
             world.announce(step, "training");
-            let mut accumulator = Accumulator::new();
-            for keys in sampler.plan(step).share(world.rank(), world.world_size()) {
+            let plan = sampler.plan(step);
+            let micro_batches = plan.share(world.rank(), world.world_size());
+            let mut accumulator = Accumulator::ordered(world, micro_batches.len())?;
+            for keys in micro_batches {
                 let ((powers, sines), tape) = (examples(keys)?, Tape::recording());
                 let guesses = linear(&tape.trace(&powers)?, &tape.trace(&weight)?)?;
                 let error = guesses.map(|guesses| (guesses - sines)?.sqr()?.mean_all())?;

@@ -76,6 +76,8 @@ enum Task {
     /// Train a model, export it, and check that `msst valid` gives it Consort's SDR
     RoundTrip(round_trip::Options),
     #[command(hide = true)]
+    TimeHub { ranks: usize, run: PathBuf },
+    #[command(hide = true)]
     TimeSeparation { config: PathBuf, settings: Vec<String> },
     #[command(hide = true)]
     TimeSynthesis { config: PathBuf, settings: Vec<String> },
@@ -128,6 +130,7 @@ fn main() -> ExitCode {
         Task::Conformance { folder, cases } => conformance::run(&folder, &cases).map(done),
         Task::Bench(options) => bench::run(&options).map(done),
         Task::TimeAllReduce => bench::devices::time_all_reduce().map(done),
+        Task::TimeHub { ranks, run } => bench::scaling::time_hub(ranks, &run).map(done),
         Task::GpuCheck(options) => gpu_check::run(&options).map(done),
         Task::GpuReport(options) => gpu_check::write_report(&options).map(done),
         Task::GpuPart(options) => gpu_check::run_part(&options).map(done),

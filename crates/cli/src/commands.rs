@@ -115,10 +115,14 @@ pub(crate) fn run(command: Command, session: &Session) -> Outcome {
     Ok(match command {
         Command::Train { job, profile } => return train(job, profile, session),
         Command::Doctor(training) => {
-            let job = job(&training.layers(session)?, Purpose::Training)?.into_config();
+            let layers = training.layers(session)?;
+            let job = job(&layers, Purpose::Training)?.into_config();
             if !training.arguments.is_empty() || training.out.is_some() || training.init.is_some() {
-                return Ok(session
-                    .show(&job.doctor(training.out.as_deref(), training.init.as_deref())?)?);
+                return session.on_each_rank((job.dist(), job.runtime()), &layers, |world| {
+                    let diagnosis =
+                        job.doctor(training.out.as_deref(), training.init.as_deref(), world)?;
+                    diagnosis.iter().try_for_each(|diagnosis| session.show(diagnosis))
+                });
             }
             let gpu = GpuReport::new(job.runtime())?;
             tracing::info!("to check a training job too, give the arguments of `train`");

@@ -66,8 +66,11 @@ impl Session {
         job: impl FnOnce(&dyn Collective) -> Result<()> + Send,
     ) -> Outcome {
         let is_piped = |path: &&PathBuf| !path.is_file() || path.as_os_str() == "/dev/stdin";
-        if let Some(path) =
-            layers.iter().flat_map(|layer| &layer.path).find(is_piped).filter(|_| dist.devices > 1)
+        if let Some(path) = layers
+            .iter()
+            .flat_map(|layer| &layer.path)
+            .find(is_piped)
+            .filter(|_| dist.starts_processes())
         {
             let problem = format!(
                 "each device reads {}, so it must be a file and not a pipe",

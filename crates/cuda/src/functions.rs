@@ -139,6 +139,6 @@ functions! {
         cufftCreate cufftDestroy cufftExecC2R cufftExecR2C cufftMakePlanMany cufftSetAutoAllocation
         cufftSetStream cufftSetWorkArea;
     Nccl:
-        ncclAllReduce ncclCommAbort ncclCommDestroy ncclCommFinalize ncclCommGetAsyncError
-        ncclCommInitRankConfig ncclGetErrorString ncclGetLastError ncclGetUniqueId;
+        ncclCommAbort ncclCommDestroy ncclCommFinalize ncclCommGetAsyncError ncclCommInitRankConfig
+        ncclGetErrorString ncclGetLastError ncclGetUniqueId ncclGroupEnd ncclGroupStart ncclRecv ncclSend;
 }

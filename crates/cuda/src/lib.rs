@@ -48,7 +48,7 @@ pub enum Library {
     Cudnn,
     /// cuFFT, for Fourier transforms.
     Cufft,
-    /// NCCL, for all-reduce across GPUs.
+    /// NCCL, for moving tensors between GPUs.
     Nccl,
 }
 

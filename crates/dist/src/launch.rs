@@ -11,9 +11,9 @@ pub(crate) static RANK_COMMAND: OnceLock<(PathBuf, Vec<OsString>)> = OnceLock::n
 /// Runs `job` once on each rank, and stops all ranks if one crashes, freezes or stalls.
 ///
 /// - Under `mpiexec`, `srun` or `torchrun`, this process is one of the launcher's ranks.
-/// - Otherwise, with `settings.devices` above 1, this starts that many copies of the program, with
-///   the same arguments, and becomes their supervisor. In each copy, this call runs the job. Only the supervisor
-///   returns an error, and the ranks end with it even if it is killed.
+/// - Otherwise, with `settings.devices` above 1 or with `settings.restarts`, this starts a copy of the program for
+///   each device, with the same arguments, and becomes their supervisor. In each copy, this call runs the job. Only the supervisor
+///   returns an error, and the ranks end with it even if it is killed. A restart runs `job` from its beginning.
 /// - Otherwise the job runs in this process, as the only rank.
 ///
 /// Call `launch` once and early, and do the work inside `job`: code before and after the call runs in every process.
@@ -29,6 +29,10 @@ pub fn launch(
     return crate::job::launch(settings, job);
     #[cfg(not(unix))]
     return match settings.devices {
+        1 if settings.restarts > 0 => Err(crate::Error::Setting {
+            key: "dist.restarts",
+            problem: "needs Unix; set it to 0, or use Linux or WSL".into(),
+        }),
         1 => job(&crate::Solo).map_err(crate::Error::Job),
         devices => Err(crate::Error::Setting {
             key: "dist.devices",

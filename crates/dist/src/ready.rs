@@ -6,8 +6,9 @@ use candle_core::cuda::{WrapErr, cudarc::driver::CudaEvent};
 
 /// Marks the end of the work that a thread had queued on a device when the marker was created.
 ///
-/// [`Collective::all_reduce_buckets`](crate::Collective::all_reduce_buckets) waits for that work and
-/// for no later work, so gradients are summed while the rest of the backward pass runs.
+/// [`Collective::reduce_scatter`](crate::Collective::reduce_scatter) waits for that work and
+/// for no later work, so gradients are summed while the rest of the backward pass runs. The default marker waits
+/// for all work that has been queued by the time of the sum.
 #[derive(Clone, Debug, Default)]
 pub struct Ready {
     #[cfg(feature = "cuda")]

@@ -12,21 +12,24 @@ pub struct Settings {
     /// Number of ranks (processes) to start on this host, from 1 to 256. Under a launcher such as `torchrun`, leave it
     /// at 1 or match the launcher's world size.
     pub devices: usize,
-    /// All-reduce back end for CPU tensors: `auto` (shared memory on one host; across hosts, MPI if available,
+    /// Back end for CPU tensors: `auto` (shared memory on one host; across hosts, MPI if available,
     /// otherwise TCP), `mpi` or `tcp`. GPU tensors use NCCL.
     pub backend: Backend,
     /// Whether to ignore a launcher such as `srun`, and run each process that it starts as a separate job.
     pub ignore_launcher: bool,
-    /// Seconds before the job fails if a rank does not connect, a rank sends no heartbeat, or an all-reduce hangs.
+    /// Seconds before the job fails if a rank does not connect, a rank sends no heartbeat, or a transfer hangs.
     /// From 1 to 1e9.
     pub timeout: f64,
     /// Seconds that a live rank may sit idle (no progress, almost no CPU use) before a warning. From 1 to 1e9.
     pub stall_warning: f64,
     /// Seconds that a live rank may sit idle (no progress, almost no CPU use) before the job fails. From 1 to 1e9.
     pub stall_timeout: f64,
+    /// Number of times that the job restarts by itself after a rank crashes, freezes or loses its GPU. A launcher such
+    /// as `torchrun` does its own restarting.
+    pub restarts: usize,
 }
 
-/// All-reduce back ends for CPU tensors. GPU tensors use NCCL.
+/// Back ends for CPU tensors. GPU tensors use NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -35,7 +38,7 @@ pub enum Backend {
     Auto,
     /// MPI. Needs an MPI launcher and `libmpi_abi.so.1`.
     Mpi,
-    /// Every rank sends its tensors over a socket to rank 0 or the supervisor. Needs no library, and is the slowest.
+    /// Tensors go over sockets, by way of rank 0 or the supervisor. Needs no library, and is the slowest.
     Tcp,
 }
 
@@ -48,6 +51,7 @@ impl Default for Settings {
             timeout: 30.0,
             stall_warning: 60.0,
             stall_timeout: 1800.0,
+            restarts: 0,
         }
     }
 }
@@ -70,6 +74,11 @@ impl Settings {
             }
             None => Ok(()),
         }
+    }
+
+    /// Whether the job runs in child processes of this one, unless an external launcher has started it.
+    pub fn starts_processes(&self) -> bool {
+        self.devices > 1 || self.restarts > 0
     }
 
     /// The number of ranks that [`launch`](crate::launch) will use: an external launcher's, or else `devices`.

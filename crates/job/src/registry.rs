@@ -114,7 +114,12 @@ pub trait Job: Send + Sync {
         observer: &mut dyn Observer,
     ) -> Result<Summary>;
     /// See [`doctor::examine`].
-    fn doctor(&self, out: Option<&Path>, init: Option<&Path>) -> Result<Diagnosis>;
+    fn doctor(
+        &self,
+        out: Option<&Path>,
+        init: Option<&Path>,
+        world: &dyn Collective,
+    ) -> Result<Option<Diagnosis>>;
     /// Writes the examples of a run's `step`, and runs that step again. The run is not changed.
     fn replay(
         &self,
@@ -156,8 +161,13 @@ impl<R: Recipe> Job for (Arc<R>, R::Config) {
         crate::train(&*self.0, &self.1, out, init, world, observer)
     }
 
-    fn doctor(&self, out: Option<&Path>, init: Option<&Path>) -> Result<Diagnosis> {
-        doctor::examine(&*self.0, &self.1, out, init)
+    fn doctor(
+        &self,
+        out: Option<&Path>,
+        init: Option<&Path>,
+        world: &dyn Collective,
+    ) -> Result<Option<Diagnosis>> {
+        doctor::examine(&*self.0, &self.1, out, init, world)
     }
 
     fn replay(

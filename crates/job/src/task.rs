@@ -78,6 +78,11 @@ pub trait Examples: Send + Sync + 'static {
         None
     }
 
+    /// The micro-batch size if `batch.micro` is unset. It never depends on the devices, so that they change no result.
+    fn default_micro(&self, global: usize) -> usize {
+        global
+    }
+
     /// The example lengths that may be tried when measuring memory use: the configured length first, then shorter ones.
     fn lengths(&self) -> Vec<usize> {
         vec![1]

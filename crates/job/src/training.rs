@@ -7,7 +7,7 @@ use consort_train::{Checkpoint, CheckpointStore, Event, Observer, Runtime, Summa
 
 use crate::{
     Context, DataTask, Error, Examples, Mode, Recipe, Result, Trained, Validation,
-    config::{JobConfig, Micro, leaves, make_absolute, to_toml},
+    config::{JobConfig, Micro, check_no_device_is_idle, leaves, make_absolute, to_toml},
     feed::Feed,
     memory::{self, Estimator},
     precision::agreed,
@@ -42,6 +42,15 @@ pub fn train<R: Recipe>(
         }
     }
     describe(&feed);
+    if config.micro().is_none()
+        && feed.micro < feed.global.div_ceil(devices)
+        && feed.task.examples().batch_size().is_none()
+    {
+        tracing::info!(
+            "batch.micro is unset, and leaves room for up to {} devices; a larger one may be faster on a GPU",
+            feed.global.div_ceil(feed.micro)
+        );
+    }
     if has_steps {
         feed.task.prepare(world)?;
     }
@@ -119,33 +128,24 @@ pub(crate) fn open<R: Recipe>(
     let configured =
         values.get("batch.global").and_then(|global| Some([global.as_u64()? as usize; 2]));
     let [global, max_micro] = task.examples().batch_size().or(configured).unwrap_or([1; 2]);
-    let micro = micro_size(config.micro(), global, devices)?.min(max_micro);
-    let may_recompute = values.get("batch.recompute").is_some_and(|is_on| is_on == false);
-    let (settings, monitor, trial) = (recipe.trainer(config), Default::default(), None.into());
-    Ok(Feed { task, settings, runtime, devices, global, micro, may_recompute, monitor, trial })
-}
-
-/// The micro-batch size: the number `asked` for, or else the largest that leaves no device idle.
-fn micro_size(asked: Option<Micro>, global: usize, devices: usize) -> Result<usize> {
-    let fills_devices = |micro: &usize| global.div_ceil(*micro) >= devices;
-    let largest = || (1..=global.div_ceil(devices)).rfind(fills_devices);
-    let micro = asked.and_then(Micro::examples).or_else(largest).unwrap_or(1);
+    let micro = match config.micro() {
+        Some(Micro::Examples(micro)) => micro,
+        // `auto` starts from the largest size that leaves no device idle, and `memory::fit` lowers it.
+        Some(Micro::Auto) => (1..=global.div_ceil(devices))
+            .rfind(|&micro| global.div_ceil(micro) >= devices)
+            .unwrap_or(1),
+        None => task.examples().default_micro(global),
+    };
     if micro > global {
         tracing::warn!(
             "batch.micro = {micro} is capped at batch.global = {global}; raise batch.global for a larger batch"
         );
     }
-    if fills_devices(&micro) {
-        return Ok(micro);
-    }
-    let advice = match global / devices {
-        0 => format!("use at most {global} devices, or raise batch.global"),
-        smaller => format!("add --set batch.micro={smaller}, or use fewer devices"),
-    };
-    Err(Error::Config(format!(
-        "each of {devices} devices needs a micro-batch, but batch.global = {global} with \
-         batch.micro = {micro} leaves some idle; {advice}"
-    )))
+    let micro = micro.min(max_micro);
+    check_no_device_is_idle(global, micro, devices)?;
+    let may_recompute = values.get("batch.recompute").is_some_and(|is_on| is_on == false);
+    let (settings, monitor, trial) = (recipe.trainer(config), Default::default(), None.into());
+    Ok(Feed { task, settings, runtime, devices, global, micro, may_recompute, monitor, trial })
 }
 
 fn check_same_model(checkpoint: &Checkpoint, config: &str, fixed_keys: &[&str]) -> Result<()> {

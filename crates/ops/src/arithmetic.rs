@@ -61,7 +61,8 @@ impl Traced {
     }
 }
 
-pub(crate) fn add(left: &Tensor, right: &Tensor) -> Result<Tensor> {
+/// The sum of two tensors of one shape, without a gradient.
+pub fn add(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     let _timer = profile::time("add", left.dims());
     match Engine::of(Family::Elementwise, &[left, right])?.filter(|_| left.dims() == right.dims()) {
         Some(Engine::Cpu(isa)) => cpu::elementwise::zip(isa, left, right, |a, b| a + b),

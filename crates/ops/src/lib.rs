@@ -68,7 +68,7 @@ mod update;
 
 pub use activation::{Activation, activate, glu};
 pub use adam::{AdamMoments, AdamQueue, AdamStep, Average, WeightDecay, adam_update};
-pub use arithmetic::scaled;
+pub use arithmetic::{add, scaled};
 pub use attention::{
     AttentionOptions, cross_attention, plain_softmax, relative_attention, self_attention,
 };

@@ -307,7 +307,7 @@ impl Traced {
     }
 
     /// Like [`Traced::backward_from`], but calls `take` with each variable's gradient as soon as it
-    /// is complete, so that multi-GPU training can all-reduce it during the rest of the backward pass.
+    /// is complete, so that multi-GPU training can send it during the rest of the backward pass.
     pub fn backward_each(
         &self,
         gradient: &Tensor,

@@ -1,47 +1,33 @@
-//! Gradient accumulation: sums micro-batches, all-reduces, clips, and checks the step for NaN or infinite values.
+//! Gradient accumulation: sums the micro-batches of all ranks, clips, and checks the step for NaN or infinite values.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Instant,
-};
+use std::{collections::HashMap, fmt, time::Instant};
 
 use candle_core::{Tensor, TensorId};
-use consort_dist::Collective;
-use consort_ops::{Gradients, Parameter, Parameters, Tally, scaled};
-use serde::{Deserialize, Serialize};
+use consort_dist::{Collective, Solo, SumOrder};
+use consort_ops::{Parameter, Parameters, Tally, scaled};
 
 use crate::{
-    Loss, Metrics, Result, buckets,
-    exchange::{Float, gather},
+    Error, Loss, Metrics, Result,
+    buckets::Buckets,
+    exchange::gather,
+    partial_sums::PartialSums,
+    shards::{self, gather_values},
+    totals::{LocalTotals, LossSums, Totals},
 };
 
 /// Sums one rank's gradients over a step. Each step makes a new accumulator, so there is no `zero_grad` to forget.
 #[derive(Debug, Default)]
 pub struct Accumulator {
-    gradients: Gradients,
-    loss: Tally,
-    terms: BTreeMap<String, Tally>,
-    weight: f64,
-    examples: usize,
+    gradients: PartialSums,
+    micro_batches: Vec<LossSums<Tally>>,
     /// Extra values that must be finite for the step to be applied. Identical on all ranks.
     pub(crate) must_be_finite: Tally,
-}
-
-/// One rank's totals for a step, apart from the gradients. Every rank gathers those of all ranks.
-#[derive(Serialize, Deserialize)]
-struct Totals {
-    loss: Float,
-    terms: BTreeMap<String, Float>,
-    weight: Float,
-    examples: usize,
-    /// The indices of the parameters that got no gradient, in order.
-    unreached: Vec<usize>,
 }
 
 /// A step's loss and gradients over the whole global batch. Identical on all ranks.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Reduced {
+pub struct Reduced<'a> {
     /// The weighted mean of the losses.
     pub loss: f64,
     /// The weighted mean of each named loss term.
@@ -52,129 +38,157 @@ pub struct Reduced {
     pub examples: usize,
     /// The trainable parameters that got no gradient on any rank.
     pub unreached: Vec<String>,
-    /// Seconds that this rank waited for the other ranks and the all-reduce.
+    /// Seconds that this rank waited for the other ranks and the sums.
     pub communication_secs: f64,
     /// The gradients; `None` if they or the loss are NaN or infinite, so that the step must be skipped.
-    pub gradients: Option<StepGradients>,
+    pub gradients: Option<StepGradients<'a>>,
 }
 
 impl Accumulator {
-    /// An accumulator for a new step.
+    /// An accumulator that adds micro-batches one after another. Its rounding depends on the number of ranks.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Runs the backward pass of one micro-batch.
-    pub fn add(&mut self, loss: Loss) -> Result<()> {
-        self.count(&loss)?;
-        Ok(loss.backward(|variable, gradient| self.gradients.add(variable, gradient))?)
+    /// An accumulator whose result has the same bits on any number of ranks. All ranks must call it together.
+    ///
+    /// This rank must add `micro_batches` losses, which come after those of the lower ranks in the global batch.
+    pub fn ordered(collective: &dyn Collective, micro_batches: usize) -> Result<Self> {
+        Ok(Self::in_order(&SumOrder::new(gather(collective, &micro_batches)?), collective.rank()))
     }
 
-    /// All-reduces the gradients, divides them by the total loss weight, and clips their norm to `max_norm`.
+    pub(crate) fn in_order(order: &SumOrder, rank: usize) -> Self {
+        Self { gradients: PartialSums::new(order, rank), ..Self::default() }
+    }
+
+    /// Runs the backward pass of one micro-batch.
+    pub fn add(&mut self, loss: Loss) -> Result<()> {
+        self.micro_batches.push(LossSums::of(&loss)?);
+        loss.backward(|variable, gradient| self.gradients.add(variable, gradient))?;
+        self.gradients.next_micro_batch();
+        Ok(())
+    }
+
+    /// Sums the gradients over all ranks, divides them by the total loss weight, and clips their norm to `max_norm`.
     ///
-    /// Give the `last` micro-batch's loss here instead of to `add`, to overlap the all-reduce with its backward pass.
-    pub fn reduce(
-        mut self,
+    /// Give the `last` micro-batch's loss here instead of to `add`, to overlap the sum with its backward pass.
+    pub fn reduce<'a>(
+        self,
         last: Option<Loss>,
         parameters: &Parameters,
-        collective: &dyn Collective,
+        collective: &'a dyn Collective,
         max_norm: Option<f64>,
-    ) -> Result<Reduced> {
-        let parameters: Vec<_> = parameters.trainable().collect();
+    ) -> Result<Reduced<'a>> {
+        let owners = shards::owners(&[parameters], collective.world_size());
+        let mut reduced = self.reduce_to(&owners, last, parameters, collective, max_norm)?;
+        if let Some(gradients) = &mut reduced.gradients {
+            let began = Instant::now();
+            let sums = gradients.sums.iter_mut().map(|(parameter, sum)| (&*parameter, sum.take()));
+            let sums = gather_values(collective, &owners, sums)?;
+            gradients.sums.iter_mut().zip(sums).for_each(|(entry, sum)| entry.1 = Some(sum));
+            gradients.sharers = &Solo;
+            reduced.communication_secs += began.elapsed().as_secs_f64();
+        }
+        Ok(reduced)
+    }
+
+    /// Like `reduce`, but each rank gets the gradients of only the parameters that it owns.
+    pub(crate) fn reduce_to<'a>(
+        mut self,
+        owners: &HashMap<TensorId, usize>,
+        last: Option<Loss>,
+        parameters: &Parameters,
+        world: &'a dyn Collective,
+        max_norm: Option<f64>,
+    ) -> Result<Reduced<'a>> {
+        self.micro_batches.extend(last.as_ref().map(LossSums::of).transpose()?);
+        let count = self.micro_batches.len();
+        if let Some(expected) = self.gradients.expected().filter(|&expected| expected != count) {
+            return Err(Error::Task(
+                format!("the accumulator was made for {expected} micro-batches, but got {count}")
+                    .into(),
+            ));
+        }
+        let parameters =
+            Vec::from_iter(parameters.trainable().map(|param| (param, owners[&param.var.id()])));
         let indices: HashMap<TensorId, usize> =
-            parameters.iter().map(|parameter| parameter.var.id()).zip(0..).collect();
-        let order = last.iter().flat_map(|loss| loss.value.gradient_order());
-        let order = Vec::from_iter(order.filter_map(|variable| indices.get(&variable).copied()));
-        last.iter().try_for_each(|loss| self.count(loss))?;
+            parameters.iter().map(|(param, _)| param.var.id()).zip(0..).collect();
+        let sequence = last.iter().flat_map(|loss| loss.value.gradient_order());
+        let sequence =
+            Vec::from_iter(sequence.filter_map(|variable| indices.get(&variable).copied()));
+        let order = &self.gradients.order(world.world_size());
 
-        // A single rank needs no all-reduce, so each gradient is squared for the norm at once, while it is in cache.
-        let (is_alone, mut squares) =
-            (collective.world_size() == 1, vec![Tally::default(); parameters.len()]);
-        let mut sums = buckets::sum_over_ranks(&parameters, &order, collective, |on_gradient| {
-            let mut finish = |gradients: &mut Gradients, index: usize| {
-                let Some(total) = gradients.take(&parameters[index].var) else { return Ok(()) };
-                if is_alone {
-                    squares[index].add_squares(&total)?;
-                }
-                on_gradient(index, total)
-            };
-            if let Some(loss) = last {
-                loss.backward(|variable, gradient| {
-                    let Some(&index) = indices.get(&variable) else { return Ok(()) };
-                    self.gradients.add(variable, gradient)?;
-                    finish(&mut self.gradients, index)
-                })?;
-            }
-            (0..parameters.len()).try_for_each(|index| finish(&mut self.gradients, index))
-        })?;
-
-        // Summed in parameter order, so the norm does not depend on the order in which gradients finished.
-        let mut all_squares = Tally::default();
-        for (local, sum) in squares.into_iter().zip(&sums.tensors) {
-            match sum.as_ref().filter(|_| !is_alone) {
-                Some(sum) => all_squares.add_squares(sum)?,
-                None => all_squares.merge(local),
-            }
-        }
-        // On a GPU, this is the step's only copy to the host.
-        let tallies = [&all_squares, &self.must_be_finite, &self.loss].into_iter();
-        let values = Tally::read(&Vec::from_iter(tallies.chain(self.terms.values())))?;
-        let (squares, is_all_else_finite) = (values[0], values[1].is_finite());
-        let totals = Totals {
-            loss: Float::new(values[2]),
-            terms: self
-                .terms
-                .into_keys()
-                .zip(values[3..].iter().copied().map(Float::new))
-                .collect(),
-            weight: Float::new(self.weight),
-            examples: self.examples,
-            unreached: sums.unreached,
+        let mut local = LocalTotals {
+            micro_batches: self.micro_batches,
+            squares: Vec::new(),
+            unreached: Vec::new(),
         };
-        let began = Instant::now();
-        let ranks = gather(collective, &totals)?;
-        sums.waited += began.elapsed();
+        let mut square = |index: usize, sum: &Tensor| {
+            let mut squares = Tally::default();
+            squares.add_squares(sum).map(|()| local.squares.push((index, squares)))
+        };
+        let (is_alone, mut is_finished) = (world.world_size() == 1, vec![false; parameters.len()]);
+        let sums = Buckets { parameters: &parameters, sequence: &sequence, order, world }.sum(
+            |on_gradient| {
+                let mut finish = |gradients: &mut PartialSums, index: usize| {
+                    if std::mem::replace(&mut is_finished[index], true) {
+                        return Ok(());
+                    }
+                    let sums = gradients.take(parameters[index].0.var.id())?;
+                    match sums.iter().flatten().next() {
+                        None => local.unreached.push(index),
+                        // On a single rank the gradient is complete, so it is squared for the norm while it is in cache.
+                        Some(sum) if is_alone => square(index, sum)?,
+                        Some(_) => {}
+                    }
+                    on_gradient(index, sums)
+                };
+                if let Some(loss) = last {
+                    loss.backward(|variable, gradient| {
+                        let Some(&index) = indices.get(&variable) else { return Ok(()) };
+                        self.gradients.add(variable, gradient)?;
+                        finish(&mut self.gradients, index)
+                    })?;
+                }
+                (0..parameters.len()).try_for_each(|index| finish(&mut self.gradients, index))
+            },
+        )?;
+        for (index, sum) in sums.tensors.iter().enumerate().filter(|_| !is_alone) {
+            sum.iter().try_for_each(|sum| square(index, sum))?;
+        }
 
-        let weight: f64 = ranks.iter().map(|rank| rank.weight.get()).sum();
-        let loss = ranks.iter().map(|rank| rank.loss.get()).sum::<f64>() / weight;
-        let mut terms = Metrics::new();
-        for (name, sum) in ranks.iter().flat_map(|rank| &rank.terms) {
-            *terms.entry(name.clone()).or_default() += sum.get() / weight;
-        }
-        let (mut reached, mut unreached) = (Vec::new(), Vec::new());
-        for (index, (parameter, sum)) in parameters.into_iter().zip(sums.tensors).enumerate() {
-            match sum
-                .filter(|_| ranks.iter().any(|rank| rank.unreached.binary_search(&index).is_err()))
-            {
-                Some(sum) => reached.push((parameter.clone(), sum)),
-                None => unreached.push(parameter.name.clone()),
-            }
-        }
-        let grad_norm = squares.sqrt() / weight;
+        let (other_values, combine) = local.read(&self.must_be_finite)?;
+        let began = Instant::now();
+        let Totals { sums: losses, squares, unreached } = combine(world)?;
+        let communication_secs = (sums.waited + began.elapsed()).as_secs_f64();
+
+        let weight = losses.weight.get();
+        let (loss, grad_norm) = (losses.loss.get() / weight, squares.get().sqrt() / weight);
         // The epsilon 1e-6 matches PyTorch's `clip_grad_norm_`.
         let clip = max_norm.map_or(1.0, |max_norm| (max_norm / (grad_norm + 1e-6)).min(1.0));
         // Optimizers square gradients in single precision, so the squares must be finite too.
-        let is_finite = is_all_else_finite
+        let is_finite = other_values.is_finite()
             && loss.is_finite()
             && ((grad_norm * clip) as f32).powi(2).is_finite();
+        let reached = sums
+            .tensors
+            .into_iter()
+            .enumerate()
+            .filter(|(index, _)| unreached.binary_search(index).is_err());
+        let sums = reached.map(|(index, sum)| (parameters[index].0.clone(), sum)).collect();
         Ok(Reduced {
             loss,
-            terms,
+            terms: losses.terms.into_iter().map(|(name, sum)| (name, sum.get() / weight)).collect(),
             grad_norm,
-            examples: ranks.iter().map(|rank| rank.examples).sum(),
-            unreached,
-            communication_secs: sums.waited.as_secs_f64(),
-            gradients: is_finite.then_some(StepGradients { sums: reached, factor: clip / weight }),
+            examples: losses.examples,
+            unreached: unreached.iter().map(|&index| parameters[index].0.name.clone()).collect(),
+            communication_secs,
+            gradients: is_finite.then_some(StepGradients {
+                sums,
+                factor: clip / weight,
+                sharers: world,
+            }),
         })
-    }
-
-    fn count(&mut self, loss: &Loss) -> Result<()> {
-        let (sum, terms) = loss.sums()?;
-        self.loss.merge(sum);
-        terms.into_iter().for_each(|(name, sum)| self.terms.entry(name).or_default().merge(sum));
-        self.weight += loss.weight;
-        self.examples += loss.examples;
-        Ok(())
     }
 }
 
@@ -207,15 +221,28 @@ impl Accumulator {
 ///     optimizer.step(gradients.clone(), 1e-3)
 /// }
 /// ```
-#[derive(Debug)]
 #[must_use = "gradients change nothing until an optimizer takes them"]
-pub struct StepGradients {
-    sums: Vec<(Parameter, Tensor)>,
+pub struct StepGradients<'a> {
+    /// Each parameter that got a gradient. The sum is `None` if another rank updates that parameter.
+    sums: Vec<(Parameter, Option<Tensor>)>,
     /// `clip / total loss weight`. A gradient sum is scaled right before its update, while the sum is in cache.
     factor: f64,
+    /// The ranks that share the update, for an optimizer that needs a total over all parameters.
+    pub(crate) sharers: &'a dyn Collective,
 }
 
-impl StepGradients {
+impl fmt::Debug for StepGradients<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("StepGradients").field("sums", &self.sums).finish_non_exhaustive()
+    }
+}
+
+impl StepGradients<'_> {
+    /// The parameters that got a gradient, whichever rank updates them.
+    pub(crate) fn reached(&self) -> Vec<Parameter> {
+        self.sums.iter().map(|(parameter, _)| parameter.clone()).collect()
+    }
+
     /// Calls `update` with each parameter that got a gradient, and that gradient.
     pub fn consume(self, mut update: impl FnMut(&Parameter, Tensor) -> Result<()>) -> Result<()> {
         self.consume_unscaled(|parameter, sum, factor| update(parameter, scaled(&sum, factor)?))
@@ -226,6 +253,8 @@ impl StepGradients {
         self,
         mut update: impl FnMut(&Parameter, Tensor, f64) -> Result<()>,
     ) -> Result<()> {
-        self.sums.into_iter().try_for_each(|(parameter, sum)| update(&parameter, sum, self.factor))
+        let mut local =
+            self.sums.into_iter().filter_map(|(parameter, sum)| Some((parameter, sum?)));
+        local.try_for_each(|(parameter, sum)| update(&parameter, sum, self.factor))
     }
 }

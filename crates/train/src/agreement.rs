@@ -5,7 +5,10 @@ use consort_dist::Collective;
 use consort_ops::Parameters;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, Result, exchange::gather};
+use crate::{
+    Error, Result,
+    exchange::{combine, gather},
+};
 
 /// Compares `facts` (names and values) and a hash of every parameter with rank 0's. All ranks get the same error, which
 /// names the first difference.
@@ -28,18 +31,21 @@ pub(crate) fn check(
             .push((format!("the hash of {}", parameter.name), format!("{:016x}", hasher.digest())));
     }
 
+    // Only a hash of the facts is sent, unless some rank's differs.
+    let hash = xxhash_rust::xxh3::xxh3_64(format!("{facts:?}").as_bytes());
+    let odd_rank =
+        combine(collective, &hash, |hashes| hashes.iter().position(|hash| *hash != hashes[0]))?;
+    let Some(rank) = odd_rank else { return Ok(()) };
+    facts.retain(|_| [0, rank].contains(&collective.rank()));
     let ranks = gather(collective, &facts)?;
     let describe = |fact: Option<&(String, String)>| {
         fact.map_or("it is missing".to_owned(), |(name, value)| format!("{name} is {value}"))
     };
-    for (rank, other) in ranks.iter().enumerate().skip(1) {
-        let pairs = (0..ranks[0].len().max(other.len()))
-            .map(|index| [ranks[0].get(index), other.get(index)]);
-        if let Some([first, second]) = pairs.into_iter().find(|[first, second]| first != second) {
-            let difference =
-                format!("on rank 0 {}, but on rank {rank} {}", describe(first), describe(second));
-            return Err(Error::Disagreement { step, difference });
-        }
-    }
-    Ok(())
+    let index =
+        ranks[0].iter().zip(&ranks[rank]).take_while(|(first, second)| first == second).count();
+    let [first, second] = [0, rank].map(|rank| describe(ranks[rank].get(index)));
+    Err(Error::Disagreement {
+        step,
+        difference: format!("on rank 0 {first}, but on rank {rank} {second}"),
+    })
 }

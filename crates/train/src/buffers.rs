@@ -5,51 +5,59 @@
 //! no buffer.
 
 use candle_core::{DType, Tensor};
-use consort_dist::Collective;
+use consort_dist::{Collective, Ready};
 use consort_ops::{Parameter, Parameters, Tally, sum_of_squares};
 
-use crate::Result;
+use crate::{
+    Result,
+    partial_sums::{PartialSums, for_sending},
+};
 
 pub(crate) type NewValues<'a> = Vec<(&'a Parameter, Tensor)>;
 
-pub(crate) struct BufferUpdate<'a> {
-    buffers: Vec<(&'a Parameter, Tensor)>,
-    /// The sum of each buffer's changes.
-    changes: Vec<Tensor>,
-    passes: usize,
-}
+/// The buffers, with their values at the start of a step.
+pub(crate) struct Buffers<'a>(NewValues<'a>);
 
-impl<'a> BufferUpdate<'a> {
-    pub(crate) fn begin(parameters: &'a Parameters) -> Result<Self> {
-        let (mut buffers, mut changes) = (Vec::new(), Vec::new());
-        for buffer in parameters.iter().filter(|parameter| !parameter.is_trainable) {
-            buffers.push((buffer, buffer.var.detach().copy()?));
-            changes.push(Tensor::zeros(buffer.var.shape(), DType::F32, buffer.var.device())?);
-        }
-        Ok(Self { buffers, changes, passes: 0 })
+impl<'a> Buffers<'a> {
+    pub(crate) fn of(parameters: &'a Parameters) -> Result<Self> {
+        let buffers = parameters.iter().filter(|parameter| !parameter.is_trainable);
+        Ok(Self(
+            buffers
+                .map(|buffer| Ok((buffer, buffer.var.detach().copy()?)))
+                .collect::<Result<_>>()?,
+        ))
     }
 
     /// Resets the buffers to their values at the start of the step.
     pub(crate) fn undo(&self) -> Result<()> {
-        Ok(self.buffers.iter().try_for_each(|(buffer, before)| buffer.var.set(before))?)
+        Ok(self.0.iter().try_for_each(|(buffer, before)| buffer.var.set(before))?)
     }
 
-    /// Records how a forward pass changed the buffers, and resets them.
-    pub(crate) fn collect(&mut self) -> Result<()> {
-        for ((Parameter { var, .. }, before), sum) in self.buffers.iter().zip(&mut self.changes) {
+    /// How the forward pass has changed each buffer.
+    fn changes(&self) -> impl Iterator<Item = Result<(&'a Parameter, Tensor)>> {
+        self.0.iter().map(|&(buffer, ref before)| {
+            let (now, change) =
+                (buffer.var.detach(), (buffer.var.detach() - before)?.to_dtype(DType::F32)?);
             // Skip unchanged elements, since an unchanged infinity would give `inf - inf = NaN`.
-            let change = (var.detach() - before)?.to_dtype(DType::F32)?;
-            *sum = var.detach().eq(before)?.where_cond(sum, &(&*sum + change)?)?;
-            var.set(before)?;
-        }
-        self.passes += 1;
-        Ok(())
+            Ok((buffer, now.eq(before)?.where_cond(&change.zeros_like()?, &change)?))
+        })
     }
 
-    /// The name of the first buffer whose change so far is NaN or infinite.
+    /// Adds how a forward pass changed the buffers to `sums`, and resets them.
+    pub(crate) fn collect(&self, sums: &mut PartialSums) -> Result<()> {
+        for change in self.changes() {
+            let (buffer, change) = change?;
+            sums.add(buffer.var.id(), change)?;
+        }
+        sums.next_micro_batch();
+        self.undo()
+    }
+
+    /// The name of the first buffer whose change is NaN or infinite.
     pub(crate) fn first_not_finite(&self) -> Result<Option<&'a str>> {
-        for ((buffer, _), change) in self.buffers.iter().zip(&self.changes) {
-            if !sum_of_squares(change)?.is_finite() {
+        for change in self.changes() {
+            let (buffer, change) = change?;
+            if !sum_of_squares(&change)?.is_finite() {
                 return Ok(Some(&buffer.name));
             }
         }
@@ -59,18 +67,34 @@ impl<'a> BufferUpdate<'a> {
     /// Returns each buffer with its value after the step. Adds the squared changes to `changes`, for the NaN check.
     pub(crate) fn reduce(
         mut self,
-        collective: &dyn Collective,
+        mut sums: PartialSums,
+        world: &dyn Collective,
         changes: &mut Tally,
     ) -> Result<NewValues<'a>> {
-        let Some(first) = self.changes.first() else { return Ok(Vec::new()) };
-        self.changes.push(Tensor::new(self.passes as f32, first.device())?);
-        collective.all_reduce(&mut self.changes)?;
-        let passes = &self.changes[self.buffers.len()];
-        for ((_, value), sum) in self.buffers.iter_mut().zip(&self.changes) {
-            let mean = sum.broadcast_div(&passes.to_device(sum.device())?)?;
+        let order = sums.order(world.world_size());
+        let Some((first, _)) = self.0.first().filter(|_| order.terms() > 0) else {
+            return Ok(Vec::new());
+        };
+        let (device, mut tensors) = (first.var.device(), Vec::new());
+        for (index, (buffer, _)) in self.0.iter().enumerate() {
+            tensors.push(for_sending(
+                buffer,
+                index % world.world_size(),
+                sums.take(buffer.var.id())?,
+            )?);
+        }
+        let sums = world.reduce_scatter(
+            &order,
+            device,
+            &mut [(Ready::default(), tensors.clone())].into_iter(),
+        )?;
+        tensors.iter_mut().zip(sums).for_each(|(tensor, sum)| tensor.values = Vec::from_iter(sum));
+        let passes = Tensor::new(order.terms() as f32, device)?;
+        for ((_, value), sum) in self.0.iter_mut().zip(world.gather_owned(device, tensors)?) {
+            let mean = sum.broadcast_div(&passes)?.to_device(value.device())?;
             changes.add_squares(&mean)?;
             *value = (&*value + mean.to_dtype(value.dtype())?)?;
         }
-        Ok(self.buffers)
+        Ok(self.0)
     }
 }

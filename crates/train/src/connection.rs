@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor};
 use consort_dist::Collective;
 use consort_ops::gpu;
 
-use crate::{Error, Result, buckets::BUCKET_LEN, exchange::gather};
+use crate::{Error, Result, buckets::LEN_PER_RANK, exchange::gather};
 
 /// A rank's GPU UUID and its `NCCL_HOSTID`, which can make NCCL treat two processes as separate hosts.
 type GpuId = Option<([u8; 16], Option<String>)>;
@@ -21,10 +21,8 @@ pub fn connect(world: &dyn Collective, device: &Device) -> Result<()> {
     check(&gather(world, &local)?).map_err(Error::Runtime)?;
     if local.is_some() {
         gpu::require_nccl().map_err(crate::runtime::unavailable)?;
-        // NCCL allocates more memory at the first all-reduce of each size, so run a small and a large one now.
-        for len in [1, BUCKET_LEN] {
-            world.all_reduce(&mut [Tensor::zeros(len, DType::F32, device)?])?;
-        }
+        // NCCL allocates more memory at the first transfer to each peer. A large all-reduce uses all of the routes.
+        world.all_reduce(&mut [Tensor::zeros(2 * LEN_PER_RANK, DType::F32, device)?])?;
     }
     Ok(())
 }
@@ -39,17 +37,13 @@ fn check(ids: &[GpuId]) -> Result<(), String> {
             ));
         }
         if let Some(other) = ids[..rank].iter().position(|it| it.is_some() && it == id) {
-            return Err(shared_gpu(other, rank));
+            return Err(format!(
+                "ranks {other} and {rank} would train on the same GPU; start one rank for each GPU \
+                 (--devices), and name a GPU for each in runtime.cards or leave it unset"
+            ));
         }
     }
     Ok(())
-}
-
-pub(crate) fn shared_gpu(first: usize, second: usize) -> String {
-    format!(
-        "ranks {first} and {second} would train on the same GPU; start one rank for each GPU \
-         (--devices), and name a GPU for each in runtime.cards or leave it unset"
-    )
 }
 
 #[cfg(test)]

@@ -14,6 +14,23 @@ pub fn gather<T: Serialize + DeserializeOwned>(
     messages.iter().map(|bytes| decode(collective, bytes)).collect()
 }
 
+/// Calls `summarize` on rank 0 with every rank's message, and returns its result on every rank.
+///
+/// Use it for anything that happens at every step, since the traffic of [`gather`] grows with the square of the ranks.
+pub(crate) fn combine<T: Serialize + DeserializeOwned, S: Serialize + DeserializeOwned>(
+    collective: &dyn Collective,
+    message: &T,
+    mut summarize: impl FnMut(Vec<T>) -> S,
+) -> Result<S> {
+    let mut failure = None;
+    let reply = collective.combine(&encode(collective, message)?, &mut |messages| {
+        let messages: Result<_> = messages.iter().map(|bytes| decode(collective, bytes)).collect();
+        let reply = messages.and_then(|messages| encode(collective, &summarize(messages)));
+        reply.map_err(|error| failure = Some(error)).unwrap_or_default()
+    })?;
+    failure.map_or_else(|| decode(collective, &reply), Err)
+}
+
 /// Returns rank 0's message on every rank.
 pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(
     collective: &dyn Collective,
@@ -35,7 +52,7 @@ fn garbled(collective: &dyn Collective, error: serde_json::Error) -> Error {
 }
 
 /// A float that is serialised as its bits, since JSON has no NaN.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Float(u64);
 
 impl Float {
@@ -45,5 +62,11 @@ impl Float {
 
     pub(crate) fn get(self) -> f64 {
         f64::from_bits(self.0)
+    }
+}
+
+impl std::ops::AddAssign for Float {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self::new(self.get() + other.get());
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Describe the work as a [`Task`] and hand it to a [`Trainer`]. Micro-batches are weighted exactly, gradients are
 //! consumed by the optimizer, a step with NaN or infinite values never reaches the weights, and running the same
-//! program again resumes bit for bit.
+//! program again resumes bit for bit, on any number of ranks.
 //!
 //! ```
 //! use candle_core::{Device, Var};
@@ -62,24 +62,29 @@ mod non_finite;
 mod objective;
 mod observer;
 mod optimizer;
+mod partial_sums;
 mod patterns;
 mod profile;
 mod ranges;
+mod rank_times;
 mod report;
 mod run_files;
 mod runtime;
 mod schedule;
 mod seeded;
 mod settings;
+mod shards;
 mod task;
 mod tensorboard;
 mod terminal;
 mod times;
+mod totals;
 mod trainer;
 mod validation;
 
 pub use accumulator::{Accumulator, Reduced, StepGradients};
 pub use average::{EmaSettings, MovingAverage};
+pub use buckets::bucket_shares;
 pub use candle_core;
 pub use checkpoint::{Best, Checkpoint, CheckpointStore, Inputs, Progress};
 pub use clip::Clip;
@@ -95,6 +100,7 @@ pub use objective::Objective;
 pub use observer::{Event, Observer, StepRecord, Summary};
 pub use optimizer::{MuonScaling, Optimizer, OptimizerName, OptimizerSettings, ParameterGroup};
 pub use profile::{OpCost, Profile};
+pub use rank_times::RankTimes;
 pub use report::write_report;
 pub use runtime::{DeviceKind, Runtime};
 pub use schedule::{Constant, Plateau, Schedule, ScheduleName, ScheduleSettings};

@@ -7,9 +7,7 @@ use consort_dist::Collective;
 use consort_ops::{Tally, sum_of_squares};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Error, Result, Task, buffers::BufferUpdate, exchange::gather, objective::BuiltObjective,
-};
+use crate::{Error, Result, Task, buffers::Buffers, exchange::gather, objective::BuiltObjective};
 
 /// The first tensor that was NaN or infinite in one rank's share of a skipped step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,9 +66,10 @@ fn search<T: Task>(
         }
     }
 
-    let mut buffers = BufferUpdate::begin(task.parameters())?;
+    let buffers = Buffers::of(task.parameters())?;
     let loss = task.loss(&objective.pass(step), batch).map_err(Error::Task)?;
-    buffers.collect()?;
+    let buffer = buffers.first_not_finite()?.map(|name| format!("the buffer `{name}`"));
+    buffers.undo()?;
     let (sum, terms) = loss.sums()?;
     let (sum, values) = (sum.value()?, Tally::read(&Vec::from_iter(terms.iter().map(|it| &it.1)))?);
     let term = terms.iter().zip(values).find(|(_, sum)| !sum.is_finite()).map(|(term, _)| term);
@@ -88,7 +87,6 @@ fn search<T: Task>(
             Ok(())
         })?;
     }
-    let buffer = buffers.first_not_finite()?.map(|name| format!("the buffer `{name}`"));
     Ok(first.or(buffer).map(|tensor| (tensor, examples)))
 }
 

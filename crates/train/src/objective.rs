@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use consort_ops::{Parameters, Precision, Tape, Weights};
 
 use crate::{
-    Optimizer, OptimizerSettings, Pass, Result, Schedule, ScheduleSettings, Settings, Task,
-    patterns::matching,
+    Checkpoint, Error, Optimizer, OptimizerSettings, Pass, Result, Schedule, ScheduleSettings,
+    Settings, Task, patterns::matching, shards::Shards,
 };
 
 /// One of several losses of a task, such as a GAN's two, with the parameters that it trains.
@@ -128,13 +128,31 @@ impl BuiltObjective<'_> {
         Ok(state.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor)).collect())
     }
 
-    /// Restores this objective's optimizer from `state`, which holds the state of all objectives.
-    pub(crate) fn restore(&mut self, parameters: &Parameters, state: &Weights) -> Result<()> {
-        let prefix = self.prefix();
-        let unprefixed = state.iter().filter_map(|(name, tensor)| {
-            Some((name.strip_prefix(&prefix)?.to_owned(), tensor.clone()))
-        });
-        self.optimizer.restore(parameters, &unprefixed.collect())
+    /// Restores this rank's part of the optimizer's state from a verified checkpoint.
+    pub(crate) fn restore(
+        &mut self,
+        checkpoint: &Checkpoint,
+        model: &Parameters,
+        shards: &Shards,
+    ) -> Result<()> {
+        let (prefix, is_sharded) = (self.prefix(), self.optimizer.is_shardable());
+        let is_remote = |name: &str| {
+            is_sharded && model.get(name).is_some() && shards.local.get(name).is_none()
+        };
+        let state = checkpoint.part_of_optimizer_state(|key| {
+            key.strip_prefix(&prefix)
+                .is_some_and(|key| !key.rsplit_once('.').is_some_and(|(name, _)| is_remote(name)))
+        })?;
+        let state = state
+            .into_iter()
+            .map(|(key, tensor)| (key[prefix.len()..].to_owned(), tensor))
+            .collect();
+        let restored =
+            self.optimizer.restore(if is_sharded { &shards.local } else { model }, &state);
+        restored.map_err(|error| Error::UnusableCheckpoint {
+            path: checkpoint.path().to_owned(),
+            problem: error.to_string(),
+        })
     }
 
     fn prefix(&self) -> String {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::Serialize;
 
-use crate::{Best, Metrics, NonFiniteCause, Profile, Times, ValidationRecord};
+use crate::{Best, Metrics, NonFiniteCause, Profile, RankTimes, Times, ValidationRecord};
 
 /// A callback for a run's events. Observers run on rank 0 only, and cannot communicate with other ranks.
 pub trait Observer {
@@ -92,6 +92,12 @@ pub struct StepRecord {
     pub objectives: BTreeMap<String, Metrics>,
     /// The time spent in each phase since the previous step.
     pub time: Times,
+    /// Each rank's mean times since they were last given, if there are several ranks. Past 8 ranks, most steps lack them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<RankTimes>,
+    /// The rank, if any, that by these times kept the others waiting for over a tenth of the step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub straggler: Option<usize>,
     /// Whether the step had NaN or infinite values, and so did not update the weights.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,

@@ -10,7 +10,7 @@ use consort_ops::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, connection::shared_gpu};
+use crate::{Error, Result};
 
 /// The `runtime` section: how a job runs. The thread count changes no result.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,28 +64,31 @@ impl Runtime {
         pool.install(|| kernels.scope(job)).map_err(Error::from)?
     }
 
-    /// The device of this rank of `world`.
+    /// The device of this rank of `world`. After a restart of the job, that is the GPU that the rank had before.
     pub fn device(&self, world: &dyn Collective) -> Result<Device> {
-        let rank = world.local_rank();
-        let Some(index) = self.gpu_index(rank, gpu::count)? else { return Ok(Device::Cpu) };
-        let device = gpu::open(index).map_err(unavailable)?;
+        let id_of = |index| gpu::uuid(index).map(u128::from_be_bytes);
+        let (index, device) = match world.former_gpu() {
+            Some(id) => {
+                let index = (0..gpu::count().unwrap_or(0)).find(|&index| id_of(index) == Some(id));
+                let opened =
+                    index.ok_or("the driver no longer shows it".to_owned()).and_then(|index| {
+                        Ok((index, gpu::open(index).map_err(|reason| reason.to_string())?))
+                    });
+                opened.map_err(|reason| {
+                    world.announce_gpu(None);
+                    Error::Task(format!("its GPU is gone: {reason}").into())
+                })?
+            }
+            None => match self.gpu_index(world.local_rank(), gpu::count)? {
+                Some(index) => (index, gpu::open(index).map_err(unavailable)?),
+                None => return Ok(Device::Cpu),
+            },
+        };
+        id_of(index).into_iter().for_each(|id| world.announce_gpu(Some(id)));
         if self.kernels()? != Kernels::Plain {
             gpu::require_nvrtc().map_err(unavailable)?;
         }
         Ok(device)
-    }
-
-    /// Makes the GPU checks of [`connect`](crate::connect) for `ranks` ranks on this host, before they are launched.
-    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
-        let mut taken = Vec::new();
-        for rank in 0..ranks {
-            let Some(index) = self.gpu_index(rank, gpu::count)? else { return Ok(()) };
-            if let Some(other) = taken.iter().position(|&other| other == index) {
-                return Err(Error::Runtime(shared_gpu(other, rank)));
-            }
-            taken.push(index);
-        }
-        if ranks > 1 { gpu::require_nccl().map_err(unavailable) } else { Ok(()) }
     }
 
     /// The settings that a run saves in its config: `threads` and `kernels`. The others apply to one launch only.

@@ -67,7 +67,8 @@ pub trait Task {
     /// This rank's micro-batches for each step of `share`.
     ///
     /// A step's examples must depend on the seed and the step alone, and not on where the iterator began: that is what
-    /// makes a resumed run equal an uninterrupted one.
+    /// makes a resumed run equal an uninterrupted one. For the same bits on any number of ranks, each rank must take
+    /// consecutive micro-batches, with rank 0 first, as `consort_data::Plan::share` does.
     fn batches(&self, share: Share) -> TaskResult<Batches<'_, Self::Batch>>;
 
     /// A micro-batch's input tensors by name, which are searched for NaN or infinite values if its step is skipped.
@@ -163,7 +164,7 @@ pub struct Pass<'a> {
     pub objective: &'a str,
     /// The precision from `train.precision`. Run the network inside `precision.scope(..)`, and the loss outside it.
     pub precision: Precision,
-    /// What [`Task::survey`] returned for each of the step's micro-batches on all ranks, in no fixed order. Empty in a
+    /// What [`Task::survey`] returned for each of the step's micro-batches on all ranks, in order. Empty in a
     /// forward pass that only measures memory, or looks for the cause of a NaN.
     pub surveys: &'a [Vec<u8>],
     /// The number of this rank's micro-batches in the step; 0 when measuring memory or looking for a NaN.

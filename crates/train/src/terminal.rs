@@ -10,12 +10,14 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::{
     Event, Observer, StepRecord, Times, ValidationRecord,
     messages::{self, Messages, is_redirected},
+    rank_times::{RankMeans, straggler},
 };
 
 /// The time between progress lines when there is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 /// The weight of the latest step in the smoothed loss and speed.
 const SMOOTHING: f64 = 0.1;
+const MAX_RANKS_SHOWN: usize = 8;
 
 /// Shows loss, speed and time left: as a progress bar on a terminal, and as plain lines elsewhere.
 #[derive(Default)]
@@ -28,6 +30,7 @@ pub struct Terminal {
     step_seconds: Option<f64>,
     examples: Option<f64>,
     audio_secs: Option<f64>,
+    ranks: RankMeans,
 }
 
 impl Terminal {
@@ -56,6 +59,8 @@ impl Terminal {
 
     fn step(&mut self, record: &StepRecord) {
         let StepRecord { step, lr, .. } = *record;
+        // The first step's times are mostly those of starting up.
+        self.ranks.add(if self.pace.is_some() { &record.ranks } else { &[] });
         if record.skipped {
             let (loss, norm) = (record.loss, record.grad_norm);
             let causes: String = record.faults.iter().map(|cause| format!("\n{cause}")).collect();
@@ -119,6 +124,12 @@ impl Terminal {
         let shares =
             times.by_name().map(|(name, secs)| format!("{name} {:.1}%", 100.0 * secs / total));
         self.line(&format!("time: {}; {}", clock(total), Vec::from_iter(shares).join(", ")));
+        for (rank, times) in self.ranks.notable(MAX_RANKS_SHOWN) {
+            let [compute, data, communication] =
+                [times.compute, times.data, times.communication].map(|secs| secs * 1e3);
+            self.line(&format!("  rank {rank}, per step: compute {compute:.1} ms, data wait {data:.1} ms, communication {communication:.1} ms"));
+        }
+        straggler(&self.ranks.means()).iter().for_each(|(_, text)| self.line(&format!("  {text}")));
     }
 }
 

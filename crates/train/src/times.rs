@@ -56,6 +56,10 @@ impl Times {
     pub fn by_name(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
         Self::NAMES.into_iter().zip(self.0)
     }
+
+    pub(crate) fn of(&self, phase: Phase) -> f64 {
+        self.0[phase as usize]
+    }
 }
 
 impl Serialize for Times {

@@ -5,6 +5,7 @@ mod loader;
 mod overhead;
 mod pretraining;
 mod run;
+pub(crate) mod scaling;
 pub(crate) mod speech;
 pub(crate) mod step;
 pub(crate) mod voice;
@@ -79,6 +80,8 @@ enum Subject {
     Separation,
     /// Two ranks against one, and an all-reduce against Gloo's
     Devices,
+    /// The hub's load on up to 256 idle ranks, and a model of a step on up to 512 GPUs
+    Scaling,
     /// The time per step spent on the loop, logging and checkpoints, and memory use over a long run
     Loop,
     /// The loader's examples per CPU second on --data, against MSST's loader
@@ -105,6 +108,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Subject::Both | Subject::Step | Subject::Separation => {
             &Vec::from_iter(crate::gpu_check::workload::with_presets())
         }
+        Subject::Scaling => return scaling::run(options),
         Subject::Devices => &["mdx23c"],
         Subject::Loop => &["learn"],
         Subject::Loader => &["loader-plain", "loader-augmented"],

@@ -12,7 +12,6 @@ use consort_ops::gpu;
 use super::{
     Findings, Part,
     runs::{On, Runs, compare, train},
-    training::EXACT_BOUND,
 };
 
 const FAMILY: &str = "bs_roformer";
@@ -39,7 +38,7 @@ pub(super) fn check(runs: &Runs) -> Result<()> {
     ensure!(job.status()?.success(), "the job of {ranks} ranks failed");
     let found: Vec<f64> = serde_json::from_slice(&fs::read(runs.scratch.join(LOSSES))?)?;
     let expected = runs.train(FAMILY, On::Gpu, &settings(ranks))?.losses;
-    findings.add(&format!("{ranks} ranks against 1"), compare(&found, &expected, EXACT_BOUND));
+    findings.add(&format!("{ranks} ranks against 1"), compare(&found, &expected, 0.0));
     findings.finish()
 }
 

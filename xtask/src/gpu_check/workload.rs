@@ -12,8 +12,8 @@ use consort_recipes::{
 use consort_train::{Accumulator, Loss, Optimizer, Settings};
 
 /// A BS-RoFormer as large as the most popular released checkpoints.
-const LARGE_ROFORMER: &str = "bs_roformer_384";
-pub(super) const SPEECH: &str = "f5_v1_base";
+pub(crate) const LARGE_ROFORMER: &str = "bs_roformer_384";
+pub(crate) const SPEECH: &str = "f5_v1_base";
 
 const FOUR_STEMS: &str = "stems.names=vocals,bass,drums,other batch.global=2 batch.micro=2";
 const ONE_STEM: &str = "stems.names=vocals,other stems.target=vocals batch.global=1 batch.micro=1 \
@@ -21,8 +21,8 @@ const ONE_STEM: &str = "stems.names=vocals,other stems.target=vocals batch.globa
 /// A speech batch's number of clips, frames per clip, tokens per clip, and vocabulary size.
 pub(super) const SPEECH_SIZES: [usize; 4] = [4, 800, 130, 2545];
 
-pub(super) struct Workload {
-    parameters: Parameters,
+pub(crate) struct Workload {
+    pub(crate) parameters: Parameters,
     loss: Box<Forward>,
     examples: usize,
     optimizer: Box<dyn Optimizer>,
@@ -54,7 +54,7 @@ pub(super) fn separator_config(name: &str) -> Result<separation::Config> {
 }
 
 impl Workload {
-    pub(super) fn new(name: &str, device: &Device) -> Result<Self> {
+    pub(crate) fn new(name: &str, device: &Device) -> Result<Self> {
         if name == SPEECH { Self::of_speech(device) } else { Self::of_separator(name, device) }
     }
 

@@ -1,10 +1,11 @@
-//! A fake NCCL, whose all-reduce runs between the processes of one host, through files in a temporary folder.
+//! A fake NCCL, whose sends and receives run between the processes of one host, through files in a temporary folder.
 //!
-//! Only non-blocking communicators are implemented. Each call stays in progress for a few polls, and no other call is
+//! Only non-blocking communicators, and transfers within a group, are implemented. Each call stays in progress for a few polls, and no other call is
 //! accepted until it has ended.
 
 use std::{
-    collections::VecDeque,
+    cell::RefCell,
+    collections::{HashMap, VecDeque},
     env,
     ffi::{CStr, OsStr, c_char, c_int, c_uint},
     fs, io,
@@ -34,7 +35,14 @@ const POLLS_IN_PROGRESS: u32 = 3;
 /// The GPU memory that each communicator reserves.
 const BUFFER_BYTES: usize = 128 << 20;
 const FLOAT32: c_int = 7;
-const SUM: c_int = 0;
+
+/// A transfer with its communicator and stream.
+type GroupedCall = ([Handle; 2], Transfer);
+
+thread_local! {
+    /// The calls since this thread's `ncclGroupStart`.
+    static OPEN_GROUP: RefCell<Option<Vec<GroupedCall>>> = RefCell::default();
+}
 
 fn status_of(code: Code) -> Status {
     match code {
@@ -68,16 +76,60 @@ struct Communicator {
     polls_left: u32,
     call: Call,
     error: Option<Code>,
-    sums_begun: u64,
-    /// For each queued all-reduce, its serial number and the stream position just after it.
-    queued: VecDeque<(u64, Mark)>,
+    /// The number of transfers so far, by sender and receiver.
+    counts: HashMap<[usize; 2], u64>,
+    /// Each queued group of transfers, and the stream position just after it.
+    queued: VecDeque<(Vec<Transfer>, Mark)>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// One send or receive. A send ends only when its peer has received it, so that a wrong order hangs as on a GPU.
+#[derive(Clone, PartialEq)]
+struct Transfer {
+    is_send: bool,
+    address: Address,
+    len: usize,
+    /// The sender writes the elements to this file, and the receiver deletes it.
+    file: PathBuf,
+}
+
+impl Transfer {
+    /// The file that shows that the receiver is waiting.
+    fn request(&self) -> PathBuf {
+        self.file.with_extension("wanted")
+    }
+
+    fn is_awaited(&self) -> bool {
+        if self.is_send { self.request().exists() } else { self.file.exists() }
+    }
+
+    fn begin(&self, memory: &mut Memory, gpu: usize) -> Result {
+        if !self.is_send {
+            return fs::write(self.request(), []).map_err(system_error);
+        }
+        write_whole(
+            &self.file,
+            bytemuck::cast_slice(&memory.read::<f32>(gpu, self.address, self.len)?),
+        )
+    }
+
+    fn try_end(&self, memory: &mut Memory, gpu: usize) -> Result<bool> {
+        if self.is_send || !self.file.exists() {
+            return Ok(self.is_send && !self.file.exists());
+        }
+        let bytes = fs::read(&self.file).map_err(system_error)?;
+        require!(bytes.len() == 4 * self.len, LaunchFailed, "the ranks' counts differ");
+        let values = bytes.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes));
+        memory.write(gpu, self.address, &Vec::from_iter(values))?;
+        fs::remove_file(self.request()).and(fs::remove_file(&self.file)).map_err(system_error)?;
+        Ok(true)
+    }
+}
+
+#[derive(Clone, PartialEq)]
 enum Call {
     None,
     Joining,
-    Summing { from: Address, to: Address, len: usize, stream: Handle },
+    Transferring { transfers: Vec<Transfer>, stream: Handle },
     Finalizing,
     Finalized,
 }
@@ -97,16 +149,18 @@ fn system_error(error: io::Error) -> CallError {
     }
 }
 
+fn write_whole(path: &Path, bytes: &[u8]) -> Result {
+    let unfinished = path.with_extension("unfinished");
+    fs::write(&unfinished, bytes).and_then(|()| fs::rename(unfinished, path)).map_err(system_error)
+}
+
 impl Group {
     fn path(&self, subject: impl std::fmt::Display, rank: usize) -> PathBuf {
         self.folder.join(format!("{subject}-{rank}"))
     }
 
     fn publish(&self, subject: impl std::fmt::Display, bytes: &[u8]) -> Result {
-        let unfinished = self.path("unfinished", self.rank);
-        fs::write(&unfinished, bytes)
-            .and_then(|()| fs::rename(unfinished, self.path(subject, self.rank)))
-            .map_err(system_error)
+        write_whole(&self.path(subject, self.rank), bytes)
     }
 
     /// Every rank's file for `subject`, or `None` until all ranks have published one.
@@ -129,33 +183,26 @@ impl Group {
         }
     }
 
-    /// The work of one all-reduce on its stream.
-    fn sum(
+    /// The work of one group of transfers on its stream.
+    fn run(
         self,
-        number: u64,
-        [from, to]: [Address; 2],
-        len: usize,
+        mut transfers: Vec<Transfer>,
     ) -> impl FnMut(&mut Memory, usize) -> Result<Poll<()>> {
-        let mut is_published = false;
+        let mut has_begun = false;
         move |memory, gpu| {
             if self.is_aborted.load(Relaxed) {
                 return Ok(Poll::Ready(()));
+            } else if self.has_fault("hang") || self.has_fault("later") {
+                return Ok(Poll::Pending);
+            } else if !std::mem::replace(&mut has_begun, true) {
+                transfers.iter().try_for_each(|transfer| transfer.begin(memory, gpu))?;
             }
-            if !is_published && !self.has_fault("hang") && !self.has_fault("later") {
-                self.publish(number, bytemuck::cast_slice(&memory.read::<f32>(gpu, from, len)?))?;
-                is_published = true;
+            for transfer in std::mem::take(&mut transfers) {
+                if !transfer.try_end(memory, gpu)? {
+                    transfers.push(transfer);
+                }
             }
-            let Some(by_rank) = self.gather(number) else { return Ok(Poll::Pending) };
-            let agree = by_rank.iter().all(|terms| terms.len() == 4 * len);
-            require!(agree, LaunchFailed, "the ranks' counts differ");
-            let mut sums = vec![0f32; len];
-            for terms in by_rank {
-                let terms = terms.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes));
-                sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
-            }
-            // All ranks have begun this sum, so all have read the previous sum's file, and it can be deleted.
-            let _ = fs::remove_file(self.path(number - 1, self.rank));
-            memory.write(gpu, to, &sums).map(Poll::Ready)
+            Ok(if transfers.is_empty() { Poll::Ready(()) } else { Poll::Pending })
         }
     }
 
@@ -177,16 +224,15 @@ impl Communicator {
     }
 }
 
-/// Runs this rank's queued all-reduce once a peer waits for it. A real GPU would run it without being asked.
+/// Runs this rank's queued transfers once a peer waits for them. A real GPU would run them without being asked.
 fn serve_peers(handle: Handle) {
     loop {
         thread::sleep(Duration::from_millis(2));
         let mut machine = Machine::lock();
-        let Ok(Communicator { group, queued, .. }) = machine.get(handle) else { return };
-        let is_awaited = |&(number, _): &(u64, Mark)| {
-            (0..group.ranks).any(|rank| rank != group.rank && group.path(number, rank).exists())
-        };
-        if let Some((_, mark)) = queued.front().copied().filter(is_awaited) {
+        let Ok(Communicator { queued, .. }) = machine.get(handle) else { return };
+        if let Some(&(_, mark)) =
+            queued.iter().rfind(|(group, _)| group.iter().any(Transfer::is_awaited))
+        {
             let _ = machine.advance(mark);
         }
         forget_finished(&mut machine, handle);
@@ -242,8 +288,15 @@ pub extern "C" fn ncclCommInitRankConfig(
         group.publish("gpu", format!("{host} {}", SETTINGS.visible[gpu]).as_bytes())?;
         machine.memory.take(gpu, BUFFER_BYTES, false)?;
         let (call, queued) = (Call::None, VecDeque::new());
-        let mut joined =
-            Communicator { gpu, group, polls_left: 0, call, error: None, sums_begun: 0, queued };
+        let mut joined = Communicator {
+            gpu,
+            group,
+            polls_left: 0,
+            call,
+            error: None,
+            counts: HashMap::new(),
+            queued,
+        };
         let started = joined.begin("init", Call::Joining);
         let handle = machine.add(joined);
         thread::spawn(move || serve_peers(handle));
@@ -252,22 +305,76 @@ pub extern "C" fn ncclCommInitRankConfig(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclAllReduce(
-    from: Address,
-    to: Address,
-    len: usize,
-    data_type: c_int,
-    operation: c_int,
-    communicator: Handle,
-    stream: Handle,
-) -> Status {
-    NCCL.call("ncclAllReduce", |machine| {
-        let is_supported = (data_type, operation) == (FLOAT32, SUM);
-        require!(is_supported, InvalidValue, "only sums of floats are implemented");
-        let (stream, gpu) = machine.stream(stream)?;
-        let communicator = machine.get::<Communicator>(communicator)?;
-        require!(gpu == communicator.gpu, InvalidValue, "the stream belongs to another GPU");
-        let started = communicator.begin("sum", Call::Summing { from, to, len, stream });
+pub extern "C" fn ncclGroupStart() -> Status {
+    NCCL.call("ncclGroupStart", |_| {
+        require!(
+            OPEN_GROUP.replace(Some(Vec::new())).is_none(),
+            NotSupported,
+            "groups do not nest"
+        );
+        Ok(())
+    })
+}
+
+macro_rules! transfers {
+    ($($name:ident: $is_send:literal,)*) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name(
+            address: Address,
+            len: usize,
+            data_type: c_int,
+            peer: c_int,
+            communicator: Handle,
+            stream: Handle,
+        ) -> Status {
+            NCCL.call(stringify!($name), |machine| {
+                require!(data_type == FLOAT32, InvalidValue, "only floats are implemented");
+                let transfer = Transfer { is_send: $is_send, address, len, file: PathBuf::new() };
+                add_to_group(machine, transfer, peer as usize, [communicator, stream])
+            })
+        }
+    )*};
+}
+
+transfers! {
+    ncclSend: true,
+    ncclRecv: false,
+}
+
+fn add_to_group(
+    machine: &mut Machine,
+    transfer: Transfer,
+    peer: usize,
+    [handle, stream]: [Handle; 2],
+) -> Result {
+    let (stream, gpu) = machine.stream(stream)?;
+    let Communicator { gpu: home, group, counts, .. } = machine.get(handle)?;
+    require!(gpu == *home, InvalidValue, "the stream belongs to another GPU");
+    require!(peer < group.ranks && peer != group.rank, InvalidValue, "{peer} is no other rank");
+    let ends @ [from, to] = if transfer.is_send { [group.rank, peer] } else { [peer, group.rank] };
+    let number = counts.entry(ends).and_modify(|count| *count += 1).or_default();
+    let transfer = Transfer { file: group.path(format!("{number}-{from}"), to), ..transfer };
+    OPEN_GROUP.with_borrow_mut(|calls| {
+        let Some(calls) = calls else {
+            fail!(NotSupported, "a transfer outside a group would block")
+        };
+        calls.push(([handle, stream], transfer));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclGroupEnd() -> Status {
+    NCCL.call("ncclGroupEnd", |machine| {
+        let Some(calls) = OPEN_GROUP.take() else {
+            fail!(NotSupported, "no group has been started")
+        };
+        let (handles, transfers): (Vec<_>, Vec<_>) = calls.into_iter().unzip();
+        let Some(&first @ [handle, stream]) = handles.first() else { return Ok(()) };
+        let is_uniform = handles.iter().all(|&other| other == first);
+        require!(is_uniform, NotSupported, "a group must have one communicator and one stream");
+        let communicator = machine.get::<Communicator>(handle)?;
+        let started = communicator.begin("transfer", Call::Transferring { transfers, stream });
         if communicator.group.has_fault("call") { Err(Code::InvalidValue.into()) } else { started }
     })
 }
@@ -279,7 +386,7 @@ pub extern "C" fn ncclCommGetAsyncError(handle: Handle, state: Out<Status>) -> S
         let communicator = machine.get::<Communicator>(handle)?;
         let group = communicator.group.clone();
         communicator.polls_left = communicator.polls_left.saturating_sub(1);
-        match communicator.call {
+        match communicator.call.clone() {
             _ if communicator.polls_left > 0 => {}
             Call::Joining => {
                 if let Some(gpus) = group.gather("gpu") {
@@ -289,21 +396,22 @@ pub extern "C" fn ncclCommGetAsyncError(handle: Handle, state: Out<Status>) -> S
                     communicator.call = Call::None;
                 }
             }
-            // The all-reduce is queued on its stream only now, at the poll that reports its call as complete.
-            Call::Summing { from, to, len, stream } => {
-                communicator.sums_begun += 1;
+            // The group is queued on its stream only now, at the poll that reports its call as complete.
+            Call::Transferring { transfers, stream } => {
                 communicator.call = Call::None;
-                let number = communicator.sums_begun;
-                let work = Box::new(group.sum(number, [from, to], len));
-                machine.launch_collective(stream, "ncclAllReduce", work);
+                machine.launch_collective(
+                    stream,
+                    "ncclSendRecv",
+                    Box::new(group.run(transfers.clone())),
+                );
                 let end = machine.end_of(stream);
-                machine.get::<Communicator>(handle)?.queued.push_back((number, end));
+                machine.get::<Communicator>(handle)?.queued.push_back((transfers, end));
             }
-            Call::Finalizing => match communicator.queued.back().copied() {
-                Some((_, end)) => drop(machine.advance(end)?),
+            Call::Finalizing => match communicator.queued.back() {
+                Some(&(_, end)) => drop(machine.advance(end)?),
                 None => communicator.call = Call::Finalized,
             },
-            Call::None if communicator.sums_begun > 0 && group.has_fault("later") => {
+            Call::None if !communicator.counts.is_empty() && group.has_fault("later") => {
                 communicator.error = Some(Code::NoDevice);
             }
             Call::None | Call::Finalized => {}

@@ -19,7 +19,7 @@ pub(crate) struct Settings {
 
 pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let gpus = setting("STAND_IN_GPUS", 2);
-    let visible = match env::var("CUDA_VISIBLE_DEVICES") {
+    let mut visible: Vec<usize> = match env::var("CUDA_VISIBLE_DEVICES") {
         // The list ends at its first entry that names no GPU.
         Ok(list) => list
             .split(',')
@@ -27,6 +27,8 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
             .collect(),
         Err(_) => (0..gpus).collect(),
     };
+    let lost = env::var_os("STAND_IN_LOST").and_then(|path| std::fs::read_to_string(path).ok());
+    visible.retain(|gpu| lost.as_deref().map(str::trim) != Some(&gpu.to_string()));
     Settings {
         visible,
         driver: setting("STAND_IN_DRIVER", Version((12, 0))).0,

@@ -23,7 +23,7 @@ pub(crate) struct Stream {
     done: u64,
 }
 
-/// Queued work, called with the memory and the GPU's index. Only an all-reduce returns `Pending`, until its peers join.
+/// Queued work, called with the memory and the GPU's index. Only NCCL returns `Pending`, until the peers join.
 type Work = Box<dyn FnMut(&mut Memory, usize) -> Result<Poll<()>> + Send>;
 
 enum Entry {

@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 use crate::project::{Project, TRAIN};
 
-const FIXED_BATCH: &str = "--set batch.global=10 --set batch.micro=2 --set model.norm=BatchNorm";
+/// Settings under which a run has every kind of state and of random draw.
+const STATEFUL: &str = "--set batch.micro=2 --set model.norm=BatchNorm --set ema.decay=0.9 \
+    --set validation.every=4 --set augmentations.all.channel_shuffle=0.5 --set optimizer.grad_clip=0.1";
 
 fn train(project: &Project, run: &str, flags: &str) -> String {
     project
@@ -19,48 +21,51 @@ fn column(project: &Project, run: &str, event: &str, pointer: &str) -> Vec<Value
     log.map(|line| line.pointer(pointer).unwrap().clone()).collect()
 }
 
-#[track_caller]
-fn assert_same_run(project: &Project, run: &str, expected: &str) {
-    let both = |event, pointer| [run, expected].map(|run| column(project, run, event, pointer));
-    for (event, pointer) in
-        [("step", "/step"), ("step", "/batch"), ("step", "/lr"), ("validation", "/items")]
-    {
-        let [found, expected] = both(event, pointer);
-        assert!(!found.is_empty() && found == expected, "{run} {pointer}: {found:?} {expected:?}");
-    }
-    for (event, pointer, tolerance) in
-        [("step", "/loss", 1e-4), ("validation", "/metrics/sdr", 1e-3)]
-    {
-        let [found, expected] = both(event, pointer);
-        let is_close = |(a, b): (&Value, &Value)| {
-            (a.as_f64().unwrap() / b.as_f64().unwrap() - 1.0).abs() < tolerance
+#[test]
+fn any_number_of_devices_gives_the_same_bytes_also_across_a_resume() {
+    let project = Project::new();
+    let line = |global| {
+        format!("{} {STATEFUL} --set batch.global={global}", TRAIN.replace("--out run", ""))
+    };
+    for (global, all_devices) in [(14, [2, 7]), (23, [3, 5])] {
+        let trained = |run: &str, starts| {
+            project.trained((&line(global), &format!("{global}-{run}")), starts)
         };
-        assert!(
-            found.iter().zip(&expected).all(is_close),
-            "{run} {pointer}: {found:?} {expected:?}"
-        );
+        let expected = trained("1", &[(1, 12)]);
+        assert_eq!(trained("moved", &[(3, 4), (1, 8), (4, 12)]), expected);
+        for devices in all_devices {
+            let run = format!("{global}-{devices}");
+            let stderr = project
+                .succeed(&format!(
+                    "{} --out {run} --devices {devices} --set train.steps=12",
+                    line(global)
+                ))
+                .stderr;
+            assert_eq!(project.result_of(&run), expected);
+            for text in [
+                "MSST ignores",
+                "batch: global",
+                "validation at step 12",
+                "rank 1, per step: compute",
+            ] {
+                assert_eq!(stderr.matches(text).count(), 1, "{stderr}");
+            }
+        }
     }
+    let through_hub = format!("{} --set dist.backend=tcp", line(14));
+    assert_eq!(project.trained((&through_hub, "tcp"), &[(3, 12)]), project.result_of("14-1"));
 }
 
 #[test]
-fn any_number_of_devices_gives_the_same_run_also_across_a_resume() {
+fn the_doctor_predicts_the_speed_up_and_names_its_limit() {
     let project = Project::new();
-    let flags = |devices, steps| {
-        format!(
-            "{FIXED_BATCH} --devices {devices} --set train.steps={steps} --set validation.every=10"
-        )
-    };
-    train(&project, "1", &flags(1, 20));
-    for devices in 2..=4 {
-        let stderr = train(&project, &devices.to_string(), &flags(devices, 20));
-        assert_same_run(&project, &devices.to_string(), "1");
-        for line in ["MSST ignores", "batch: global 10, micro 2", "validation at step 20"] {
-            assert_eq!(stderr.matches(line).count(), 1, "{stderr}");
-        }
-    }
-    train(&project, "moved", &flags(2, 10));
-    train(&project, "moved", &flags(3, 20));
-    assert_same_run(&project, "moved", "1");
+    let line =
+        "doctor tiny.yaml --data train --json --devices 2 --set batch.global=3 --set batch.micro=1";
+    let report: Value = serde_json::from_str(&project.succeed(line).stdout).unwrap();
+    let scaling = &report["scaling"];
+    assert!(scaling["devices"] == 2 && scaling["limit"].is_string(), "{report}");
+    // Three micro-batches on two devices take as long as two on one.
+    assert!(scaling["speed_up"].as_f64().is_some_and(|gain| gain > 0.0 && gain < 2.0), "{report}");
 }
 
 #[test]
@@ -74,7 +79,7 @@ fn fifty_nine_validation_songs_are_not_counted_as_sixty() {
         let flags = format!("--set batch.global=12 --set train.steps=1 --devices {devices}");
         train(&project, &devices.to_string(), &flags);
     }
-    assert_same_run(&project, "6", "1");
+    assert_eq!(project.result_of("6"), project.result_of("1"));
     assert_eq!(column(&project, "6", "validation", "/items"), [59]);
 }
 

@@ -95,6 +95,29 @@ fn a_run_killed_at_random_moments_ends_as_an_unbroken_one() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_job_whose_ranks_are_killed_carries_on_by_itself_and_ends_as_an_unbroken_one() {
+    let (project, mut random) = (Project::new(), fastrand::Rng::with_seed(0));
+    let flags = "--set batch.micro=1 --set dist.restarts=4";
+    let mut job = start(&project, &format!("{} {flags}", line("run", 4, 80)));
+    let children = format!("/proc/{0}/task/{0}/children", job.id());
+    for (rank, step) in [4, 20, 36, 52].into_iter().enumerate() {
+        wait_until(&project, &mut job, || logged_steps(&project, "run") >= step);
+        thread::sleep(Duration::from_micros(random.u64(..5000)));
+        let ranks = fs::read_to_string(&children).unwrap();
+        let victim = ranks.split_whitespace().nth(rank).unwrap().parse().unwrap();
+        kill_process(Pid::from_raw(victim).unwrap(), Signal::KILL).unwrap();
+        let messages = || fs::read_to_string(project.path("messages")).unwrap();
+        wait_until(&project, &mut job, || {
+            messages().contains(&format!("({} of 4 restarts)", rank + 1))
+        });
+    }
+    assert!(job.wait().unwrap().success());
+    project.succeed(&format!("{} --set batch.micro=1", line("unbroken", 1, 80)));
+    assert_eq!(project.result_of("run"), project.result_of("unbroken"));
+}
+
 #[test]
 fn a_signal_saves_the_last_step_on_all_ranks_and_ends_the_run() {
     let project = Project::new();

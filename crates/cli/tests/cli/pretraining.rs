@@ -39,14 +39,12 @@ pub(crate) fn project() -> Project {
 
 #[cfg(unix)]
 #[test]
-fn ranks_and_a_resume_change_no_loss_and_the_run_keeps_its_split_and_statistics() {
+fn ranks_and_a_resume_change_no_bit_and_the_run_keeps_its_split_and_statistics() {
     let project = project();
-    let pointers = ["/loss", "/terms/spc", "/terms/mfcc_short", "/metrics/cchunk"];
-    let losses = |run, starts| project.logged((TRAIN, run), starts, &pointers);
-    let (expected, found) = (losses("one", &[(1, 6)]), losses("two", &[(2, 6)]));
-    assert_eq!([expected.len(), found.len()], [20; 2]);
-    assert!(found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{found:?}");
-    assert_eq!(losses("resumed", &[(1, 3), (1, 6)]), expected);
+    let line = format!("{TRAIN} --set batch.global=6");
+    let expected = project.trained((&line, "one"), &[(1, 6)]);
+    assert!(expected.log.len() == 8 && expected.log[0]["terms"]["spc"].is_number());
+    assert_eq!(project.trained((&line, "resumed"), &[(2, 3), (3, 6)]), expected);
     assert!(fs::read_to_string(project.path("one/report.html")).unwrap().contains("Loss of cmi"));
 
     (0..9).for_each(|clip| project.write_tone_of(&format!("clips/new{clip}.wav"), 900, 1.0));

@@ -1,6 +1,12 @@
 //! A temporary project folder with a config and songs, and helpers that run `consort` in it.
 
-use std::{collections::BTreeMap, fs, path::PathBuf, process::Command};
+use std::{
+    collections::BTreeMap,
+    fs,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    path::PathBuf,
+    process::Command,
+};
 
 use hound::{SampleFormat, WavSpec, WavWriter};
 use tempfile::TempDir;
@@ -15,6 +21,13 @@ training: {instruments: [low, high], batch_size: 2, num_epochs: 2, num_steps: 3,
 ";
 
 pub(crate) struct Project(TempDir);
+
+/// A run's log without its times, and a hash of each tensor file of its last checkpoint.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Trained {
+    pub(crate) log: Vec<serde_json::Value>,
+    hashes: BTreeMap<String, u64>,
+}
 
 pub(crate) struct Outcome {
     line: String,
@@ -106,23 +119,34 @@ impl Project {
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// Trains once for each `(devices, steps)` in `starts`, and returns the log's numbers at the JSON `pointers`.
+    /// Trains once for each `(devices, steps)` in `starts`, and returns what no number of devices may change.
     #[cfg(unix)]
-    pub(crate) fn logged(
-        &self,
-        (line, run): (&str, &str),
-        starts: &[(u32, u32)],
-        pointers: &[&str],
-    ) -> Vec<f64> {
+    pub(crate) fn trained(&self, (line, run): (&str, &str), starts: &[(u32, u32)]) -> Trained {
         for (devices, steps) in starts {
             self.succeed(&format!(
                 "{line} --out {run} --devices {devices} --set train.steps={steps}"
             ));
         }
-        let log = self.log(run);
-        log.iter()
-            .flat_map(|line| pointers.iter().filter_map(|it| line.pointer(it)?.as_f64()))
-            .collect()
+        self.result_of(run)
+    }
+
+    pub(crate) fn result_of(&self, run: &str) -> Trained {
+        let mut log = self.log(run);
+        for line in log.iter_mut().filter_map(|line| line.as_object_mut()) {
+            line.retain(|key, _| {
+                !["seconds", "data_wait", "time", "ranks", "straggler"].contains(&key.as_str())
+            });
+        }
+        let files = self.files(&format!("{run}/checkpoints/step-{}", log[log.len() - 1]["step"]));
+        let files = files.into_iter().filter(|(name, _)| name.ends_with(".safetensors"));
+        Trained {
+            log,
+            hashes: files
+                .map(|(name, bytes)| {
+                    (name, BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes))
+                })
+                .collect(),
+        }
     }
 
     /// The SDR that `validate` reports for these weights.

@@ -39,18 +39,20 @@ pub(crate) fn project() -> Project {
 
 #[cfg(unix)]
 #[test]
-fn any_ranks_and_any_micro_batch_give_the_same_losses_across_epochs_and_a_resume() {
+fn ranks_and_a_resume_change_no_bit_across_epochs_and_the_micro_batch_only_rounds() {
     let project = project();
-    let line = "train speech.toml --data clips --valid clips --set schedule.name=constant";
-    let losses = |run, starts| project.logged((line, run), starts, &["/loss"]);
-    let expected = losses("one", &[(1, 8)]);
-    assert_eq!(expected.len(), 8);
-    let cut =
-        project.logged((&format!("{line} --set batch.micro=1"), "cut"), &[(1, 8)], &["/loss"]);
-    for found in [losses("two", &[(2, 8)]), losses("mixed", &[(3, 5), (2, 8)]), cut] {
-        assert_eq!(found.len(), 8);
-        assert!(found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{found:?}");
-    }
+    let line = "train speech.toml --data clips --valid clips --set schedule.name=constant --set validation.every=4";
+    let expected = project.trained((line, "one"), &[(1, 8)]);
+    assert_eq!(project.trained((line, "mixed"), &[(3, 4), (2, 8)]), expected);
+    let line = format!("{line} --set batch.micro=1");
+    let cut = project.trained((&line, "cut"), &[(1, 8)]);
+    assert_eq!(project.trained((&line, "cut-on-three"), &[(3, 8)]), cut);
+    let [found, expected] = [cut, expected]
+        .map(|run| Vec::from_iter(run.log.iter().filter_map(|line| line["loss"].as_f64())));
+    assert_eq!(found.len(), 8);
+    assert!(found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{found:?}");
+    let preset = "train --preset f5_tiny --data clips --out preset --devices 2";
+    project.is_refused(preset, &["batch.passes = 1", "--set batch.passes=2"]);
     project.is_refused(&format!("{TRAIN} --devices 4"), &["batch.passes = 3", "4 devices"]);
 }
 

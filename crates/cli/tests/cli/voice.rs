@@ -9,7 +9,7 @@ const TRAIN: &str = "train vocoder.toml --data matched --valid matched";
 
 const CONFIG: &str = r#"
 audio.segment_size = 1280
-batch = { global = 4, micro = 2 }
+batch.global = 4
 train.steps = 6
 validation.every = 3
 
@@ -55,26 +55,21 @@ fn prepare(project: &Project, devices: &str) {
 
 #[cfg(unix)]
 #[test]
-fn ranks_change_no_loss_and_a_resume_restores_both_optimizers_exactly() {
+fn ranks_and_a_resume_change_no_bit() {
     let project = project();
     prepare(&project, "--devices 2");
-    let pointers = ["/loss", "/objectives/discriminators/loss", "/metrics/mel_error"];
-    let losses = |run, starts| project.logged((TRAIN, run), starts, &pointers);
-    let (expected, found) = (losses("one", &[(1, 6)]), losses("two", &[(2, 6)]));
-    assert_eq!([expected.len(), found.len()], [14; 2]);
-    assert!(found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-5), "{found:?}");
-    assert_eq!(losses("resumed", &[(1, 3), (1, 6)]), expected);
-    let [whole, resumed] =
-        ["one", "resumed"].map(|run| project.files(&format!("{run}/checkpoints/step-6")));
-    assert!(
-        ["model.safetensors", "optimizer.safetensors"].iter().all(|&it| whole[it] == resumed[it])
-    );
+    let line = format!("{TRAIN} --set ema.decay=0.9");
+    let trained = |run, starts| project.trained((&line, run), starts);
+    let expected = trained("one", &[(1, 6)]);
+    assert_eq!(expected.log.len(), 8);
+    assert_eq!(trained("two", &[(2, 6)]), expected);
+    assert_eq!(trained("resumed", &[(4, 3), (3, 6)]), expected);
     assert!(
         fs::read_to_string(project.path("two/report.html"))
             .unwrap()
             .contains("<figcaption>generated")
     );
-    project.is_refused(&format!("{TRAIN} --out more --devices 3"), &["each of 3 devices"]);
+    project.is_refused(&format!("{TRAIN} --out more --devices 5"), &["each of 5 devices"]);
 }
 
 #[test]

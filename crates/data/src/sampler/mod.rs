@@ -4,8 +4,6 @@ mod buckets;
 mod passes;
 mod permutation;
 
-use std::cmp::Reverse;
-
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::buckets::{BucketSampler, FrameBudget};
@@ -45,35 +43,40 @@ impl Plan {
         xxh3_64(&keys.flat_map(|key| key.value().to_le_bytes()).collect::<Vec<u8>>())
     }
 
-    /// The micro-batches assigned to `rank`, in plan order. A share may be empty.
+    /// The micro-batches of `rank`. A share may be empty.
     ///
-    /// Without costs, each rank gets consecutive micro-batches, and the first ranks get one more if the split is
-    /// uneven. With costs, assignment is greedy: the most expensive micro-batch goes to the least loaded rank.
+    /// Ranks get consecutive micro-batches in plan order, so that their gradients can be added in one order on any
+    /// number of ranks. Without costs, the first ranks get one more if the split is uneven. With costs, the shares cost
+    /// about the same.
     pub fn share(&self, rank: usize, world_size: usize) -> Vec<&[Key]> {
         if rank >= world_size {
             return Vec::new();
         }
-        if let Some(costs) = &self.costs {
-            let owned = self.micro_batches.iter().zip(assign_ranks(costs, world_size));
-            return owned.filter(|&(_, owner)| owner == rank).map(|(keys, _)| &keys[..]).collect();
-        }
         let count = self.micro_batches.len();
-        let start_of = |rank: usize| rank * (count / world_size) + rank.min(count % world_size);
-        self.micro_batches[start_of(rank)..start_of(rank + 1)].iter().map(Vec::as_slice).collect()
+        let even_start = |rank: usize| rank * (count / world_size) + rank.min(count % world_size);
+        let share = match self.costs.as_ref().filter(|_| count > world_size) {
+            Some(costs) => share_by_cost(costs, rank, world_size),
+            None => even_start(rank)..even_start(rank + 1),
+        };
+        self.micro_batches[share].iter().map(Vec::as_slice).collect()
     }
 }
 
-/// The rank that each micro-batch is assigned to.
-fn assign_ranks(costs: &[u64], world_size: usize) -> Vec<usize> {
-    let mut by_cost: Vec<_> = (0..costs.len()).collect();
-    by_cost.sort_by_key(|&i| Reverse(costs[i]));
-    let mut loads = vec![0_u128; world_size.min(costs.len())];
-    let mut owners = vec![0; costs.len()];
-    for i in by_cost {
-        owners[i] = (0..loads.len()).min_by_key(|&rank| loads[rank]).unwrap_or_default();
-        loads[owners[i]] += u128::from(costs[i].max(1));
+/// Each rank in turn takes at least one micro-batch, and goes on while that brings it nearer to an even share of the rest.
+fn share_by_cost(costs: &[u64], rank: usize, world_size: usize) -> std::ops::Range<usize> {
+    let cost = |index: usize| u128::from(costs[index].max(1));
+    let (mut share, mut rest) = (0..0, (0..costs.len()).map(cost).sum::<u128>());
+    for ranks_left in (world_size - rank..=world_size).rev() {
+        let mut load = cost(share.end);
+        share = share.end..share.end + 1;
+        while share.end + ranks_left <= costs.len()
+            && (2 * load + cost(share.end)) * ranks_left as u128 <= 2 * rest
+        {
+            (load, share.end) = (load + cost(share.end), share.end + 1);
+        }
+        rest -= load;
     }
-    owners
+    share
 }
 
 /// Gives every example of every step a fresh key, from which the dataset draws with replacement.

@@ -159,9 +159,7 @@ fn buckets_pad_little_reshuffle_each_epoch_and_balance_ranks() {
         let (mut slowest, mut total) = (0, 0);
         for plan in (1..=steps).map(|step| sampler.plan(step)) {
             let shares: Vec<_> = (0..world_size).map(|rank| plan.share(rank, world_size)).collect();
-            let mut keys: Vec<_> = shares.concat().concat();
-            keys.sort_by_key(|key| key.slot());
-            assert_eq!(keys, plan.share(0, 1).concat());
+            assert_eq!(shares.concat(), plan.share(0, 1));
             let work = |share: &Vec<&[Key]>| {
                 share.iter().map(|batch| padded_frames(&items_of(batch), &lengths)).sum::<u64>()
             };
@@ -175,9 +173,9 @@ fn buckets_pad_little_reshuffle_each_epoch_and_balance_ranks() {
 #[test]
 fn micro_batches_are_assigned_to_ranks_by_cost() {
     let batch = |slot| vec![Key::new(0, 1, slot)];
-    let plan = Plan::with_costs([1, 2, 6, 3].into_iter().enumerate().map(|(i, it)| (batch(i), it)));
+    let plan = Plan::with_costs([6, 1, 2, 3].into_iter().enumerate().map(|(i, it)| (batch(i), it)));
     let slots = |rank| plan.share(rank, 2).iter().map(|keys| keys[0].slot()).collect::<Vec<_>>();
-    assert_eq!([0, 1, 2].map(slots), [vec![2], vec![0, 1, 3], vec![]]);
+    assert_eq!([0, 1, 2].map(slots), [vec![0], vec![1, 2, 3], vec![]]);
 }
 
 #[test]

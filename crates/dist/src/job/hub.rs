@@ -18,7 +18,7 @@ use super::{
     watch::{Action, Watch},
     wire::{Notice, Report, TICK, encode, read_message},
 };
-use crate::{Failure, Result, Settings, StopSignal, StopSignals};
+use crate::{Failure, Result, StopSignal, StopSignals};
 
 thread_local! {
     /// True on the hub's thread. Its log messages are printed directly, while a rank's warnings are sent to the hub.
@@ -48,9 +48,9 @@ impl Hub {
             spawn("hub-read", move || {
                 let mut reader = BufReader::new(&*socket);
                 while let Ok(report) = read_message(&mut reader) {
-                    reports.send((rank, Some(report)))?;
+                    reports.send((rank, Some(report))).ok()?;
                 }
-                reports.send((rank, None))
+                reports.send((rank, None)).ok()
             })?;
         }
         Ok(Self { incoming, outgoing })
@@ -59,12 +59,11 @@ impl Hub {
     /// Serves the ranks until the job ends. `describe_exit` says how a disconnected rank exited.
     pub(super) fn run(
         &self,
-        settings: &Settings,
+        watch: &mut Watch,
         mut describe_exit: impl FnMut(usize) -> String,
         signal: impl Fn() -> Option<StopSignal>,
     ) -> Result<(), Failure> {
         IS_HUB.set(true);
-        let mut watch = Watch::new(settings, self.outgoing.len());
         let mut last_tick = Instant::now();
         loop {
             let mut actions = match self.incoming.recv_timeout(TICK) {
@@ -82,6 +81,10 @@ impl Hub {
             for action in actions {
                 match action {
                     Action::Reply(bytes) => self.send_all(&Notice::Reply, &bytes),
+                    Action::ReplyToRank0(bytes) => self.send(0, &Notice::Reply, &bytes),
+                    Action::Forward { from, to, payload } => {
+                        self.send(to, &Notice::Mail(from), &payload)
+                    }
                     Action::Warn(text) => tracing::warn!("{text}"),
                     Action::Fail(failure) => return Err(failure),
                     Action::Finish => return Ok(()),
@@ -103,6 +106,10 @@ impl Hub {
         // Keep the sockets open until this process exits. The other ranks do not exit until their socket closes, so
         // rank 0 can print the error before the launcher sees a failed rank and kills the rest.
         std::mem::forget(self);
+    }
+
+    fn send(&self, rank: usize, notice: &Notice, payload: &[u8]) {
+        let _ = self.outgoing[rank].send(Arc::new(encode(notice, payload)));
     }
 
     fn send_all(&self, notice: &Notice, payload: &[u8]) {

@@ -2,6 +2,7 @@
 //! replies and, if the job fails, the verdict: the one failure that all ranks report.
 
 use std::{
+    collections::{HashMap, VecDeque},
     io::{self, BufReader, ErrorKind, Read, Write},
     net::Shutdown,
     sync::{
@@ -25,11 +26,14 @@ use crate::{Error, Failure, Result, StopSignals};
 
 pub(super) struct Link {
     pub(super) rank: usize,
+    pub(super) world_size: usize,
     pub(super) activity: Activity,
     timeout_secs: f64,
     socket: Socket,
     writing: Mutex<()>,
     replies: Mutex<Receiver<Vec<u8>>>,
+    /// Payloads that the hub has forwarded, by sender.
+    mail: Mutex<HashMap<usize, VecDeque<Vec<u8>>>>,
     /// The failure that ended the job, and whether it came from the hub (true) or from losing the link (false).
     verdict: OnceLock<(Failure, bool)>,
     has_returned: AtomicBool,
@@ -39,7 +43,7 @@ impl Link {
     /// Starts the reader and heartbeat threads. `hub` names the process at the other end, for error messages.
     pub(super) fn open(
         socket: Socket,
-        rank: usize,
+        [rank, world_size]: [usize; 2],
         hub: &'static str,
         timeout_secs: f64,
     ) -> Result<Arc<Self>> {
@@ -47,11 +51,13 @@ impl Link {
         let (sender, replies) = channel();
         let link = Arc::new(Self {
             rank,
+            world_size,
             activity: Activity::default(),
             timeout_secs,
             socket,
             writing: Mutex::default(),
             replies: Mutex::new(replies),
+            mail: Mutex::default(),
             verdict: OnceLock::new(),
             has_returned: AtomicBool::new(false),
         });
@@ -76,7 +82,7 @@ impl Link {
         (&self.socket).write_all(&encode(report, payload))
     }
 
-    /// Makes a collective call. Blocks until all ranks have made it, and returns each rank's payload, or their sum.
+    /// Makes a collective call. Blocks until all ranks have made it, and returns the payloads that the call gives this rank.
     pub(super) fn call(&self, operation: Operation, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
         let replies = lock(&self.replies);
         // A send error is ignored, since the reader thread then fails too and sets the verdict.
@@ -86,7 +92,11 @@ impl Link {
         Ok(std::iter::from_fn(|| read_frame(&mut rest).ok()).collect())
     }
 
-    /// Polls `is_done` for an all-reduce that all ranks have entered, until it finishes, times out or the job fails.
+    pub(super) fn take_mail(&self, sender: usize) -> Option<Vec<u8>> {
+        lock(&self.mail).get_mut(&sender)?.pop_front()
+    }
+
+    /// Polls `is_done` for a transfer that all ranks have entered, until it finishes, times out or the job fails.
     pub(super) fn wait_until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         const SPINS: u32 = 200;
         const YIELDING: Duration = Duration::from_millis(100);
@@ -99,7 +109,7 @@ impl Link {
                 return Err(Error::Job(failure.clone()));
             } else if waited > limit {
                 return Err(self.error(format!(
-                    "an all-reduce hung for {} s (dist.timeout) after all ranks had entered it; \
+                    "a transfer of tensors hung for {} s (dist.timeout) after all ranks had entered it; \
                      check the network between the ranks",
                     self.timeout_secs
                 )));
@@ -159,6 +169,9 @@ impl Link {
             match read_message(&mut notices) {
                 Ok((Notice::Heartbeat, _)) => {}
                 Ok((Notice::Reply, payload)) => drop(replies.send(payload)),
+                Ok((Notice::Mail(sender), payload)) => {
+                    lock(&self.mail).entry(sender).or_default().push_back(payload)
+                }
                 Ok((Notice::Stop(signal), _)) => StopSignals::forward(signal),
                 Ok((Notice::Verdict(failure), _)) => break (failure, true),
                 Err(_) if self.has_returned.load(Ordering::SeqCst) => return,

@@ -2,7 +2,7 @@
 //!
 //! Each rank has a socket (its link) to one coordinator (the hub): the supervisor process that started the ranks or,
 //! under an external launcher, a thread of rank 0. Every collective call goes to the hub, so the hub sees which ranks
-//! are waiting and detects mismatched calls. Only the tensors of an all-reduce may bypass the hub (see `sum`). When a
+//! are waiting and detects mismatched calls. Only tensors may bypass the hub (see `transfer`). When a
 //! job fails, the one failure that all ranks report is called the verdict.
 
 mod activity;
@@ -10,9 +10,10 @@ mod external;
 mod hub;
 mod link;
 mod rank;
+mod restarts;
 mod single;
-mod sum;
 mod supervisor;
+mod transfer;
 mod watch;
 mod wire;
 
@@ -31,7 +32,7 @@ pub(crate) use self::external::Placement;
 use self::{link::Link, wire::Report};
 use crate::{Backend, Collective, Error, Failure, Result, Settings};
 
-/// Set by the supervisor for each child: its rank and the file descriptor of the shared memory. The leading underscore
+/// Set by the supervisor for each child, to tell the child its place in the job. The leading underscore
 /// keeps the name from being read as a `CONSORT_*` config override.
 const RANK_VARIABLE: &str = "_CONSORT_RANK";
 /// After a failure, how long the job's closure has to return before its process is forced to exit.
@@ -47,7 +48,7 @@ pub(crate) fn launch(
 ) -> Result<()> {
     let (place, has_launched) =
         (Placement::of_job(settings)?, HAS_LAUNCHED.swap(true, Ordering::Relaxed));
-    if place.is_none() && settings.devices == 1 {
+    if place.is_none() && !settings.starts_processes() {
         return single::run(settings, job);
     }
     if has_launched {

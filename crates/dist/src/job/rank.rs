@@ -5,40 +5,44 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{
     link::Link,
     lock,
-    sum::{Reducer, Transport},
+    transfer::{Mover, Transport},
     wire::{Operation, Report},
 };
-use crate::{Background, Collective, Error, Failure, Result, collective::usable_cores};
+use crate::{
+    Background, Bucket, Collective, Error, Failure, Owned, Ready, Result, Solo, SumOrder,
+    collective::{check, usable_cores},
+};
 
 struct Rank {
     link: Arc<Link>,
-    world_size: usize,
     local_rank: usize,
+    former_gpu: Option<u128>,
     threads: usize,
     /// Locked for a whole collective operation, so that two threads cannot interleave their calls.
-    reducer: Mutex<Reducer>,
+    mover: Mutex<Mover>,
 }
 
 /// Runs the job. Returns once all ranks have finished it. If any rank fails, returns the failure that the hub reports.
 pub(super) fn run(
     link: &Arc<Link>,
     local_rank: Option<usize>,
+    former_gpu: Option<u128>,
     transport: impl FnOnce() -> Result<Transport>,
     job: impl FnOnce(&dyn Collective) -> Result<(), Failure>,
 ) -> Result<()> {
     let whole_job = || {
-        let rank = Rank::join(link, local_rank, transport()?)?;
+        let rank = Rank { former_gpu, ..Rank::join(link, local_rank, transport()?)? };
         // This fails, harmlessly, if the program has already built the global pool.
         let _ = rayon::ThreadPoolBuilder::new().num_threads(rank.threads).build_global();
         job(&rank)?;
         link.call(Operation::Finish, &[])?;
-        Ok(lock(&rank.reducer).finish(link)?)
+        Ok(lock(&rank.mover).finish(link)?)
     };
     let outcome = catch_unwind(AssertUnwindSafe(whole_job)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -94,15 +98,15 @@ impl Rank {
         let local_index = ranks[..link.rank].iter().filter(|rank| rank.host == local.host).count();
         Ok(Self {
             link: link.clone(),
-            world_size: ranks.len(),
+            former_gpu: None,
             local_rank: local_rank.unwrap_or(local_index),
             threads: (usable_cores() / competitors.max(1)).max(1),
-            reducer: Mutex::new(Reducer::new(transport)),
+            mover: Mutex::new(Mover::new(transport)),
         })
     }
 
     fn call(&self, operation: Operation, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let _guard = lock(&self.reducer);
+        let _guard = lock(&self.mover);
         self.link.call(operation, payload)
     }
 }
@@ -113,7 +117,7 @@ impl Collective for Rank {
     }
 
     fn world_size(&self) -> usize {
-        self.world_size
+        self.link.world_size
     }
 
     fn local_rank(&self) -> usize {
@@ -124,21 +128,50 @@ impl Collective for Rank {
         self.threads
     }
 
-    fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()> {
-        let mut reducer = lock(&self.reducer);
-        reducer.start(&self.link, None, tensors).and_then(|()| reducer.wait(&self.link))
+    fn reduce_scatter(
+        &self,
+        order: &SumOrder,
+        device: &Device,
+        buckets: &mut dyn Iterator<Item = Bucket>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        if self.world_size() == 1 {
+            return Solo.reduce_scatter(order, device, buckets);
+        }
+        let mut sums = Vec::new();
+        for (ready, tensors) in buckets {
+            check(self, Some(order), &tensors)?;
+            sums.extend(lock(&self.mover).start(
+                &self.link,
+                Some(order),
+                device,
+                &ready,
+                tensors,
+            )?);
+        }
+        lock(&self.mover).wait(&self.link).map(|()| sums)
     }
 
-    fn all_reduce_buckets(
-        &self,
-        buckets: &mut dyn Iterator<Item = (crate::Ready, Vec<Tensor>)>,
-    ) -> Result<Vec<Tensor>> {
-        let mut summed = Vec::new();
-        for (ready, mut tensors) in buckets {
-            lock(&self.reducer).start(&self.link, Some(&ready), &mut tensors)?;
-            summed.extend(tensors);
+    fn gather_owned(&self, device: &Device, tensors: Vec<Owned>) -> Result<Vec<Tensor>> {
+        if self.world_size() == 1 {
+            return Solo.gather_owned(device, tensors);
         }
-        lock(&self.reducer).wait(&self.link).map(|()| summed)
+        check(self, None, &tensors)?;
+        let mut mover = lock(&self.mover);
+        let gathered = mover.start(&self.link, None, device, &Ready::default(), tensors)?;
+        mover.wait(&self.link).map(|()| gathered.into_iter().flatten().collect())
+    }
+
+    fn combine(
+        &self,
+        bytes: &[u8],
+        summarize: &mut dyn FnMut(Vec<Vec<u8>>) -> Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        let _guard = lock(&self.mover);
+        let mut reply = self.link.call(Operation::Combine, bytes)?;
+        if self.rank() == 0 {
+            reply = self.link.call(Operation::Broadcast { root: 0 }, &summarize(reply))?;
+        }
+        Ok(reply.pop().unwrap_or_default())
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -147,8 +180,8 @@ impl Collective for Rank {
 
     fn broadcast(&self, root: usize, bytes: &[u8]) -> Result<Vec<u8>> {
         let payload = if self.rank() == root { bytes } else { &[] };
-        let from_root = self.call(Operation::Broadcast { root }, payload)?.into_iter().nth(root);
-        from_root.ok_or(Error::NoSuchRank { rank: root, world_size: self.world_size })
+        let from_root = self.call(Operation::Broadcast { root }, payload)?.pop();
+        from_root.ok_or(Error::NoSuchRank { rank: root, world_size: self.world_size() })
     }
 
     fn barrier(&self) -> Result<()> {
@@ -163,6 +196,14 @@ impl Collective for Rank {
 
     fn announce_background(&self, background: Background) {
         self.link.activity.set_background(background);
+    }
+
+    fn announce_gpu(&self, id: Option<u128>) {
+        let _ = self.link.report(&Report::Gpu(id), &[]);
+    }
+
+    fn former_gpu(&self) -> Option<u128> {
+        self.former_gpu
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     thread,
 };
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 
 use super::{
     activity::Activity,
@@ -13,7 +13,10 @@ use super::{
     watch::{Action, Watch},
     wire::{Report, TICK},
 };
-use crate::{Background, Collective, Error, Failure, Result, Settings, Solo, StopSignals};
+use crate::{
+    Background, Bucket, Collective, Error, Failure, Owned, Result, Settings, Solo, StopSignals,
+    SumOrder,
+};
 
 #[derive(Default)]
 struct SingleRank(Activity);
@@ -57,8 +60,17 @@ impl Collective for SingleRank {
         1
     }
 
-    fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()> {
-        Solo.all_reduce(tensors)
+    fn reduce_scatter(
+        &self,
+        order: &SumOrder,
+        device: &Device,
+        buckets: &mut dyn Iterator<Item = Bucket>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        Solo.reduce_scatter(order, device, buckets)
+    }
+
+    fn gather_owned(&self, device: &Device, tensors: Vec<Owned>) -> Result<Vec<Tensor>> {
+        Solo.gather_owned(device, tensors)
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {

@@ -1,6 +1,6 @@
-//! The supervisor, which starts one copy of this program per rank on this host, and kills them when the job ends.
+//! The supervisor, which starts one copy of this program per rank on this host, and kills them when the job ends or restarts.
 //!
-//! Each rank has a private socket to the supervisor (its link), and inherits the shared memory for all-reduces. Neither
+//! Each rank has a private socket to the supervisor (its link), and inherits the shared memory for tensors. Neither
 //! has a name or an address, so other processes cannot connect, and nothing is left behind on exit.
 
 use std::{
@@ -13,9 +13,10 @@ use std::{
     },
     process::{Child, Command, ExitStatus},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::{
@@ -23,7 +24,9 @@ use super::{
     hub::Hub,
     link::Link,
     rank,
-    sum::{SharedMemory, Transport},
+    restarts::{Restarts, Seat},
+    transfer::{SharedMemory, Transport},
+    watch::Watch,
     wire::TICK,
 };
 use crate::{
@@ -32,28 +35,54 @@ use crate::{
 };
 
 const THREADS: &str = "RAYON_NUM_THREADS";
+/// How long a killed rank has to exit. A process that is stuck in a broken GPU's driver never does.
+const TIME_TO_DIE: Duration = Duration::from_secs(30);
+
+/// What the supervisor tells a child, in [`RANK_VARIABLE`].
+#[derive(Serialize, Deserialize)]
+struct Assignment {
+    rank: usize,
+    world_size: usize,
+    seat: Seat,
+    /// The file descriptor of the shared memory.
+    memory: i32,
+}
 
 pub(super) fn run(settings: &Settings) -> Result<()> {
-    let signals = StopSignals::catch();
-    let threads = (usable_cores() / settings.devices).max(1);
+    let (signals, mut restarts) = (StopSignals::catch(), Restarts::new(settings));
+    loop {
+        let mut watch = Watch::new(settings, restarts.seats.len());
+        match run_once(&restarts.seats, &mut watch, &signals) {
+            Err(Error::Job(failure)) if signals.received().is_none() => {
+                let news = restarts.after(failure, watch.culprit(), watch.gpus());
+                tracing::warn!("{}", news.map_err(Error::Job)?);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn run_once(seats: &[Seat], watch: &mut Watch, signals: &StopSignals) -> Result<()> {
+    let world_size = seats.len();
     let start_all = || {
-        let memory = SharedMemory::create("consort", settings.devices)?;
-        rustix::io::fcntl_setfd(&memory, rustix::io::FdFlags::empty())?;
-        (0..settings.devices)
-            .map(|rank| Process::start(rank, threads, &memory))
-            .collect::<io::Result<_>>()
+        let file = SharedMemory::create("consort", world_size)?;
+        rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty())?;
+        let memory = file.as_raw_fd();
+        let start = |(rank, &seat)| Process::start(&Assignment { rank, world_size, seat, memory });
+        seats.iter().enumerate().map(start).collect::<io::Result<_>>()
     };
     let (mut ranks, sockets): (Vec<_>, Vec<_>) = start_all().map_err(Error::Launch)?;
 
     let mut fatal_signal = None;
     let describe_exit = |rank: usize| {
-        let status = ranks[rank].exit_status();
+        let status = ranks[rank].exit_status(10 * TICK);
         fatal_signal = fatal_signal.or(status.and_then(|status| status.signal()));
         status.map_or("it closed its socket".to_owned(), |status| status.to_string())
     };
     let hub = Hub::new(sockets)?;
-    let outcome = hub.run(settings, describe_exit, || signals.received());
+    let outcome = hub.run(watch, describe_exit, || signals.received());
     // Kill the ranks before their links close, or they would report that the supervisor died.
+    ranks.iter_mut().for_each(|rank| drop(rank.0.kill()));
     drop(ranks);
     outcome.map_err(|failure| match signals.received() {
         // A rank died of the stop signal, which the job was not catching. Report a stop, not a crash.
@@ -71,24 +100,21 @@ pub(super) fn run_rank(
     settings: &Settings,
     job: impl FnOnce(&dyn Collective) -> Result<(), Failure>,
 ) -> Result<()> {
-    let (rank, socket, memory) = inherit(variable).map_err(Error::Launch)?;
-    let link = Link::open(socket, rank, "the supervisor", settings.timeout)?;
+    let (Assignment { rank, world_size, seat, .. }, socket, memory) =
+        inherit(variable).map_err(Error::Launch)?;
+    let link = Link::open(socket, [rank, world_size], "the supervisor", settings.timeout)?;
     let transport = || match settings.backend {
         Backend::Tcp => Ok(Transport::Hub),
-        _ => SharedMemory::open(&memory, rank, settings.devices)
+        _ => SharedMemory::open(&memory, rank, world_size)
             .map(Transport::Memory)
             .map_err(Error::Launch),
     };
-    rank::run(&link, Some(rank), transport, job)
+    rank::run(&link, Some(seat.local_rank), seat.gpu, transport, job)
 }
 
-fn inherit(variable: &str) -> io::Result<(usize, Socket, File)> {
-    let parse = || {
-        let (rank, descriptor) = variable.split_once(' ')?;
-        Some((rank.parse().ok()?, descriptor.parse::<u32>().ok()?))
-    };
-    let malformed = || io::Error::other(format!("{RANK_VARIABLE} is for internal use; unset it"));
-    let (rank, descriptor) = parse().ok_or_else(malformed)?;
+fn inherit(variable: &str) -> io::Result<(Assignment, Socket, File)> {
+    let malformed = |_| io::Error::other(format!("{RANK_VARIABLE} is for internal use; unset it"));
+    let assignment: Assignment = serde_json::from_str(variable).map_err(malformed)?;
     // A frozen rank cannot notice its link closing, so have the kernel kill it when the supervisor dies.
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
@@ -96,15 +122,16 @@ fn inherit(variable: &str) -> io::Result<(usize, Socket, File)> {
     let socket = Socket::from(io::stdin().as_fd().try_clone_to_owned()?);
     // The socket was passed as stdin. Replace stdin, or a subprocess of the job could read the supervisor's messages.
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let memory = File::options().read(true).write(true).open(format!("/dev/fd/{descriptor}"))?;
-    Ok((rank, socket, memory))
+    let path = format!("/dev/fd/{}", assignment.memory);
+    Ok((assignment, socket, File::options().read(true).write(true).open(path)?))
 }
 
 /// A rank's child process. Killed on drop, so that no exit path of the supervisor leaves an orphan.
 struct Process(Child);
 
 impl Process {
-    fn start(rank: usize, threads: usize, memory: &File) -> io::Result<(Self, Socket)> {
+    fn start(assignment: &Assignment) -> io::Result<(Self, Socket)> {
+        let threads = (usable_cores() / assignment.world_size).max(1);
         let (ours, theirs) = UnixStream::pair()?;
         let (program, arguments) = match RANK_COMMAND.get() {
             Some(command) => command.clone(),
@@ -112,7 +139,7 @@ impl Process {
         };
         let child = Command::new(program)
             .args(arguments)
-            .env(RANK_VARIABLE, format!("{rank} {}", memory.as_raw_fd()))
+            .env(RANK_VARIABLE, serde_json::to_string(assignment)?)
             // Candle sizes its thread pools from this variable only.
             .env(THREADS, env::var_os(THREADS).unwrap_or_else(|| threads.to_string().into()))
             .stdin(OwnedFd::from(theirs))
@@ -120,10 +147,10 @@ impl Process {
         Ok((Self(child), ours.into()))
     }
 
-    /// The exit status of a process whose socket has closed. Polls briefly, since the status can lag.
-    fn exit_status(&mut self) -> Option<ExitStatus> {
+    /// The exit status of a process that is ending, unless that takes longer than `limit`.
+    fn exit_status(&mut self, limit: Duration) -> Option<ExitStatus> {
         let began = Instant::now();
-        while began.elapsed() < 10 * TICK {
+        while began.elapsed() < limit {
             match self.0.try_wait() {
                 Ok(Some(status)) => return Some(status),
                 _ => thread::sleep(TICK / 100),
@@ -135,7 +162,8 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Errors are ignored, since these calls fail only if the child has already been reaped.
-        let _ = self.0.kill().and_then(|()| self.0.wait());
+        // The error is ignored, since the call fails only if the child has already been reaped.
+        let _ = self.0.kill();
+        self.exit_status(TIME_TO_DIE);
     }
 }

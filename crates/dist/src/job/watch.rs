@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use super::wire::{Call, Operation, Report, Status, floats, frames};
+use super::wire::{Call, Operation, Report, Status, frames};
 use crate::{Failure, Settings};
 
 /// After one rank fails, how long the others get to fail too, or to finish writing their files.
@@ -17,6 +17,12 @@ const REMEMBERED_WARNINGS: usize = 10_000;
 pub(super) enum Action {
     /// Send these bytes to every rank.
     Reply(Vec<u8>),
+    ReplyToRank0(Vec<u8>),
+    Forward {
+        from: usize,
+        to: usize,
+        payload: Vec<u8>,
+    },
     Warn(String),
     Fail(Failure),
     Finish,
@@ -25,9 +31,20 @@ pub(super) enum Action {
 pub(super) struct Watch {
     settings: Settings,
     ranks: Vec<Rank>,
+    /// The first rank that entered the current call, and the number of ranks in that call.
+    waiting: Option<(usize, usize)>,
     warnings: HashSet<String>,
     /// The rank that failed first, and the seconds since.
     first_failure: Option<(usize, f64)>,
+    culprit: Option<Culprit>,
+}
+
+/// What is known of the rank whose crash, error or silence ended the job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Culprit {
+    pub(super) step: u64,
+    /// Whether the rank was killed or froze, as it can through no fault of the job.
+    pub(super) is_from_outside: bool,
 }
 
 #[derive(Default)]
@@ -42,6 +59,7 @@ struct Rank {
     /// The rank's CPU time when `idle_secs` was last reset.
     idle_from_cpu_secs: f64,
     has_warned: bool,
+    gpu: Option<Option<u128>>,
 }
 
 #[derive(Default)]
@@ -73,7 +91,18 @@ impl Rank {
 impl Watch {
     pub(super) fn new(settings: &Settings, world_size: usize) -> Self {
         let ranks = (0..world_size).map(|_| Rank::default()).collect();
-        Self { settings: settings.clone(), ranks, warnings: HashSet::new(), first_failure: None }
+        let (settings, warnings) = (settings.clone(), HashSet::new());
+        Self { settings, ranks, waiting: None, warnings, first_failure: None, culprit: None }
+    }
+
+    /// After a failure, `None` if the ranks were out of sync or all failed alike.
+    pub(super) fn culprit(&self) -> Option<Culprit> {
+        self.culprit.filter(|_| self.ranks.len() == 1 || !self.have_all_failed_alike())
+    }
+
+    /// What each rank has announced of its GPU, if anything.
+    pub(super) fn gpus(&self) -> impl Iterator<Item = Option<Option<u128>>> {
+        self.ranks.iter().map(|rank| rank.gpu)
     }
 
     pub(super) fn handle(&mut self, index: usize, report: Report, payload: Vec<u8>) -> Vec<Action> {
@@ -100,9 +129,14 @@ impl Watch {
             }
             Report::Call(call) => {
                 rank.state = State::Waiting(call, payload);
-                Vec::from_iter(self.resolve_failure().or_else(|| self.resolve_call()))
+                Vec::from_iter(self.resolve_failure().or_else(|| self.resolve_call(index)))
             }
-            Report::Failed(failure) => self.fail(index, failure),
+            Report::Mail(to) => vec![Action::Forward { from: index, to, payload }],
+            Report::Gpu(id) => {
+                rank.gpu = Some(id);
+                Vec::new()
+            }
+            Report::Failed(failure) => self.fail(index, failure, false),
         }
     }
 
@@ -117,12 +151,10 @@ impl Watch {
             }
             _ => {
                 let Status { step, activity, .. } = &self.ranks[index].status;
-                let hint =
-                    if cause.contains("SIGKILL") { "; was the host out of memory?" } else { "" };
-                self.fail(
-                    index,
-                    Failure::new(format!("died ({cause}) while {activity} at step {step}{hint}")),
-                )
+                let is_killed = cause.contains("SIGKILL");
+                let hint = if is_killed { "; was the host out of memory?" } else { "" };
+                let message = format!("died ({cause}) while {activity} at step {step}{hint}");
+                self.fail(index, Failure::new(message), is_killed)
             }
         }
     }
@@ -142,6 +174,7 @@ impl Watch {
         let Settings { timeout, stall_warning, stall_timeout, .. } = self.settings;
         let fail = |message: String| vec![Action::Fail(Failure::new(message))];
         if let Some(index) = self.ranks.iter().position(|rank| rank.silent_secs > timeout) {
+            self.blame(index, true);
             let states = self.activities();
             return fail(format!(
                 "rank {index} is frozen or cut off: silent for {timeout} s (dist.timeout){states}"
@@ -152,6 +185,7 @@ impl Watch {
             return Vec::new();
         }
         if let Some(index) = self.ranks.iter().position(|rank| rank.idle_secs > stall_timeout) {
+            self.blame(index, true);
             let (limit, states) =
                 (format!("{stall_timeout} s (dist.stall_timeout)"), self.activities());
             return fail(format!("rank {index} made no progress for {limit}{states}"));
@@ -168,7 +202,13 @@ impl Watch {
         vec![Action::Warn(format!("rank {index} has made no progress for {secs:.0} s{states}"))]
     }
 
-    fn fail(&mut self, index: usize, failure: Failure) -> Vec<Action> {
+    fn blame(&mut self, index: usize, is_from_outside: bool) {
+        self.culprit
+            .get_or_insert(Culprit { step: self.ranks[index].status.step, is_from_outside });
+    }
+
+    fn fail(&mut self, index: usize, failure: Failure, is_from_outside: bool) -> Vec<Action> {
+        self.blame(index, is_from_outside);
         self.ranks[index].state = State::Failed(failure);
         self.first_failure.get_or_insert((index, 0.0));
         Vec::from_iter(self.resolve_failure())
@@ -181,66 +221,81 @@ impl Watch {
             return None;
         }
         let mut failure = failure.clone();
-        if !self
-            .ranks
-            .iter()
-            .all(|rank| matches!(&rank.state, State::Failed(other) if *other == failure))
-        {
+        if !self.have_all_failed_alike() {
             failure.message = format!("rank {index}: {}", failure.message);
         }
         Some(Action::Fail(failure))
     }
 
-    fn resolve_call(&mut self) -> Option<Action> {
-        let waiting = self.ranks.iter().enumerate().filter_map(|(index, rank)| match &rank.state {
-            State::Waiting(call, payload) => Some((index, call, payload.as_slice())),
-            _ => None,
-        });
-        let waiting: Vec<_> = waiting.collect();
-        let &(first, call, _) = waiting.first()?;
-        if let Some((other, different, _)) = waiting.iter().find(|(_, other, _)| *other != call) {
-            let sides = format!("rank {first} is in {call}, but rank {other} is in {different}");
-            return Some(Action::Fail(Failure::new(format!("the ranks are out of sync: {sides}"))));
-        }
-        if waiting.len() < self.ranks.len() {
-            return None;
-        }
-        let (payloads, is_last) =
-            (waiting.iter().map(|call| call.2), call.operation == Operation::Finish);
-        let reply = if call.operation == Operation::Sum {
-            frames([&*sum(payloads)])
-        } else {
-            frames(payloads)
-        };
-        for rank in &mut self.ranks {
-            rank.state = if is_last { State::Finished } else { State::Working };
-            rank.mark_progress();
-        }
-        Some(Action::Reply(reply))
+    fn have_all_failed_alike(&self) -> bool {
+        let State::Failed(first) = &self.ranks[0].state else { return false };
+        self.ranks.iter().all(|rank| matches!(&rank.state, State::Failed(other) if other == first))
     }
 
-    /// One line per rank that says what the rank is doing, for timeout and stall messages.
+    /// Counts rank `index` into the current call, in constant time unless it is the last rank.
+    fn resolve_call(&mut self, index: usize) -> Option<Action> {
+        let (first, count) = self.waiting.get_or_insert((index, 0));
+        let pair = [index.min(*first), index.max(*first)];
+        let [State::Waiting(call, _), State::Waiting(other, _)] =
+            pair.map(|index| &self.ranks[index].state)
+        else {
+            return None;
+        };
+        if call != other {
+            let sides =
+                format!("rank {} is in {call}, but rank {} is in {other}", pair[0], pair[1]);
+            return Some(Action::Fail(Failure::new(format!("the ranks are out of sync: {sides}"))));
+        }
+        *count += 1;
+        if *count < self.ranks.len() || self.first_failure.is_some() {
+            return None;
+        }
+        let Call { step, operation } = call.clone();
+        let mut payloads = self.ranks.iter().filter_map(|rank| match &rank.state {
+            State::Waiting(_, payload) => Some(payload.as_slice()),
+            _ => None,
+        });
+        let reply = match operation {
+            Operation::AllGather | Operation::Combine => frames(payloads),
+            Operation::Broadcast { root } => frames(payloads.nth(root)),
+            _ => Vec::new(),
+        };
+        for (index, rank) in self.ranks.iter_mut().enumerate() {
+            rank.mark_progress();
+            rank.state = match operation {
+                Operation::Finish => State::Finished,
+                Operation::Combine if index > 0 => State::Waiting(
+                    Call { step, operation: Operation::Broadcast { root: 0 } },
+                    Vec::new(),
+                ),
+                _ => State::Working,
+            };
+        }
+        let is_combining = operation == Operation::Combine;
+        self.waiting = (is_combining && self.ranks.len() > 1).then_some((1, self.ranks.len() - 1));
+        Some(if is_combining { Action::ReplyToRank0(reply) } else { Action::Reply(reply) })
+    }
+
+    /// What the ranks are doing, for timeout and stall messages. Consecutive ranks that do the same share a line.
     fn activities(&self) -> String {
-        let line = |(index, rank): (usize, &Rank)| match &rank.state {
-            State::Waiting(call, _) => format!("\n  rank {index}: waiting in {call}"),
-            State::Finished | State::Exited => format!("\n  rank {index}: finished the job"),
+        let describe = |rank: &Rank| match &rank.state {
+            State::Waiting(call, _) => format!("waiting in {call}"),
+            State::Finished | State::Exited => "finished the job".to_owned(),
             _ => {
                 let Status { step, activity, background, .. } = &rank.status;
                 let separator = if background.is_empty() { "" } else { ", " };
-                format!("\n  rank {index}: {activity} at step {step}{separator}{background}")
+                format!("{activity} at step {step}{separator}{background}")
             }
         };
-        self.ranks.iter().enumerate().map(line).collect()
+        let activities = Vec::from_iter(self.ranks.iter().map(describe).enumerate());
+        let line = |alike: &[(usize, String)]| match alike {
+            [(first, activity), .., (last, _)] => {
+                format!("\n  ranks {first} to {last}: {activity}")
+            }
+            _ => format!("\n  rank {}: {}", alike[0].0, alike[0].1),
+        };
+        activities.chunk_by(|a, b| a.1 == b.1).map(line).collect()
     }
-}
-
-/// Sums `f32` payloads element by element, in rank order.
-fn sum<'a>(mut payloads: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
-    let mut sums: Vec<f32> = floats(payloads.next().unwrap_or_default()).collect();
-    for payload in payloads {
-        sums.iter_mut().zip(floats(payload)).for_each(|(sum, term)| *sum += term);
-    }
-    sums.into_iter().flat_map(f32::to_le_bytes).collect()
 }
 
 #[cfg(test)]

@@ -19,16 +19,22 @@ pub(super) enum Report {
     Heartbeat(Status),
     /// The rank has entered a collective operation and waits for the reply.
     Call(Call),
+    /// The payload is for this rank, on the back end that has no other way to it.
+    Mail(usize),
+    /// See [`Collective::announce_gpu`](crate::Collective::announce_gpu).
+    Gpu(Option<u128>),
     Warning(String),
     Failed(Failure),
 }
 
-/// A message from the hub to every rank. A payload frame follows.
+/// A message from the hub to a rank. A payload frame follows.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Notice {
     Heartbeat,
-    /// The payload holds one frame per rank, in rank order, or a single frame with their sum.
+    /// The payload holds the frames that the call returns.
     Reply,
+    /// The payload is from this rank.
+    Mail(usize),
     /// The supervisor has received this signal.
     Stop(StopSignal),
     /// The job has failed. Rank 0 prints the error.
@@ -61,13 +67,17 @@ pub(super) struct Call {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Operation {
-    AllReduce {
-        lengths: Vec<usize>,
+    /// The start of a sum or a gather of tensors.
+    Transfer {
+        is_sum: bool,
+        elements: usize,
+        /// A hash of the tensors' lengths and owners, and of a sum's order.
+        layout: u64,
         is_through_nccl: bool,
     },
-    /// One chunk of an all-reduce that the hub sums itself. The elements are in the payload.
-    Sum,
     AllGather,
+    /// Only rank 0 gets the payloads. The other ranks go on waiting, for a broadcast from rank 0.
+    Combine,
     Broadcast {
         root: usize,
     },
@@ -79,15 +89,16 @@ pub(super) enum Operation {
 impl fmt::Display for Call {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.operation {
-            Operation::AllReduce { lengths, is_through_nccl } => {
-                let size = match (lengths.len(), lengths.iter().sum::<usize>()) {
-                    (0..=4, _) => format!("{lengths:?} elements"),
-                    (tensors, elements) => format!("{elements} elements in {tensors} tensors"),
-                };
+            Operation::Transfer { is_sum, elements, layout, is_through_nccl } => {
+                let kind = if *is_sum { "sum" } else { "gather" };
                 let place = if *is_through_nccl { " on its GPU" } else { "" };
-                write!(formatter, "an all-reduce of {size}{place}")
+                write!(
+                    formatter,
+                    "a {kind} of {elements} elements{place} (layout {:04x})",
+                    layout >> 48
+                )
             }
-            Operation::Sum => write!(formatter, "an all-reduce"),
+            Operation::Combine => write!(formatter, "a gather on rank 0"),
             Operation::AllGather => write!(formatter, "an all-gather"),
             Operation::Broadcast { root } => write!(formatter, "a broadcast from rank {root}"),
             Operation::Barrier => write!(formatter, "a barrier"),
@@ -126,8 +137,4 @@ pub(super) fn read_message<T: DeserializeOwned>(
     stream: &mut impl Read,
 ) -> io::Result<(T, Vec<u8>)> {
     Ok((serde_json::from_slice(&read_frame(stream)?)?, read_frame(stream)?))
-}
-
-pub(super) fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes))
 }

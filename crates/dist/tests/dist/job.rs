@@ -13,7 +13,7 @@ use consort_dist::{Collective, Failure, Settings, launch, relay_message};
 use tempfile::TempDir;
 use tracing::Level;
 
-const FOLDER_VARIABLE: &str = "JOB_FOLDER";
+pub(crate) const FOLDER_VARIABLE: &str = "JOB_FOLDER";
 
 pub(crate) struct Outcome {
     /// The errors that `launch` returned, from the processes responsible for printing them.

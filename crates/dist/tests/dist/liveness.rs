@@ -158,8 +158,7 @@ fn different_sizes() {
     let result = run(on_ranks(2), |world| {
         Ok(world.all_reduce(&mut [Tensor::zeros(10 + world.rank(), DType::F32, &Device::Cpu)?])?)
     });
-    result
-        .expect_err(&["rank 0 is in an all-reduce of [10]", "rank 1 is in an all-reduce of [11]"]);
+    result.expect_err(&["rank 0 is in a sum of 10 elements", "rank 1 is in a sum of 11 elements"]);
 }
 
 #[test]

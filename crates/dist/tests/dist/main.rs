@@ -7,4 +7,5 @@ mod launchers;
 mod liveness;
 #[cfg(feature = "cuda")]
 mod nccl;
+mod restarts;
 mod suite;

@@ -3,12 +3,15 @@
 //! The stand-ins reject calls in an order that NCCL forbids, and log all other calls.
 
 use candle_core::{Device, Tensor};
-use consort_dist::{Collective, Failure, Ready, Settings};
+use consort_dist::{Collective, Failure, Owned, Ready, Settings, SumOrder};
 
 use crate::{
     job::{Outcome, Test, on_ranks},
     suite::suite_on,
 };
+
+/// How the stand-in logs a group of transfers. An all-reduce on two ranks has two: a sum and a gather.
+const T: &str = "transfer";
 
 /// Runs `job` on stand-in GPUs. `fault` names the failure that the NCCL stand-in injects on rank 1.
 fn run(
@@ -34,6 +37,18 @@ fn sum_twice(world: &dyn Collective, device: &Device) -> Result<(), Failure> {
     Ok(())
 }
 
+fn sum_buckets(
+    world: &dyn Collective,
+    ready: Ready,
+    tensor: Tensor,
+    count: usize,
+) -> Result<(), Failure> {
+    let (device, shape) = (tensor.device().clone(), tensor.shape().clone());
+    let mut buckets =
+        std::iter::repeat_n((ready, vec![Owned { owner: 0, shape, values: vec![tensor] }]), count);
+    Ok(world.reduce_scatter(&SumOrder::new([1, 1]), &device, &mut buckets).map(drop)?)
+}
+
 #[track_caller]
 fn assert_calls(result: &Outcome, rank: usize, expected: &[&str]) {
     let prefix = format!("NCCL INFO rank {rank}: ");
@@ -45,7 +60,7 @@ fn assert_calls(result: &Outcome, rank: usize, expected: &[&str]) {
 fn three_ranks_pass_the_suite() {
     let result = run(on_ranks(3), "", suite_on);
     result.expect_ok();
-    assert!(result.stderr.contains("rank 2: sum"), "{}", result.stderr);
+    assert!(result.stderr.contains("rank 2: transfer"), "{}", result.stderr);
 }
 
 #[test]
@@ -53,7 +68,7 @@ fn one_communicator_serves_the_job_and_is_destroyed_in_order() {
     let result = run(on_ranks(2), "", sum_twice);
     result.expect_ok();
     for rank in 0..2 {
-        assert_calls(&result, rank, &["init", "sum", "sum", "finalize", "destroy"]);
+        assert_calls(&result, rank, &["init", T, T, T, T, "finalize", "destroy"]);
     }
 }
 
@@ -63,13 +78,13 @@ fn a_sum_does_not_wait_for_work_that_was_queued_after_its_tensors() {
     let result = run(on_ranks(2), "", |world, device| {
         // Create the communicator first, since doing so may wait for all work on the GPU.
         sum_twice(world, device)?;
-        let tensors = vec![(Tensor::new(&[1f32, 2.0], device)? * 2.0)?];
+        let tensor = (Tensor::new(&[1f32, 2.0], device)? * 2.0)?;
         let ready = Ready::now(device)?;
-        tensors[0].index_select(&Tensor::new(&[9u32], device)?, 0)?;
-        Ok(world.all_reduce_buckets(&mut [(ready, tensors)].into_iter()).map(drop)?)
+        tensor.index_select(&Tensor::new(&[9u32], device)?, 0)?;
+        sum_buckets(world, ready, tensor, 1)
     });
     result.expect_ok();
-    assert_calls(&result, 0, &["init", "sum", "sum", "sum", "finalize", "destroy"]);
+    assert_calls(&result, 0, &["init", T, T, T, T, T, "finalize", "destroy"]);
 }
 
 #[test]
@@ -77,11 +92,10 @@ fn a_bucket_is_queued_while_the_one_before_is_under_way() {
     let mut settings = on_ranks(2);
     settings.timeout = 2.0;
     let result = run(settings, "hang", |world, device| {
-        let bucket = (Ready::default(), vec![Tensor::new(&[1f32], device)?]);
-        Ok(world.all_reduce_buckets(&mut std::iter::repeat_n(bucket, 3)).map(drop)?)
+        sum_buckets(world, Ready::default(), Tensor::new(&[1f32], device)?, 3)
     });
     result.expect_err(&["hung for 2 s (dist.timeout)"]);
-    assert_calls(&result, 0, &["init", "sum", "sum", "sum", "abort"]);
+    assert_calls(&result, 0, &["init", T, T, T, "abort"]);
 }
 
 #[test]
@@ -94,15 +108,15 @@ fn a_start_that_fails_is_aborted() {
 #[test]
 fn a_call_that_is_refused_is_aborted() {
     let result = run(on_ranks(2), "call", sum_twice);
-    result.expect_err(&["rank 1 cannot", "ncclAllReduce failed: invalid argument"]);
-    assert_calls(&result, 1, &["init", "sum", "abort"]);
+    result.expect_err(&["rank 1 cannot", "ncclSend or ncclRecv failed: invalid argument"]);
+    assert_calls(&result, 1, &["init", T, "abort"]);
 }
 
 #[test]
 fn an_error_that_comes_later_is_aborted() {
     let result = run(on_ranks(2), "later", sum_twice);
-    result.expect_err(&["rank 1 cannot", "ncclAllReduce failed: remote process exited"]);
-    assert_calls(&result, 1, &["init", "sum", "abort"]);
+    result.expect_err(&["rank 1 cannot", "ncclSend or ncclRecv failed: remote process exited"]);
+    assert_calls(&result, 1, &["init", T, "abort"]);
 }
 
 #[test]
@@ -111,8 +125,8 @@ fn a_sum_that_never_ends_is_aborted_on_every_rank() {
     settings.timeout = 2.0;
     let result = run(settings, "hang", sum_twice);
     result.expect_err(&["hung for 2 s (dist.timeout)"]);
-    assert_calls(&result, 0, &["init", "sum", "abort"]);
-    assert_calls(&result, 1, &["init", "sum", "abort"]);
+    assert_calls(&result, 0, &["init", T, "abort"]);
+    assert_calls(&result, 1, &["init", T, "abort"]);
 }
 
 #[test]
@@ -120,5 +134,5 @@ fn a_rank_whose_tensors_are_not_on_its_gpu_is_out_of_sync() {
     let result = run(on_ranks(2), "", |world, gpu| {
         sum_twice(world, if world.rank() == 0 { gpu } else { &Device::Cpu })
     });
-    result.expect_err(&["rank 0 is in an all-reduce of [2] elements on its GPU"]);
+    result.expect_err(&["rank 0 is in a sum of 2 elements on its GPU"]);
 }

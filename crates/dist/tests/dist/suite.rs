@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hasher};
 
 use candle_core::{DType, Device, Tensor};
-use consort_dist::{Collective, Failure};
+use consort_dist::{Collective, Failure, Owned, Ready, SumOrder};
 
 pub(crate) fn suite_on(world: &dyn Collective, device: &Device) -> Result<(), Failure> {
     let (rank, size) = (world.rank(), world.world_size());
@@ -41,6 +41,11 @@ pub(crate) fn suite_on(world: &dyn Collective, device: &Device) -> Result<(), Fa
     let doubles = &mut [Tensor::zeros(1, DType::F64, &Device::Cpu)?];
     assert!(size == 1 || world.all_reduce(doubles).is_err());
 
+    ordered_sums(world, device)?;
+
+    let reversed =
+        world.combine(&[rank as u8], &mut |all| all.concat().into_iter().rev().collect())?;
+    assert_eq!(reversed, Vec::from_iter((0..size as u8).rev()));
     let message = |rank: usize| vec![rank as u8; rank * 400_000];
     assert!(world.all_gather(&message(rank))? == Vec::from_iter((0..size).map(message)));
     for root in 0..size {
@@ -48,4 +53,56 @@ pub(crate) fn suite_on(world: &dyn Collective, device: &Device) -> Result<(), Fa
     }
     assert!(world.broadcast(size, &[]).is_err());
     Ok(world.barrier()?)
+}
+
+/// A sum has the bits that one rank gets alone, however the ranks share its terms.
+fn ordered_sums(world: &dyn Collective, device: &Device) -> Result<(), Failure> {
+    const TERMS: usize = 7;
+    const LENGTHS: [usize; 4] = [70_001, 0, 3, 500];
+    let (rank, size) = (world.rank(), world.world_size());
+    // The last factor makes some terms subnormal, which a device must not flush to zero.
+    let value =
+        |term: usize, at: usize| ((term * 31 + at) as f32).sin() * [1.0, 1e4, 1e-40][at % 3];
+    let partial_sums = |order: &SumOrder, rank: usize, len: usize| {
+        let (terms, mut sums) = (order.terms_of(rank..rank + 1), Vec::<Vec<f32>>::new());
+        let add = |a: Vec<f32>, b: Vec<f32>| {
+            Ok::<_, Failure>(a.iter().zip(b).map(|(a, b)| a + b).collect())
+        };
+        for term in terms.clone() {
+            order.push(
+                &mut sums,
+                terms.start..term + 1,
+                (0..len).map(|at| value(term, at)).collect(),
+                add,
+            )?;
+        }
+        Ok::<_, Failure>(sums)
+    };
+    for shift in 0..2 {
+        // With the shift, rank 0 has no terms.
+        let end =
+            |rank: usize| if rank + 1 == size { TERMS } else { (rank + 1 - shift) * TERMS / size };
+        let order =
+            SumOrder::new((0..size).map(|rank| end(rank) - rank.checked_sub(1).map_or(0, end)));
+        let mut tensors = Vec::new();
+        for (index, len) in LENGTHS.into_iter().enumerate() {
+            let values =
+                partial_sums(&order, rank, len)?.into_iter().map(|sum| Tensor::new(sum, device));
+            let values = values.collect::<Result<_, _>>()?;
+            tensors.push(Owned { owner: (index + shift) % size, shape: len.into(), values });
+        }
+        let mut buckets = tensors.chunks(3).map(|bucket| (Ready::default(), bucket.to_vec()));
+        let sums = world.reduce_scatter(&order, device, &mut buckets)?;
+        for (tensor, sum) in tensors.iter_mut().zip(sums) {
+            assert_eq!(sum.is_some(), tensor.owner == rank);
+            tensor.values = Vec::from_iter(sum);
+        }
+        for (sum, len) in world.gather_owned(device, tensors)?.iter().zip(LENGTHS) {
+            assert!(
+                [sum.to_vec1::<f32>()?] == *partial_sums(&SumOrder::new([TERMS]), 0, len)?,
+                "{len}"
+            );
+        }
+    }
+    Ok(())
 }

@@ -13,6 +13,9 @@ use serde::{
     de::{self, DeserializeOwned},
 };
 
+use serde_json::Value;
+
+use super::{Entry, coerce};
 use crate::Error;
 
 /// The config of a job. [`job_config!`](crate::job_config) declares one.
@@ -93,8 +96,8 @@ section! {
     BatchConfig {
         /// Batch size: examples per optimizer step, summed over all devices, from 1 to 65536.
         global: usize = 16,
-        /// Micro-batch size: examples per forward pass, from 1 to 65536, or `auto` to fit the memory. If unset, each
-        /// device runs its share of the batch in one forward pass.
+        /// Micro-batch size: examples per forward pass, from 1 to 65536, or `auto` to fit the memory. Unset, the
+        /// whole batch, or a quarter of it for a vocoder.
         micro: Option<Micro> = None,
     }
 }
@@ -130,13 +133,40 @@ impl Micro {
 
 impl<'de> Deserialize<'de> for Micro {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let value = serde_json::Value::deserialize(deserializer)?;
+        let value = Value::deserialize(deserializer)?;
         match value.as_u64() {
             Some(count) => Ok(Self::Examples(count as usize)),
             None if value == "auto" => Ok(Self::Auto),
             None => Err(de::Error::custom("expected a whole number, or auto")),
         }
     }
+}
+
+/// Refuses batch sizes that give some of `devices` no micro-batch.
+pub fn check_no_device_is_idle(global: usize, micro: usize, devices: usize) -> crate::Result<()> {
+    let advice = match global / devices {
+        _ if global.div_ceil(micro) >= devices => return Ok(()),
+        0 => format!("use at most {global} devices, or raise batch.global"),
+        smaller => format!("add --set batch.micro={smaller}, or use fewer devices"),
+    };
+    Err(Error::Config(format!(
+        "each of {devices} devices needs a micro-batch, but batch.global = {global} with \
+         batch.micro = {micro} leaves some idle; {advice}"
+    )))
+}
+
+/// The number of devices that these entries ask for, by which an upstream config's batch per device is multiplied.
+pub fn devices_of<'a>(entries: impl Iterator<Item = &'a Entry> + Clone) -> crate::Result<u64> {
+    let last = |key: &str, like: Value| {
+        Some(coerce(&entries.clone().filter(|entry| entry.key == key).last()?.value, &like))
+    };
+    let mut dist = consort_dist::Settings::default();
+    dist.devices =
+        last("dist.devices", 0.into()).and_then(|count| count.as_u64()).unwrap_or(1).max(1)
+            as usize;
+    dist.ignore_launcher =
+        last("dist.ignore_launcher", false.into()).is_some_and(|is_on| is_on == true);
+    Ok(dist.world_size().map_err(|error| Error::Config(error.to_string()))? as u64)
 }
 
 /// Makes a path absolute, without following symlinks.

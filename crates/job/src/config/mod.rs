@@ -15,8 +15,8 @@ pub use consort_ops::section;
 
 pub use self::{
     common::{
-        BadSetting, BatchConfig, DataConfig, JobConfig, Micro, absolute, bad_setting, in_section,
-        make_absolute, to_toml, within,
+        BadSetting, BatchConfig, DataConfig, JobConfig, Micro, absolute, bad_setting,
+        check_no_device_is_idle, devices_of, in_section, make_absolute, to_toml, within,
     },
     layer::{Entry, Kind, Layer},
     resolve::{Resolved, Setting, leaves},

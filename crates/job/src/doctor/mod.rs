@@ -1,7 +1,9 @@
 //! The `doctor` command: checks a training job and finds its bottleneck, without training.
 
 mod audit;
+mod link;
 mod report;
+mod scaling;
 mod step;
 
 use std::{
@@ -10,18 +12,20 @@ use std::{
 };
 
 use consort_data::Costs;
-use consort_dist::Solo;
-use consort_train::{CheckpointStore, MAX_WAITING};
+use consort_dist::{Collective, Solo};
+use consort_train::{CheckpointStore, MAX_WAITING, connect, gather, memory_trial};
 
 pub use self::{
     audit::{Audit, Case, Kind, listen},
     report::{Coverage, Diagnosis, Finding, LoaderReport, StageCost, StepReport},
+    scaling::ScalingReport,
 };
+use self::{link::Link, scaling::Measured};
 use crate::{
-    DataTask, Error, GpuReport, Mode, Recipe, Result,
+    DataTask, Error, Examples, GpuReport, Mode, Recipe, Result,
     config::{JobConfig, Micro, leaves},
     feed::Feed,
-    memory::{self, Estimator},
+    memory::{self, Estimator, Size},
     run_inputs::starting_from,
     training::{Start, describe, open},
 };
@@ -36,17 +40,45 @@ const TIMED_EXAMPLES: u64 = 1000;
 
 /// Examines the job that [`train`](crate::train) would run with these arguments, in under a minute.
 ///
-/// Fails only if training would refuse to start. `out` is read, and never written to.
+/// Fails only if training would refuse to start. `out` is read, and never written to. All ranks of `world` measure
+/// their link, and then rank 0 does the rest alone; the others return `None`.
 pub fn examine<R: Recipe>(
     recipe: &R,
     config: &R::Config,
     out: Option<&Path>,
     init: Option<&Path>,
+    world: &dyn Collective,
+) -> Result<Option<Diagnosis>> {
+    let (started, mut link) = (Instant::now(), None);
+    if world.world_size() > 1 {
+        let device = config.runtime().device(world)?;
+        connect(world, &device)?;
+        link = Some(Link::measure(world, &device)?);
+    }
+    let outcome =
+        (world.rank() == 0).then(|| diagnose(recipe, config, out, init, link, started)).transpose();
+    // All ranks fail alike, so that the error reads as `train`'s does.
+    let failure = outcome.as_ref().err().map(|error| (error.is_bad_input(), error.to_string()));
+    match gather(world, &failure)?.swap_remove(0).filter(|_| world.rank() > 0) {
+        Some((true, message)) => Err(Error::Input(message)),
+        Some((false, message)) => Err(Error::Failed(message)),
+        None => outcome,
+    }
+}
+
+fn diagnose<R: Recipe>(
+    recipe: &R,
+    config: &R::Config,
+    out: Option<&Path>,
+    init: Option<&Path>,
+    link: Option<Link>,
+    started: Instant,
 ) -> Result<Diagnosis> {
-    let (started, mut config) = (Instant::now(), config.clone());
+    let mut config = config.clone();
     let devices = config.dist().world_size().map_err(|error| Error::Config(error.to_string()))?;
     let (local_devices, mut runtime) = (config.dist().devices, config.runtime().clone());
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let one_device_threads = runtime.threads.unwrap_or(cores);
     let threads = *runtime.threads.get_or_insert((cores / local_devices).max(1)) * devices;
     if let Some(file) = out.and_then(|out| out.ancestors().find(|path| path.is_file())) {
         return Err(Error::Input(format!("{} is a file; choose another --out", file.display())));
@@ -57,9 +89,6 @@ pub fn examine<R: Recipe>(
         let start = Start { mode: Mode::Examining, init, earlier: earlier.as_ref(), devices };
         let mut feed = open(recipe, &mut config, start, &Solo)?;
         let device = feed.task.parameters().device().clone();
-        if !device.is_cpu() {
-            feed.runtime.check_ranks(local_devices)?;
-        }
         let gpu = GpuReport::of(&device);
         let room = memory::room_mib(&feed.runtime, &device, &Solo, local_devices)?;
         let is_auto = config.micro() == Some(Micro::Auto);
@@ -73,7 +102,8 @@ pub fn examine<R: Recipe>(
         let on_host = estimator.as_ref().filter(|_| device.is_cpu());
         let shortage = on_host.map_or(Ok(None), |host| memory::shortage(&feed, host, micro))?;
         tracing::info!("timing a step");
-        let mut step = step::measure(&feed, micro, estimator.as_ref(), started + STEP_DEADLINE)?;
+        let (mut step, pass_secs) =
+            step::measure(&feed, micro, estimator.as_ref(), started + STEP_DEADLINE)?;
         (step.available_mib, feed.micro) = (room.map(|room| room * local_devices as f64), micro);
         describe(&feed);
 
@@ -110,6 +140,28 @@ pub fn examine<R: Recipe>(
         };
         let (percent, cause) = (100.0 * loading_share, feed.verdict(costs, examples_per_sec));
         let verdict = format!("{outcome} would take {percent:.1}% of the run's time: {cause}");
+        let predict = |link| {
+            let lengths = feed.task.examples().lengths();
+            let smallest =
+                feed.trial_batch(Size { micro: 1, length: lengths[lengths.len() - 1] })?;
+            let micro_batches = feed.global.div_ceil(micro);
+            let measured = Measured {
+                devices,
+                micro_batches,
+                pass_secs,
+                update_secs: (step.seconds - pass_secs * micro_batches.div_ceil(devices) as f64)
+                    .max(0.0),
+                loading_secs: busy_threads * step.seconds,
+                gradient_bytes: memory_trial(&feed, &feed.settings, devices, &smallest)?
+                    .gradient_bytes,
+                link,
+                is_on_gpu: !device.is_cpu(),
+                threads: [threads / devices, one_device_threads],
+                cores_per_rank: cores as f64 / local_devices as f64,
+            };
+            Ok::<_, Error>(measured.predict())
+        };
+        let scaling = link.map(predict).transpose()?;
         let loader = LoaderReport::new(costs, feed.cache_hit_rate(), is_bottleneck);
         Ok(Diagnosis {
             gpu,
@@ -118,6 +170,7 @@ pub fn examine<R: Recipe>(
             checked: audit.checked,
             loader,
             step,
+            scaling,
             verdict,
         })
     })

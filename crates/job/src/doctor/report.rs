@@ -5,6 +5,7 @@ use std::fmt;
 use consort_data::Costs;
 use serde::Serialize;
 
+use super::ScalingReport;
 use crate::GpuReport;
 
 /// The result of [`examine`](super::examine). It displays as a report for a person to read.
@@ -23,6 +24,8 @@ pub struct Diagnosis {
     pub loader: LoaderReport,
     /// The time and memory of a training step.
     pub step: StepReport,
+    /// The predicted speed-up, if the job has several devices.
+    pub scaling: Option<ScalingReport>,
     /// The bottleneck, in plain words.
     pub verdict: String,
 }
@@ -120,7 +123,7 @@ impl LoaderReport {
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { gpu, notes, findings, checked, loader, step, verdict } = self;
+        let Self { gpu, notes, findings, checked, loader, step, scaling, verdict } = self;
         gpu.iter().try_for_each(|gpu| writeln!(f, "{gpu}\n"))?;
         notes.iter().try_for_each(|note| writeln!(f, "{note}\n"))?;
         let Coverage { train, train_total, valid, valid_total } = checked;
@@ -147,6 +150,7 @@ impl fmt::Display for Diagnosis {
         let memory = step.memory_mib.map(|mib| format!(", {mib:.0} MiB")).unwrap_or_default();
         let how = if step.estimated { "estimated from a smaller step" } else { "measured" };
         writeln!(f, "\nstep: {:.3} s{memory} on each device ({how})", step.seconds)?;
+        scaling.iter().try_for_each(|scaling| writeln!(f, "\n{scaling}"))?;
         write!(f, "\nverdict: {verdict}")
     }
 }

@@ -58,12 +58,13 @@ impl Trial {
 }
 
 /// Runs ever larger steps of the real trainer, up to the configured step if that fits in memory and time.
+/// Also returns the seconds of one micro-batch's forward and backward pass.
 pub(super) fn measure<T: DataTask>(
     feed: &Feed<T>,
     micro: usize,
     estimator: Option<&Estimator<T>>,
     deadline: Instant,
-) -> Result<StepReport> {
+) -> Result<(StepReport, f64)> {
     let (device, lengths) = (feed.task.parameters().device(), feed.task.examples().lengths());
     let examples = feed.global.min(micro * feed.global.div_ceil(micro).div_ceil(feed.devices));
     let (full, shortest) =
@@ -97,5 +98,9 @@ pub(super) fn measure<T: DataTask>(
         }
         None => memory::peak_mib(device),
     };
-    Ok(StepReport { seconds: trial.secs_at(full), memory_mib, available_mib: None, estimated })
+    let pass_secs = trial.secs_at((micro, full.1)) - trial.secs_at((0, full.1));
+    Ok((
+        StepReport { seconds: trial.secs_at(full), memory_mib, available_mib: None, estimated },
+        pass_secs,
+    ))
 }

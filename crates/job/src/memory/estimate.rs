@@ -5,6 +5,7 @@
 //! Larger trials are run only while those bounds do not show whether the run fits.
 
 use consort_data::LoaderOptions;
+use consort_dist::SumOrder;
 use consort_ops::gpu;
 use consort_train::{Footprint, Task, memory_trial};
 
@@ -109,8 +110,8 @@ struct Trial {
     peak: f64,
     weights: f64,
     footprint: Footprint,
-    /// The examples that a rank has in a step.
-    share: usize,
+    /// The batch size, and the number of devices that share it.
+    split: [usize; 2],
     /// The MiB of one step's input, per unit of example length.
     input: f64,
 }
@@ -128,9 +129,9 @@ impl Trial {
             / size.work();
         let on_host = || feed.parameters().iter().map(|param| mib(&param.var)).sum();
         let weights = if device.is_cpu() { on_host() } else { idle };
-        let footprint = memory_trial(feed, &feed.settings, &batch)?;
+        let footprint = memory_trial(feed, &feed.settings, feed.devices, &batch)?;
         let peak = peak_mib(device).unwrap_or(idle);
-        Ok(Self { size, idle, peak, weights, footprint, share, input })
+        Ok(Self { size, idle, peak, weights, footprint, split: [feed.global, feed.devices], input })
     }
 
     /// Lower and upper bounds on a run's MiB with micro-batches of this size. The lower one scales `peak - idle`. The
@@ -142,11 +143,17 @@ impl Trial {
         let gradients = self.footprint.gradient_bytes as f64 / MIB;
         let held = self.weights + self.footprint.state_bytes as f64 / MIB;
         let input = self.input * size.length as f64;
-        // Accumulated gradients stay in memory beside the activations. Without accumulation, gradients replace them.
-        let passes = if size.micro < self.share { least + gradients } else { least.max(gradients) };
+        // Partial sums of gradients stay in memory beside the activations. The last pass's gradients replace them.
+        let [global, devices] = self.split;
+        let count = global.div_ceil(size.micro);
+        let order = SumOrder::new(
+            (0..devices).map(|rank| count / devices + usize::from(rank < count % devices)),
+        );
+        let sums = gradients * order.most_held() as f64;
+        let passes = if count > devices { least + sums } else { least.max(gradients) };
         let loaded = (LoaderOptions::default().prefetch_steps + 2) as f64;
         let other = if scale < 1.0 { self.other() } else { 0.0 };
-        [held + passes + input, held + most + other + gradients + loaded * input]
+        [held + passes + input, held + most + other + sums + loaded * input]
     }
 
     fn fits(&self, size: Size, room: f64) -> bool {
@@ -195,10 +202,11 @@ mod tests {
         let mut sizes = vec![Size { micro: 1, length: 10_000 }];
         loop {
             let trial = sizes[sizes.len() - 1];
-            let (peak, share) = (150.0 + MIB_PER_EXAMPLE * trial.work() / 80_000.0, full.micro);
+            let (peak, split) =
+                (150.0 + MIB_PER_EXAMPLE * trial.work() / 80_000.0, [full.micro, 1]);
             assert!(peak <= room, "a trial of {trial:?} would be killed");
             let (idle, weights, input) = (150.0, 100.0, 0.0);
-            let estimate = Trial { size: trial, idle, peak, weights, footprint, share, input };
+            let estimate = Trial { size: trial, idle, peak, weights, footprint, split, input };
             match estimate.next(full, &lengths, room) {
                 Some(next) => sizes.push(next),
                 None => return (sizes, estimate),
@@ -217,8 +225,13 @@ mod tests {
             let estimate = trials(FULL, room).1;
             let chosen =
                 (1..=64).rfind(|&micro| estimate.fits(Size { micro, ..FULL }, room)).unwrap_or(0);
-            let truth = (room - 450.0) / MIB_PER_EXAMPLE;
-            let near = 0.8 * truth.min(64.0) - 1.0..=truth;
+            // A step of 64 examples keeps up to 6 partial sums of the gradients.
+            let sums = |micro: usize| 64usize.div_ceil(micro).ilog2().max(1) as f64;
+            let fits = |&micro: &usize| {
+                350.0 + 100.0 * sums(micro) + MIB_PER_EXAMPLE * micro as f64 <= room
+            };
+            let truth = (1..=64).rfind(fits).unwrap_or(0) as f64;
+            let near = 0.8 * truth - 1.0..=truth;
             assert!(near.contains(&(chosen as f64)), "{room}: {chosen}");
             assert!(estimate.peak < 2500.0);
             let [least, most] = estimate.bounds(FULL);

@@ -33,7 +33,7 @@ pub use self::{
     check::{Family, Verdict, check_kernels, unchecked},
     cuda::{
         count, describe, hand_over, libraries, memory, open, require_nccl, require_nvrtc,
-        time_kernels, traffic, upload,
+        time_kernels, traffic, upload, uuid,
     },
     tables::constant,
 };

@@ -19,6 +19,11 @@ pub fn describe(_device: &Device) -> Option<Description> {
     None
 }
 
+/// The UUID of the GPU with this index, without opening it. Call [`count`] first, which starts the driver.
+pub fn uuid(_number: usize) -> Option<[u8; 16]> {
+    None
+}
+
 /// Waits for the GPU, releases its unused memory and reports its usage. `None` if the device is not a GPU.
 pub fn memory(_device: &Device) -> Option<Memory> {
     None

@@ -6,7 +6,7 @@ use consort_data::{Dataset, Key, Loader, LoaderOptions};
 use consort_dist::Solo;
 use consort_job::{
     Error, Examples, Result,
-    config::{JobConfig, Micro, make_absolute},
+    config::{JobConfig, Micro, check_no_device_is_idle, make_absolute},
 };
 use ndarray::{Array3, Array4};
 
@@ -48,12 +48,7 @@ impl Batches {
         // Micro-batches matter only to normalising, so single examples make the ranks' shares as even as possible.
         let usual = if config.batch.normalize { global } else { 1 };
         let micro = config.batch.micro.and_then(Micro::examples).unwrap_or(usual).min(global);
-        if global.div_ceil(micro) < ranks {
-            return Err(Error::Config(format!(
-                "each of {ranks} ranks needs a micro-batch, but batch.global = {global} with \
-                 batch.micro = {micro} leaves some idle; raise the first or lower the second"
-            )));
-        }
+        check_no_device_is_idle(global, micro, ranks)?;
         let mixtures = Mixtures::open(&config, &Solo)?;
         let sampler = mixtures.sampler(config.trainer.train.seed, global, micro)?;
         let mut options = LoaderOptions::default();

@@ -6,7 +6,7 @@ use consort_data::Layout;
 use consort_dist::{Collective, Solo};
 use consort_job::{
     About, Context, Error, Export, Mode, Recipe, Result, Scores, Trained,
-    config::{Micro, Schema, absolute, make_absolute},
+    config::{Schema, absolute, make_absolute},
     doctor::Diagnosis,
 };
 use consort_train::{Observer, Summary};
@@ -27,9 +27,10 @@ pub fn train(
     consort_job::train(&Separation::default(), config, out, init, world, observer)
 }
 
-/// [`consort_job::doctor::examine`] for a separator.
+/// [`consort_job::doctor::examine`] for a separator, in this process alone.
 pub fn doctor(config: &Config, out: Option<&Path>, init: Option<&Path>) -> Result<Diagnosis> {
-    consort_job::doctor::examine(&Separation::default(), config, out, init)
+    let diagnosis = consort_job::doctor::examine(&Separation::default(), config, out, init, &Solo)?;
+    Ok(diagnosis.expect("rank 0 makes the diagnosis"))
 }
 
 impl Recipe for Separation {
@@ -65,10 +66,6 @@ impl Recipe for Separation {
         {
             tracing::info!("the run keeps batch.global = {kept}; set that key to change it");
             batch.global = kept;
-        }
-        if context.devices > 1 {
-            // Pin the micro-batch size, so that batch norm and `batch.normalize` do not vary with the device count.
-            batch.micro.get_or_insert(Micro::Examples(batch.global));
         }
         if context.mode == Mode::Examining && config.data.layout == Layout::Passes {
             // `doctor` only times examples, so skip the search for loud chunks, which would decode all the data.

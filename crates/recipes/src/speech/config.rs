@@ -94,10 +94,10 @@ section! {
         frames: u64 = 3200,
         /// Most clips per micro-batch, from 1 to 65536.
         max_clips: usize = 64,
-        /// Micro-batches per optimizer step over all devices, from 1 to 65536. Unset, a new run uses `accumulation`
-        /// times the number of devices, and keeps that value when resumed.
+        /// Micro-batches per optimizer step over all devices, from 1 to 65536. Unset, a new run uses `accumulation`,
+        /// and keeps that value when resumed.
         passes: Option<usize> = None,
-        /// Gradient accumulation: micro-batches per device and step, from 1 to 4096. Used only if `passes` is unset.
+        /// The default of `passes`, from 1 to 4096. An F5-TTS config sets it to `grad_accumulation_steps` times the devices.
         accumulation: usize = 1,
         /// Most frames per forward pass, in multiples of about the longest clip's length, or `auto`. Larger
         /// micro-batches are split to save memory, which does not change a step's clips. Unset, nothing is split.

@@ -81,9 +81,11 @@ impl Recipe for Speech {
 fn plan_batches(config: &mut Config, clips: &[Clip], context: &Context) -> Result<BucketSampler> {
     let Config { batch, data, trainer, .. } = config;
     let (kept, ranks) = (context.kept("batch.passes")?, context.devices);
-    let passes = *batch.passes.get_or_insert(kept.unwrap_or(batch.accumulation * ranks));
+    let passes = *batch.passes.get_or_insert(kept.unwrap_or(batch.accumulation));
     if passes < ranks {
-        let advice = "raise it and lower batch.frames, or use fewer devices";
+        let advice = format!(
+            "add --set batch.passes={ranks}, and lower batch.frames if the batch is not to grow; or use fewer devices"
+        );
         return Err(Error::Config(format!(
             "batch.passes = {passes} leaves some of {ranks} devices idle; {advice}"
         )));

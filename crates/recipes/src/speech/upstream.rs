@@ -4,13 +4,14 @@ use std::path::Path;
 
 use consort_job::{
     Error, Result,
-    config::{Entry, Layer},
+    config::{Entry, Layer, coerce, devices_of},
 };
 use serde_json::{Value, json};
 
 use super::{Config, Tokenizer};
 
 const ARCH: &str = "model.arch.";
+const ACCUMULATION: &str = "optim.grad_accumulation_steps";
 
 /// Pairs of upstream's key and Consort's key for the same setting.
 const RENAMED: [(&str, &str); 14] = [
@@ -19,7 +20,7 @@ const RENAMED: [(&str, &str); 14] = [
     ("optim.epochs", "data.epochs"),
     ("optim.learning_rate", "optimizer.lr"),
     ("optim.num_warmup_updates", "schedule.warmup_steps"),
-    ("optim.grad_accumulation_steps", "batch.accumulation"),
+    (ACCUMULATION, "batch.accumulation"),
     ("optim.max_grad_norm", "optimizer.grad_clip"),
     ("model.arch.checkpoint_activations", "batch.recompute"),
     ("model.mel_spec.target_sample_rate", "audio.sample_rate"),
@@ -78,6 +79,7 @@ pub(super) fn keys() -> Vec<String> {
 
 pub(super) fn translate(layers: Vec<Layer>) -> Result<Vec<Entry>> {
     let (mut entries, mut unused) = (Vec::new(), Vec::new());
+    let devices = devices_of(layers.iter().flat_map(|layer| &layer.entries))?;
     for layer in &layers {
         // Check the backbone first, since another architecture's keys would all be reported as unknown.
         let mut ordered = Vec::from_iter(&layer.entries);
@@ -88,6 +90,12 @@ pub(super) fn translate(layers: Vec<Layer>) -> Result<Vec<Entry>> {
                 continue;
             }
             let Entry { key, value, origin } = entry;
+            // Upstream counts its micro-batches for each device.
+            if let (ACCUMULATION, Some(count)) = (key.as_str(), coerce(value, &0.into()).as_u64()) {
+                entries
+                    .push(entry.with("batch.accumulation", count.saturating_mul(devices).into()));
+                continue;
+            }
             let pairs = translate_one(entry, layer).map_err(|problem| {
                 Error::Config(format!("{key} is {value} (from {origin}), but {problem}"))
             })?;

@@ -154,6 +154,11 @@ impl Examples for Segments {
     type Value = Segment;
     type Batch = Batch;
 
+    /// Four micro-batches let up to four devices share a step. More would slow a single GPU down too much.
+    fn default_micro(&self, global: usize) -> usize {
+        (global / 4).max(1)
+    }
+
     fn items(&self) -> usize {
         self.pieces.len()
     }

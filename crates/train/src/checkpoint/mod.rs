@@ -1,11 +1,13 @@
 //! One checkpoint: a folder of safetensors and JSON, with a format version and checksums.
 
+mod assembly;
 mod manifest;
 mod saver;
 mod store;
+mod tensor_file;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     sync::{
@@ -19,8 +21,8 @@ use consort_ops::{Parameters, Weights, sum_of_squares};
 use serde::{Deserialize, Serialize};
 
 use self::manifest::Manifest;
-pub(crate) use self::saver::Saver;
 pub use self::store::CheckpointStore;
+pub(crate) use self::{assembly::Assembly, saver::Saver, tensor_file::TensorFile};
 use crate::{Error, Result, changes};
 
 const MODEL: &str = "model.safetensors";
@@ -152,6 +154,28 @@ impl Checkpoint {
         self.manifest.lists(AVERAGE).then(|| self.tensors(AVERAGE)).transpose()
     }
 
+    /// Reads only some tensors, and so compares no checksum. Some rank must have verified the checkpoint.
+    pub(crate) fn part_of_optimizer_state(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Weights> {
+        self.part_of(OPTIMIZER, is_wanted)
+    }
+
+    /// Like `part_of_optimizer_state`. It is empty if the run kept no EMA.
+    pub(crate) fn part_of_average(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Weights> {
+        if self.manifest.lists(AVERAGE) {
+            self.part_of(AVERAGE, is_wanted)
+        } else {
+            Ok(Weights::new())
+        }
+    }
+
+    fn part_of(&self, file: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Weights> {
+        let path = self.path.join(file);
+        tensor_file::read_some(&path, is_wanted).map_err(Error::io("read", &path))
+    }
+
     fn tensors(&self, file: &str) -> Result<Weights> {
         let bytes = self.manifest.read_file(&self.path, file)?;
         let tensors = candle_core::safetensors::load_buffer(&bytes, &Device::Cpu);
@@ -180,7 +204,7 @@ impl Checkpoint {
 pub(crate) struct Snapshot {
     progress: Progress,
     config: String,
-    tensor_files: Vec<(&'static str, HashMap<String, Tensor>)>,
+    tensor_files: Vec<(&'static str, TensorFile)>,
     writing: Arc<Writing>,
 }
 
@@ -197,8 +221,8 @@ impl Snapshot {
     pub(crate) fn take(
         progress: &Progress,
         parameters: &Parameters,
-        optimizer_state: Weights,
-        average: Weights,
+        optimizer_state: TensorFile,
+        average: TensorFile,
         config: &str,
     ) -> Result<Self> {
         for parameter in parameters.iter() {
@@ -217,10 +241,13 @@ impl Snapshot {
             _ => Ok((name, tensor.to_device(&Device::Cpu)?)),
         };
         let average = (!average.is_empty()).then_some((AVERAGE, average));
-        let files = [(MODEL, parameters.weights()), (OPTIMIZER, optimizer_state)].into_iter();
-        let tensor_files = files.chain(average).map(|(file, tensors)| {
-            Ok((file, tensors.into_iter().map(copy).collect::<Result<_>>()?))
-        });
+        // The model comes last, since training waits for the files that other ranks send.
+        let files = [(OPTIMIZER, optimizer_state)].into_iter().chain(average);
+        let tensor_files =
+            files.chain([(MODEL, parameters.weights().into())]).map(|(name, file)| {
+                let held = file.held.into_iter().map(copy).collect::<Result<_>>()?;
+                Ok((name, TensorFile { held, ..file }))
+            });
         let tensor_files = tensor_files.collect::<Result<_>>()?;
         Ok(Self {
             progress: progress.clone(),
@@ -237,7 +264,7 @@ impl Snapshot {
         let permissions = fs::metadata(folder.join(CONFIG))?.permissions();
         for (file, tensors) in &self.tensor_files {
             let path = folder.join(file);
-            candle_core::safetensors::save(tensors, &path).map_err(io::Error::other)?;
+            tensors.write(&path)?;
             // safetensors creates files that only their owner may read, so give them the config file's permissions.
             fs::set_permissions(path, permissions.clone())?;
             self.advance();

@@ -6,9 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_ops::{Parameters, Weights};
+use consort_ops::Parameters;
 
-use super::{Checkpoint, Progress, Snapshot};
+use super::{Checkpoint, Progress, Snapshot, TensorFile};
 use crate::{Error, Optimizer, Result};
 
 const NONE_YET: &str = ".none-yet";
@@ -102,7 +102,7 @@ impl CheckpointStore {
         optimizer: &dyn Optimizer,
         config: &str,
     ) -> Result<PathBuf> {
-        let (state, no_average) = (optimizer.state()?, Weights::new());
+        let (state, no_average) = (optimizer.state()?.into(), TensorFile::default());
         self.write(&Snapshot::take(progress, parameters, state, no_average, config)?)
     }
 

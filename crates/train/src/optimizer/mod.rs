@@ -45,6 +45,13 @@ pub trait Optimizer {
         self.step(gradients, lr)
     }
 
+    /// Whether ranks may share the work: each then gives [`Optimizer::step`] and [`Optimizer::restore`] only its own
+    /// parameters, and keeps only their state. That is right if each parameter is updated independently of the others,
+    /// and its state is named `<parameter>.<slot>`. Otherwise every rank updates every parameter.
+    fn is_shardable(&self) -> bool {
+        false
+    }
+
     /// The state that [`Optimizer::restore`] needs to resume exactly. The tensors may share storage with the optimizer,
     /// and then change with the next step.
     fn state(&self) -> Result<Weights>;
@@ -65,6 +72,10 @@ impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
         average: &mut MovingAverage,
     ) -> Result<()> {
         (**self).step_with_average(gradients, lr, average)
+    }
+
+    fn is_shardable(&self) -> bool {
+        (**self).is_shardable()
     }
 
     fn state(&self) -> Result<Weights> {
@@ -165,6 +176,10 @@ impl Optimizer for PerParameter {
         average: &mut MovingAverage,
     ) -> Result<()> {
         self.update_all(gradients, lr, Some(average))
+    }
+
+    fn is_shardable(&self) -> bool {
+        true
     }
 
     fn state(&self) -> Result<Weights> {

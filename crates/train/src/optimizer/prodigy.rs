@@ -3,11 +3,17 @@
 //! Prodigy is Adam with the learning rate `lr * d`, where `d` is a lower bound on the distance from the initial weights
 //! `w0` to the solution. With weighted sums over the steps, `d = sum(dot(grad, w0 - w)) / l1_norm(sum(grad))`.
 
+use std::collections::BTreeMap;
+
 use candle_core::{Device, Tensor, Var};
+use consort_dist::Collective;
 use consort_ops::{Elements, Parameters, Tally, UpdateRule, Weights, update_in_place};
 
 use super::{Adam, Groups, Optimizer, OptimizerSettings, State};
-use crate::{Error, Result, StepGradients};
+use crate::{
+    Error, Result, StepGradients,
+    exchange::{Float, combine},
+};
 
 const ESTIMATE: &str = "estimate";
 
@@ -81,7 +87,7 @@ impl Optimizer for Prodigy {
             l2: 0.0,
         };
 
-        let (mut reached, mut totals) = (Vec::new(), <[Tally; 2]>::default());
+        let (mut reached, mut terms, sharers) = (Vec::new(), Vec::new(), gradients.sharers);
         gradients.consume(|parameter, gradient| {
             let (weight, (lr_factor, decay)) = (&parameter.var, groups.of(&parameter.name));
             if lr * lr_factor == 0.0 {
@@ -92,13 +98,12 @@ impl Optimizer for Prodigy {
             let (moments, sum) = (Adam::moments(slots, weight)?, slots.get("s", weight)?);
             (slots.updates, rule.l2) = (slots.updates + 1, l2);
             let read = [&gradient, weight.as_tensor(), start.as_tensor()];
-            let terms = update_in_place(&rule, [&moments.first, &moments.second, &sum], read)?;
-            totals.iter_mut().zip(terms).for_each(|(total, term)| total.merge(term));
+            let sums = update_in_place(&rule, [&moments.first, &moments.second, &sum], read)?;
+            terms.push((parameter.name.clone(), sums));
             reached.push((weight.clone(), moments, 1.0 - kept));
             Ok(())
         })?;
-        let totals = Tally::read(&totals.each_ref())?;
-        let (travelled, norm) = (totals[0], totals[1]);
+        let [travelled, norm] = totals(sharers, terms)?;
         if norm == 0.0 {
             return Ok(());
         }
@@ -115,6 +120,10 @@ impl Optimizer for Prodigy {
             update_in_place(&step, [&weight], read)?;
         }
         Ok(())
+    }
+
+    fn is_shardable(&self) -> bool {
+        true
     }
 
     fn state(&self) -> Result<Weights> {
@@ -140,6 +149,18 @@ impl Optimizer for Prodigy {
         };
         Ok(())
     }
+}
+
+/// Adds up each parameter's two sums in the order of the names, whichever rank has that parameter.
+fn totals(sharers: &dyn Collective, terms: Vec<(String, [Tally; 2])>) -> Result<[f64; 2]> {
+    let values = Tally::read(&Vec::from_iter(terms.iter().flat_map(|(_, sums)| sums)))?;
+    let pairs = values.as_chunks::<2>().0.iter().map(|pair| pair.map(Float::new));
+    let local = Vec::from_iter(terms.into_iter().map(|(name, _)| name).zip(pairs));
+    let totals = combine(sharers, &local, |ranks| {
+        let by_name = BTreeMap::from_iter(ranks.into_iter().flatten());
+        [0, 1].map(|index| Float::new(by_name.values().map(|sums| sums[index].get()).sum()))
+    })?;
+    Ok(totals.map(Float::get))
 }
 
 /// Adds the gradient to both moments and to the sum `s`. Returns `[grad * (w0 - w), abs(s)]`, whose sums estimate `d`.

@@ -2,10 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::series::Series;
-use crate::log::{Line, Stage, Topic, entries, number, shortened};
+use crate::{
+    RankTimes,
+    log::{Line, Stage, Topic, entries, number, shortened},
+    rank_times::RankMeans,
+};
 
 /// The limit on each of: curves of one kind (such as loss terms), timed phases, and metrics of one validation.
 pub(super) const MAX_NAMES: usize = 128;
@@ -23,6 +28,7 @@ pub(super) struct Digest {
     /// Whether curves were dropped because there were more than [`MAX_NAMES`] of one kind.
     pub(super) lacks_curves: bool,
     pub(super) phase_secs: BTreeMap<String, f64>,
+    pub(super) ranks: RankMeans,
     pub(super) examples: f64,
     pub(super) skipped: u64,
     pub(super) skips: Vec<Skip>,
@@ -78,6 +84,7 @@ impl Digest {
         let fields = &line.fields;
         self.step = line.moment.step;
         self.examples += fields["examples"].as_f64().unwrap_or(0.0);
+        self.ranks.add(&Vec::<RankTimes>::deserialize(&fields["ranks"]).unwrap_or_default());
         if !fields["time"].is_object() {
             let secs = |key: &str| fields[key].as_f64().unwrap_or(0.0);
             self.spend("data", secs("data_wait"));

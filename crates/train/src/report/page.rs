@@ -30,7 +30,14 @@ pub(super) fn of_run(run: &Run) -> String {
         html::section("Training", [charts(&TRAINING)]),
         html::section("Validation", validation),
         html::section("Clips", [players::panels("", run, true)]),
-        html::section("Speed", [sections::time("Where the time went", digest), charts(&SPEED)]),
+        html::section(
+            "Speed",
+            [
+                sections::time("Where the time went", digest),
+                sections::ranks(digest),
+                charts(&SPEED),
+            ],
+        ),
         html::section("Skipped steps", [sections::skips("NaN or infinite values", digest)]),
         html::section("Config", [html::panel("wide", "config.toml", "", &config)]),
     ];

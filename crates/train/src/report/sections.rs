@@ -7,7 +7,10 @@ use super::{
     html::{self, ABSENT, EMA, Text},
     run::Run,
 };
-use crate::log::{METRICS, Topic};
+use crate::{
+    log::{METRICS, Topic},
+    rank_times::straggler,
+};
 
 pub(super) const TRAINING: [Topic; 4] =
     [Topic::Loss, Topic::Term, Topic::LearningRate, Topic::GradNorm];
@@ -45,6 +48,27 @@ pub(super) fn time(title: &str, digest: &Digest) -> String {
     });
     let table = html::table("numbers", &["Phase", "", "Share", "Total", "Per step"], rows);
     html::panel("", title, &html::duration(total), &table)
+}
+
+pub(super) fn ranks(digest: &Digest) -> String {
+    const MAX_ROWS: usize = 16;
+    let means = digest.ranks.means();
+    let rows = digest.ranks.notable(MAX_ROWS).into_iter().map(|(rank, times)| {
+        let secs = [times.compute, times.data, times.communication];
+        [rank.to_string()]
+            .into_iter()
+            .chain(secs.map(|secs| format!("{:.1} ms", secs * 1e3)))
+            .collect()
+    });
+    let table = html::table("numbers", &["Rank", "Compute", "Data wait", "Communication"], rows);
+    let verdict =
+        straggler(&means).map(|(_, text)| format!("<p class=\"warning\">{}.</p>", Text(&text)));
+    let note = if means.len() > MAX_ROWS {
+        format!("per step; the busiest and the idlest of {}", means.len())
+    } else {
+        "per step".into()
+    };
+    html::panel("", "Each rank's time", &note, &(table + &verdict.unwrap_or_default()))
 }
 
 pub(super) fn worst(title: &str, digest: &Digest) -> String {

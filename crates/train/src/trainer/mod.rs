@@ -1,5 +1,6 @@
 //! `Trainer`, the builder through which a program sets up and starts a run. `run.rs` has the loop.
 
+mod loaded;
 mod persistence;
 mod run;
 mod scoring;

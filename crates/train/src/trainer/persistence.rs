@@ -6,8 +6,11 @@ use consort_ops::Weights;
 
 use super::run::Run;
 use crate::{
-    Checkpoint, Error, Event, Progress, Result, Task, agreement, changes, checkpoint::Snapshot,
-    run_files::RunFiles, times::Phase,
+    Checkpoint, Error, Event, Progress, Result, Task, agreement, changes,
+    checkpoint::{Assembly, Snapshot},
+    exchange::broadcast,
+    run_files::RunFiles,
+    times::Phase,
 };
 
 impl<T: Task> Run<'_, T> {
@@ -17,7 +20,7 @@ impl<T: Task> Run<'_, T> {
         if self.collective.rank() == 0 {
             self.files = Some(RunFiles::claim(&self.folder)?);
         }
-        let checkpoint = self.store.last()?;
+        let checkpoint = self.last_checkpoint()?;
         checkpoint.iter().try_for_each(|checkpoint| self.restore(checkpoint))?;
         self.progress.data_facts = self.task.data_facts();
         self.progress.inputs.audio = self.inputs.audio.clone();
@@ -26,7 +29,7 @@ impl<T: Task> Run<'_, T> {
             self.protect_checkpoints(&checkpoint)?;
         }
         if self.progress.step < self.settings.train.steps || self.progress.owes_validation {
-            self.review_bests();
+            self.review_bests()?;
         }
         // The check is also a barrier: every rank has read the folder before rank 0 changes it.
         self.check_agreement(true)?;
@@ -38,10 +41,29 @@ impl<T: Task> Run<'_, T> {
         Ok(())
     }
 
+    /// The newest intact checkpoint. Only rank 0 verifies the files, so that the ranks do not each read all of them.
+    fn last_checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let rank = self.collective.rank();
+        let last = if rank == 0 { self.store.last()? } else { None };
+        let step = broadcast(self.collective, &last.as_ref().map(|last| last.progress().step))?;
+        match step.filter(|_| rank > 0).map(|step| self.store.path(step)) {
+            Some(path) if !Checkpoint::is_at(&path) => {
+                let problem = format!(
+                    "rank {rank} does not see {}; put the run on a disk that all hosts share",
+                    path.display()
+                );
+                Err(Error::RunFolder { path: self.folder.clone(), problem })
+            }
+            Some(path) => Checkpoint::open(path).map(Some),
+            None => Ok(last),
+        }
+    }
+
+    /// Restores the weights, and this rank's part of the other state, from a verified checkpoint.
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let path = checkpoint.path();
         let unusable = |problem| Error::UnusableCheckpoint { path: path.to_owned(), problem };
-        let (parameters, state) = (self.task.parameters(), checkpoint.optimizer_state()?);
+        let parameters = self.task.parameters();
         parameters.load(&checkpoint.weights()?).map_err(|error| unusable(error.to_string()))?;
         let expected =
             std::mem::replace(&mut self.progress, checkpoint.progress().clone()).unreached;
@@ -50,7 +72,7 @@ impl<T: Task> Run<'_, T> {
         let is_lr = |key: &str| key == "optimizer.lr" || key.ends_with(".lr");
         let has_new_lr = !checkpoint.changes_to(&self.config, is_lr)?.is_empty();
         for objective in &mut self.objectives {
-            objective.restore(parameters, &state).map_err(|error| unusable(error.to_string()))?;
+            objective.restore(checkpoint, parameters, &self.shards)?;
             let saved = self.progress.schedules.get(&objective.name).unwrap_or_default();
             let restored = objective.schedule.restore(saved);
             restored.map_err(|error| unusable(format!("it is for another schedule ({error})")))?;
@@ -59,7 +81,7 @@ impl<T: Task> Run<'_, T> {
             }
         }
         let Some(average) = &mut self.average else { return Ok(()) };
-        average.restore(&checkpoint.average()?.unwrap_or_default())
+        average.restore(&checkpoint.part_of_average(|name| self.shards.local.get(name).is_some())?)
     }
 
     fn show_changes(&self, checkpoint: &Checkpoint) -> Result<()> {
@@ -127,7 +149,6 @@ impl<T: Task> Run<'_, T> {
         let step = self.progress.step;
         let mut facts = vec![
             ("Consort's version".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
-            ("the step read from the run folder".to_owned(), step.to_string()),
             ("the validation set".to_owned(), self.progress.scoring.clone()),
         ];
         if is_at_start {
@@ -149,27 +170,31 @@ impl<T: Task> Run<'_, T> {
         }
         self.check_agreement(false)?;
         self.stopwatch.lap(Phase::Other);
-        if self.files.is_some() {
-            self.collect_save(true)?;
-            let mut state = Weights::new();
-            for objective in &self.objectives {
-                self.progress.schedules.insert(objective.name.clone(), objective.schedule.state());
+        self.collect_save(true)?;
+        let (world, mut state) = (self.collective, Weights::new());
+        world.announce(step, "saving");
+        for objective in &self.objectives {
+            self.progress.schedules.insert(objective.name.clone(), objective.schedule.state());
+            if world.rank() == 0 || objective.optimizer.is_shardable() {
                 state.extend(objective.state()?);
             }
-            let average =
-                self.average.as_ref().map(|average| average.weights()).unwrap_or_default();
-            let snapshot = Snapshot::take(
-                &self.progress,
-                self.task.parameters(),
-                state,
-                average,
-                &self.config,
-            )?;
+        }
+        let average = self.average.as_ref().map(|average| average.weights()).unwrap_or_default();
+        let ((state, state_shares), (average, average_shares)) =
+            (Assembly::begin(world, state)?, Assembly::begin(world, average)?);
+        let parameters = self.task.parameters();
+        if self.files.is_some() {
+            let snapshot =
+                Snapshot::take(&self.progress, parameters, state, average, &self.config)?;
             // Prune nothing after a skipped step, since the earlier checkpoints may be the last usable ones.
             let keep =
                 (self.progress.skipped_in_a_row == 0).then_some(self.settings.checkpoint.keep);
             self.saver.start(&self.folder, snapshot, keep)?;
         }
+        [state_shares, average_shares]
+            .into_iter()
+            .flatten()
+            .try_for_each(|shares| shares.send(world, parameters.device()))?;
         (self.saved_step, self.saved_at) = (Some(step), Instant::now());
         self.stopwatch.lap(Phase::Saving);
         Ok(())

@@ -9,20 +9,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use consort_dist::{Collective, StopSignal, StopSignals};
+use consort_dist::{Collective, StopSignal, StopSignals, SumOrder};
 use consort_ops::Profiler;
 
-use super::{Trainer, update::Update};
+use super::{Trainer, loaded::Loaded, update::Update};
 use crate::{
     Batches, CheckpointStore, Demand, Error, Event, Inputs, Metrics, MovingAverage, Observer,
-    Progress, Result, Settings, Share, StepBatches, StepRecord, Summary, Task,
+    Progress, RankTimes, Reduced, Result, Settings, Share, StepRecord, Summary, Task,
     checkpoint::Saver,
     connect,
     data_wait::DataWaitMonitor,
-    exchange::{Float, gather},
+    exchange::{Float, combine},
     objective::{BuiltObjective, covered, frozen},
     profile::Profiling,
+    rank_times::{RankMeans, StragglerMonitor, straggler},
     run_files::RunFiles,
+    shards::Shards,
     times::{Phase, Stopwatch},
 };
 
@@ -32,6 +34,8 @@ const AGREEMENT_EVERY: u64 = 100;
 const STEPS_TO_GET_GRADIENT: u64 = 5;
 /// A run fails after this many steps in a row with a zero gradient.
 const MAX_ZERO_GRAD_STEPS: u64 = 25;
+/// Each rank's times are logged at every step for this many ranks, and less often for more, to keep the log short.
+const RANKS_PER_STEP: usize = 8;
 
 pub(super) struct Run<'a, T> {
     pub(super) task: &'a T,
@@ -41,6 +45,8 @@ pub(super) struct Run<'a, T> {
     pub(super) inputs: Inputs,
     pub(super) collective: &'a dyn Collective,
     pub(super) objectives: Vec<BuiltObjective<'a>>,
+    pub(super) shards: Shards<'a>,
+    /// The EMA of this rank's parameters.
     pub(super) average: Option<MovingAverage>,
     pub(super) observers: Vec<&'a mut dyn Observer>,
     pub(super) signals: Option<StopSignals>,
@@ -54,6 +60,9 @@ pub(super) struct Run<'a, T> {
     pub(super) stopwatch: Stopwatch,
     profiling: Option<Profiling>,
     waits: DataWaitMonitor,
+    stragglers: StragglerMonitor,
+    /// This rank's times since they were last logged.
+    unlogged: RankMeans,
 }
 
 impl<'a, T: Task> Run<'a, T> {
@@ -81,9 +90,12 @@ impl<'a, T: Task> Run<'a, T> {
             ));
         }
         let unreached = names().filter(|name| !excused.contains(name)).map(str::to_owned);
+        let trained = Vec::from_iter(objectives.iter().map(|objective| &objective.parameters));
+        let shards = Shards::new(parameters, &trained, collective)?;
         Ok(Self {
             objectives,
-            average: (decay > 0.0).then(|| MovingAverage::new(parameters, decay)).transpose()?,
+            average: (decay > 0.0).then(|| MovingAverage::new(&shards.local, decay)).transpose()?,
+            shards,
             observers: if collective.rank() == 0 { trainer.observers } else { Vec::new() },
             store: CheckpointStore::of_run(&folder),
             saver: Saver::default(),
@@ -99,6 +111,8 @@ impl<'a, T: Task> Run<'a, T> {
             stopwatch: Stopwatch::start(),
             profiling: None,
             waits: DataWaitMonitor::default(),
+            stragglers: StragglerMonitor::default(),
+            unlogged: RankMeans::default(),
             task,
             settings,
             folder,
@@ -190,15 +204,15 @@ impl<'a, T: Task> Run<'a, T> {
         let profiler = self.profiling.is_some().then(Profiler::start);
         self.stopwatch.laps = profiler.is_some().then(Vec::new);
         let mut record = StepRecord { step, ..StepRecord::default() };
-        let micro_batches = self.load(batches, &mut record)?;
+        let (micro_batches, order) = self.load(batches, &mut record)?;
         self.average.iter_mut().for_each(|ema| ema.set_decay(self.settings.ema.decay_at(step)));
         for index in 0..self.objectives.len() {
             if !record.skipped {
-                self.update(index, &micro_batches, &mut record)?;
+                self.update(index, &micro_batches, &order, &mut record)?;
             }
         }
         if let Some(average) = self.average.as_mut().filter(|_| !record.skipped) {
-            average.update(self.task.parameters())?;
+            average.update(&self.shards.local)?;
         }
         self.stopwatch.lap(Phase::Optimizer);
 
@@ -209,13 +223,40 @@ impl<'a, T: Task> Run<'a, T> {
         if let Some((profiling, mut profiler)) = self.profiling.as_mut().zip(profiler) {
             profiling.add(step, &self.stopwatch.laps.take().unwrap_or_default(), &profiler.take());
         }
+        self.add_rank_times(&mut record, micro_batches.len())?;
         Ok(record)
+    }
+
+    /// Adds every rank's times to rank 0's record, if they are due.
+    fn add_rank_times(&mut self, record: &mut StepRecord, micro_batches: usize) -> Result<()> {
+        let world_size = self.collective.world_size();
+        if world_size == 1 {
+            return Ok(());
+        }
+        let secs = |phases: &[Phase]| phases.iter().map(|&phase| record.time.of(phase)).sum();
+        self.unlogged.add(&[RankTimes {
+            compute: secs(&[Phase::Forward, Phase::Backward, Phase::Optimizer]),
+            data: secs(&[Phase::Data]),
+            communication: secs(&[Phase::Communication]),
+            micro_batches: micro_batches as f64,
+        }]);
+        if record.step.is_multiple_of(world_size.div_ceil(RANKS_PER_STEP) as u64) {
+            let local = std::mem::take(&mut self.unlogged).means()[0];
+            combine(self.collective, &local, |ranks| record.ranks = ranks)?;
+            record.straggler = straggler(&record.ranks).map(|(rank, _)| rank);
+            self.stopwatch.lap(Phase::Communication);
+        }
+        if let Some(warning) = self.stragglers.warning(&record.ranks, record.seconds) {
+            tracing::warn!("{warning}");
+        }
+        Ok(())
     }
 
     fn update(
         &mut self,
         index: usize,
         batches: &[T::Batch],
+        order: &SumOrder,
         record: &mut StepRecord,
     ) -> Result<()> {
         let update = Update {
@@ -225,20 +266,22 @@ impl<'a, T: Task> Run<'a, T> {
             objective: &mut self.objectives[index],
             step: record.step,
             collective: self.collective,
+            shards: &self.shards,
+            order,
             saver: &mut self.saver,
             stopwatch: &mut self.stopwatch,
         };
-        let (reduced, causes) = update.run(batches)?;
+        let (Reduced { loss, terms, grad_norm, examples, unreached, .. }, causes) =
+            update.run(batches)?;
         (record.skipped, record.faults) = (causes.is_some(), causes.unwrap_or_default());
 
         let (objective, lr) = (&self.objectives[index], self.objectives[index].lr(record.step));
-        let is_unreached = |name: &String| {
-            objective.parameters.get(name).is_none() || reduced.unreached.contains(name)
-        };
+        let is_unreached =
+            |name: &String| objective.parameters.get(name).is_none() || unreached.contains(name);
         self.progress.unreached.retain(is_unreached);
-        (record.loss, record.lr, record.grad_norm) = (reduced.loss, lr, reduced.grad_norm);
-        record.examples = reduced.examples;
-        record.terms.extend(reduced.terms);
+        (record.loss, record.lr, record.grad_norm) = (loss, lr, grad_norm);
+        record.examples = examples;
+        record.terms.extend(terms);
         if !objective.name.is_empty() {
             let values = [("loss", record.loss), ("lr", lr), ("grad_norm", record.grad_norm)];
             let values = Metrics::from(values.map(|(name, value)| (name.to_owned(), value)));
@@ -258,29 +301,27 @@ impl<'a, T: Task> Run<'a, T> {
         &mut self,
         batches: &mut Batches<T::Batch>,
         record: &mut StepRecord,
-    ) -> Result<Vec<T::Batch>> {
+    ) -> Result<(Vec<T::Batch>, SumOrder)> {
         let step = record.step;
         self.collective.announce(step, "waiting for data");
         let ended_early = || Err(format!("the task's batches ended before step {step}").into());
         let loaded = batches.next().unwrap_or_else(ended_early);
         let wait = self.stopwatch.lap(Phase::Data);
 
-        let describe =
-            |local: &StepBatches<_>| (local.fingerprint, local.audio_secs.map(Float::new), wait);
-        let ranks = gather(self.collective, &loaded.as_ref().ok().map(describe))?;
-        let Some(ranks) = ranks.into_iter().collect::<Option<Vec<_>>>() else {
+        let local = loaded.as_ref().ok().map(|local| Loaded::of(local, wait));
+        let join = |ranks: Vec<_>| ranks.into_iter().collect::<Option<Vec<_>>>().map(Loaded::join);
+        let Some(all) = combine(self.collective, &local, join)? else {
             return self.fail_with_task(loaded.err());
         };
-        if let Some(rank) = ranks.iter().position(|rank| rank.0 != ranks[0].0) {
+        if let Some(rank) = all.odd_rank {
             let difference = format!("rank {rank} sampled a different global batch from rank 0");
             return Err(Error::Disagreement { step, difference });
         }
-        // Log the longest data wait of any rank, capped at the time this rank spent waiting for data and in `gather`.
-        let longest = ranks.iter().map(|rank| rank.2).fold(wait, f64::max);
-        record.data_wait = longest.min(wait + self.stopwatch.lap(Phase::Communication));
-        record.batch = format!("{:016x}", ranks[0].0);
-        record.audio_secs = ranks.iter().map(|rank| rank.1.map(Float::get)).sum();
-        Ok(loaded.map_err(Error::Task)?.micro_batches)
+        // Log the longest data wait of any rank, capped at the time this rank spent waiting for data and for the others.
+        record.data_wait = all.wait.min(wait + self.stopwatch.lap(Phase::Communication));
+        record.batch = format!("{:016x}", all.fingerprint);
+        record.audio_secs = all.audio_secs.map(Float::get);
+        Ok((loaded.map_err(Error::Task)?.micro_batches, SumOrder::new(all.counts)))
     }
 
     /// Returns the stop signal that any rank got, and whether `checkpoint.minutes` has passed on any rank's clock.
@@ -289,8 +330,9 @@ impl<'a, T: Task> Run<'a, T> {
         let minutes = self.settings.checkpoint.minutes;
         let interval = Duration::try_from_secs_f64(minutes * 60.0).unwrap_or(Duration::MAX);
         let is_time = minutes > 0.0 && self.saved_at.elapsed() >= interval;
-        let ranks = gather(self.collective, &(self.signal(), is_time))?;
-        Ok((ranks.iter().find_map(|rank| rank.0), ranks.iter().any(|rank| rank.1)))
+        combine(self.collective, &(self.signal(), is_time), |ranks| {
+            (ranks.iter().find_map(|rank| rank.0), ranks.iter().any(|rank| rank.1))
+        })
     }
 
     pub(super) fn signal(&self) -> Option<StopSignal> {

@@ -4,8 +4,10 @@ use serde::Serialize;
 
 use super::run::Run;
 use crate::{
-    Best, Checkpoint, Criterion, Error, Event, Result, Task, ValidationRecord, exchange::gather,
-    times::Phase, validate,
+    Best, Checkpoint, Criterion, Error, Event, Result, Task, ValidationRecord,
+    exchange::{broadcast, combine},
+    times::Phase,
+    validate,
 };
 
 const EMA_PREFIX: &str = "ema/";
@@ -97,12 +99,12 @@ impl<T: Task> Run<'_, T> {
                     tracing::warn!("cannot write sample {} of step {step}: {error}", index + 1);
                 }
             }
+            Ok(world.barrier()?)
         };
         match &self.average {
-            Some(average) => average.swapped_in(task.parameters(), write_all)?,
+            Some(average) => self.shards.with_average(average, write_all),
             None => write_all(),
         }
-        Ok(world.barrier()?)
     }
 
     /// Scores the weights and the EMA. A signal or a failure interrupts the validation on all ranks, and it is run
@@ -112,7 +114,7 @@ impl<T: Task> Run<'_, T> {
         // The saver must be done with the weights, since the EMA is swapped in below.
         self.saver.wait_for_tensors(|| self.collective.announce(step, "saving"));
         let costs: Vec<u64> = (0..items).map(|item| task.validation_cost(item)).collect();
-        let (mut failure, average) = (None, self.average.take());
+        let (mut failure, average, shards) = (None, self.average.take(), self.shards.clone());
         let mut score_all = || -> Result<_> {
             let mut record = validate(step, &costs, self.collective, |item| {
                 if failure.is_some() || self.signal().is_some() {
@@ -129,7 +131,7 @@ impl<T: Task> Run<'_, T> {
         };
         let mut record = score_all()?;
         if let Some(average) = &average {
-            let averaged = average.swapped_in(task.parameters(), score_all)??;
+            let averaged = shards.with_average(average, score_all)?;
             let all_scores = record.by_item.iter_mut().chain([&mut record.metrics]);
             for (scores, more) in
                 all_scores.zip(averaged.by_item.into_iter().chain([averaged.metrics]))
@@ -141,7 +143,8 @@ impl<T: Task> Run<'_, T> {
         }
         self.average = average;
 
-        let has_failed = gather(self.collective, &failure.is_some())?.contains(&true);
+        let has_failed =
+            combine(self.collective, &failure.is_some(), |ranks| ranks.contains(&true))?;
         let (signal, _) = self.requests()?;
         self.progress.owes_validation = has_failed || signal.is_some();
         match signal {
@@ -168,7 +171,7 @@ impl<T: Task> Run<'_, T> {
     }
 
     /// Drops the best scores if the validation set or metric has changed, and any whose checkpoint is damaged.
-    pub(super) fn review_bests(&mut self) {
+    pub(super) fn review_bests(&mut self) -> Result<()> {
         let (items, fingerprint) =
             (self.task.validation_items(), self.task.validation_fingerprint());
         let (criterion, progress) = (self.criterion(), &mut self.progress);
@@ -191,14 +194,18 @@ impl<T: Task> Run<'_, T> {
                 progress.former_bests.extend(bests.iter().map(|best| best.step));
             }
         }
-        progress.bests.retain(|best| {
-            match Checkpoint::open(self.store.path(best.step)).and_then(|best| best.verify()) {
-                Err(error @ Error::DamagedCheckpoint { .. }) => {
-                    tracing::warn!("{error}; it no longer counts among the best");
-                    false
+        if self.collective.rank() == 0 {
+            progress.bests.retain(|best| {
+                match Checkpoint::open(self.store.path(best.step)).and_then(|best| best.verify()) {
+                    Err(error @ Error::DamagedCheckpoint { .. }) => {
+                        tracing::warn!("{error}; it no longer counts among the best");
+                        false
+                    }
+                    _ => true,
                 }
-                _ => true,
-            }
-        });
+            });
+        }
+        progress.bests = broadcast(self.collective, &progress.bests)?;
+        Ok(())
     }
 }

@@ -1,14 +1,16 @@
-//! One objective's part of a step: forward, backward, all-reduce and optimizer. Start at [`Update::run`].
+//! One objective's part of a step: forward, backward, the sum over all ranks, and the optimizer. Start at [`Update::run`].
 
-use consort_dist::Collective;
+use consort_dist::{Collective, SumOrder};
 
 use crate::{
     Accumulator, Error, Loss, MovingAverage, NonFiniteCause, Pass, Reduced, Result, StepGradients,
     Task,
-    buffers::{BufferUpdate, NewValues},
+    buffers::{Buffers, NewValues},
     checkpoint::Saver,
     non_finite,
     objective::BuiltObjective,
+    partial_sums::PartialSums,
+    shards::Shards,
     times::{Phase, Stopwatch},
 };
 
@@ -19,12 +21,15 @@ pub(super) struct Update<'a, 'b, T> {
     pub(super) average: Option<&'a mut MovingAverage>,
     pub(super) step: u64,
     pub(super) collective: &'a dyn Collective,
+    pub(super) shards: &'a Shards<'b>,
+    pub(super) order: &'a SumOrder,
     pub(super) saver: &'a mut Saver,
     pub(super) stopwatch: &'a mut Stopwatch,
 }
 
 struct ForwardState<'a> {
-    buffers: BufferUpdate<'a>,
+    buffers: Buffers<'a>,
+    buffer_changes: PartialSums,
     surveys: Vec<Vec<u8>>,
     micro_batches: usize,
 }
@@ -34,13 +39,14 @@ impl<'a, T: Task> Update<'a, '_, T> {
     pub(super) fn run(
         mut self,
         batches: &[T::Batch],
-    ) -> Result<(Reduced, Option<Vec<NonFiniteCause>>)> {
-        let (mut state, mut gradients) = (self.survey(batches)?, Accumulator::new());
+    ) -> Result<(Reduced<'a>, Option<Vec<NonFiniteCause>>)> {
+        let (mut state, mut gradients) =
+            (self.survey(batches)?, Accumulator::in_order(self.order, self.collective.rank()));
         for batch in &batches[..batches.len().saturating_sub(1)] {
             let loss = self.forward(batch, &mut state)?;
             self.backward(loss, &mut gradients)?;
         }
-        // The all-reduce overlaps with the last backward pass. A rank may have no micro-batch at all.
+        // The sum over the ranks overlaps with the last backward pass. A rank may have no micro-batch at all.
         let last_loss = batches.last().map(|batch| self.forward(batch, &mut state)).transpose()?;
         let (mut reduced, buffers) = self.backward_and_reduce(last_loss, gradients, state)?;
         let Some(gradients) = reduced.gradients.take() else {
@@ -52,7 +58,7 @@ impl<'a, T: Task> Update<'a, '_, T> {
 
     /// Gathers the [`Task::survey`] of all ranks' micro-batches, if the task needs them.
     fn survey(&mut self, batches: &[T::Batch]) -> Result<ForwardState<'a>> {
-        let (buffers, mut surveys) = (BufferUpdate::begin(self.task.parameters())?, Vec::new());
+        let (buffers, mut surveys) = (Buffers::of(self.task.parameters())?, Vec::new());
         if self.task.needs_survey() {
             self.collective.announce(self.step, "ranking the examples");
             let mut framed = Vec::new();
@@ -74,7 +80,8 @@ impl<'a, T: Task> Update<'a, '_, T> {
             }
         }
         self.stopwatch.lap(Phase::Forward);
-        Ok(ForwardState { buffers, surveys, micro_batches: batches.len() })
+        let buffer_changes = PartialSums::new(self.order, self.collective.rank());
+        Ok(ForwardState { buffers, buffer_changes, surveys, micro_batches: batches.len() })
     }
 
     fn forward(&mut self, batch: &T::Batch, state: &mut ForwardState) -> Result<Loss> {
@@ -85,7 +92,7 @@ impl<'a, T: Task> Update<'a, '_, T> {
             ..self.objective.pass(self.step)
         };
         let loss = self.task.loss(&pass, batch).map_err(Error::Task)?;
-        state.buffers.collect()?;
+        state.buffers.collect(&mut state.buffer_changes)?;
         self.stopwatch.lap(Phase::Forward);
         Ok(loss)
     }
@@ -101,15 +108,24 @@ impl<'a, T: Task> Update<'a, '_, T> {
         loss: Option<Loss>,
         mut gradients: Accumulator,
         state: ForwardState<'a>,
-    ) -> Result<(Reduced, NewValues<'a>)> {
-        let buffers = state.buffers.reduce(self.collective, &mut gradients.must_be_finite)?;
-        self.stopwatch.lap(Phase::Communication);
-        let reduced = gradients.reduce(
-            loss,
-            &self.objective.parameters,
+    ) -> Result<(Reduced<'a>, NewValues<'a>)> {
+        let buffers = state.buffers.reduce(
+            state.buffer_changes,
             self.collective,
-            self.objective.max_norm,
+            &mut gradients.must_be_finite,
         )?;
+        self.stopwatch.lap(Phase::Communication);
+        let BuiltObjective { parameters, max_norm, optimizer, .. } = &*self.objective;
+        let reduced = match optimizer.is_shardable() {
+            true => gradients.reduce_to(
+                self.shards.owners(),
+                loss,
+                parameters,
+                self.collective,
+                *max_norm,
+            )?,
+            false => gradients.reduce(loss, parameters, self.collective, *max_norm)?,
+        };
         self.stopwatch.lap(Phase::Backward);
         self.stopwatch.shift(reduced.communication_secs, Phase::Backward, Phase::Communication);
         Ok((reduced, buffers))
@@ -119,13 +135,22 @@ impl<'a, T: Task> Update<'a, '_, T> {
         if self.saver.wait_for_tensors(|| self.collective.announce(self.step, "saving")) {
             self.stopwatch.lap(Phase::Saving);
         }
-        let lr = self.objective.lr(self.step);
+        let (lr, reached) = (self.objective.lr(self.step), gradients.reached());
         match &mut self.average {
             Some(average) => self.objective.optimizer.step_with_average(gradients, lr, average)?,
             None => self.objective.optimizer.step(gradients, lr)?,
         }
         buffers.iter().try_for_each(|(buffer, value)| buffer.var.set(value))?;
+        let is_shared = self.collective.world_size() > 1 && self.objective.optimizer.is_shardable();
+        if is_shared {
+            // Wait for the GPU, so that the optimizer's time is not counted as communication.
+            self.task.parameters().device().synchronize()?;
+        }
         self.stopwatch.lap(Phase::Optimizer);
+        if is_shared {
+            self.shards.gather(reached.iter())?;
+            self.stopwatch.lap(Phase::Communication);
+        }
         Ok(())
     }
 

@@ -111,7 +111,7 @@ fn a_memory_trial_leaves_no_trace_and_counts_what_a_run_holds() {
     settings.ema.decay = 0.5;
     let batch =
         candle_core::Tensor::ones((3, 5), candle_core::DType::F32, &candle_core::Device::Cpu);
-    let footprint = consort_train::memory_trial(&task, &settings, &batch.unwrap()).unwrap();
+    let footprint = consort_train::memory_trial(&task, &settings, 1, &batch.unwrap()).unwrap();
     assert_eq!((task.weight(), task.total_input()), (Regression::new().weight(), 0.0));
     // 4 bytes each: 5 gradients, 2 Adam moments for each of the 5 weights, and an EMA of 5 weights and 2 buffers.
     assert_eq!((footprint.gradient_bytes, footprint.state_bytes), (20, 2 * 20 + 28));

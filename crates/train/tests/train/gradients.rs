@@ -138,7 +138,7 @@ fn each_objective_has_its_own_parameters_optimizer_and_schedule_also_across_a_re
     assert_eq!(train(&[3, 7]), train(&[7]));
 }
 
-/// Three vectors that each fill an all-reduce bucket. Rank 1 uses the first two in reverse order, and not the third.
+/// Three vectors that each fill a bucket. Rank 1 uses the first two in reverse order, and not the third.
 struct Wide(Parameters, usize);
 
 impl Task for Wide {

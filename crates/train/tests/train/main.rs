@@ -11,4 +11,5 @@ mod regression;
 mod reports;
 mod schedules;
 mod seeded;
+mod sharding;
 mod steps;

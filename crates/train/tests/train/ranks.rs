@@ -10,11 +10,11 @@ use std::{
 };
 
 use candle_core::{DType, Device, Tensor};
-use consort_dist::{Collective, Result};
+use consort_dist::{Bucket, Collective, Owned, Result, SumOrder};
 use consort_train::{Task, Trainer};
 use tempfile::tempdir;
 
-use crate::regression::{Regression, assert_close, logged, numbers, settings};
+use crate::regression::{Regression, logged, numbers, settings};
 
 /// A channel to and from each rank. A rank that ends closes its channels, so that no other waits for it.
 pub(crate) struct Threads {
@@ -34,6 +34,18 @@ fn world(size: usize) -> Vec<Threads> {
     ranks
 }
 
+impl Threads {
+    /// All ranks' values of a tensor, in rank order.
+    fn all_values(&self, Owned { shape, values, .. }: &Owned) -> Result<Vec<Tensor>> {
+        let floats =
+            values.iter().flat_map(|value| value.flatten_all().unwrap().to_vec1::<f32>().unwrap());
+        let bytes = self.all_gather(&Vec::from_iter(floats.flat_map(f32::to_ne_bytes)))?.concat();
+        let tensor =
+            |bytes| Tensor::from_raw_buffer(bytes, DType::F32, shape.dims(), &Device::Cpu).unwrap();
+        Ok(bytes.chunks(4 * shape.elem_count()).map(tensor).collect())
+    }
+}
+
 impl Collective for Threads {
     fn rank(&self) -> usize {
         self.rank
@@ -43,21 +55,26 @@ impl Collective for Threads {
         self.incoming.len()
     }
 
-    fn all_reduce(&self, tensors: &mut [Tensor]) -> Result<()> {
-        for tensor in tensors {
-            let values = tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap();
-            let parts =
-                self.all_gather(&Vec::from_iter(values.into_iter().flat_map(f32::to_ne_bytes)))?;
-            let part = |bytes: &Vec<u8>| {
-                Tensor::from_raw_buffer(bytes, DType::F32, tensor.dims(), &Device::Cpu)
-            };
-            *tensor = parts
-                .iter()
-                .map(|bytes| part(bytes).unwrap())
-                .reduce(|a, b| (a + b).unwrap())
-                .unwrap();
-        }
-        Ok(())
+    fn reduce_scatter(
+        &self,
+        order: &SumOrder,
+        _: &Device,
+        buckets: &mut dyn Iterator<Item = Bucket>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let sum = |tensor: Owned| {
+            let subtrees = (0..self.world_size())
+                .flat_map(|rank| order.subtrees(order.terms_of(rank..rank + 1)));
+            let mut sums = Vec::new();
+            for (value, terms) in self.all_values(&tensor)?.into_iter().zip(subtrees) {
+                order.push(&mut sums, 0..terms.end, value, |a, b| a + b).unwrap();
+            }
+            Ok(sums.pop().filter(|_| tensor.owner == self.rank))
+        };
+        buckets.flat_map(|(_, tensors)| tensors).map(sum).collect()
+    }
+
+    fn gather_owned(&self, _: &Device, tensors: Vec<Owned>) -> Result<Vec<Tensor>> {
+        tensors.iter().map(|tensor| Ok(self.all_values(tensor)?.remove(0))).collect()
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -127,9 +144,10 @@ fn any_number_of_ranks_gives_the_run_of_one() {
         let run = tempdir().unwrap();
         train(first, 6, run.path());
         let weights = train(second, 10, run.path());
-        assert!(weights.iter().all(|weight| *weight == weights[0]));
-        assert_close(&weights[0], &expected);
-        for field in ["/step", "/lr", "/skipped", "/faults", "/examples"] {
+        assert_eq!(weights, vec![expected.clone(); second]);
+        for field in
+            ["/step", "/lr", "/loss", "/grad_norm", "/terms", "/skipped", "/faults", "/examples"]
+        {
             assert_eq!(logged(run.path(), "step", field), logged(alone.path(), "step", field));
         }
         assert_eq!(numbers(run.path(), "validation", "/items"), [59.0; 5]);

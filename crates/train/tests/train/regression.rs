@@ -102,7 +102,8 @@ impl Task for Regression {
                 return Err("the disk with the data went away".into());
             }
             self.step.set(step);
-            let local = (share.rank..self.split.len()).step_by(share.world_size).map(|index| {
+            let first_of = |rank: usize| (rank * self.split.len()).div_ceil(share.world_size);
+            let local = (first_of(share.rank)..first_of(share.rank + 1)).map(|index| {
                 let start = self.split[..index].iter().sum();
                 self.features(step, start..start + self.split[index])
             });

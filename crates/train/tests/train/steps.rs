@@ -25,7 +25,7 @@ fn any_split_of_a_batch_gives_the_same_steps() {
 }
 
 /// Accumulates and reduces one step, for the weights `[1, 1]`. Each term is a micro-batch's `(gradient, loss weight)`.
-fn reduce(terms: &[([f32; 2], f64)], max_norm: Option<f64>) -> (Var, Reduced) {
+fn reduce(terms: &[([f32; 2], f64)], max_norm: Option<f64>) -> (Var, Reduced<'static>) {
     let (mut parameters, var) = (Parameters::new(), Var::new(&[1f32, 1.0], &Device::Cpu).unwrap());
     parameters.add_trainable("weight", &var).unwrap();
     let mut accumulator = Accumulator::new();

@@ -44,10 +44,7 @@ fn ranks_a_resume_a_title_the_cache_and_recomputing_change_no_loss() {
     );
     let found =
         project.losses("two", &["--devices 2 --set cache=true --set gradient_checkpointing=false"]);
-    assert!(
-        found.len() == 4 && found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4),
-        "{found:?}"
-    );
+    assert_eq!(found, expected);
     for name in ["1-a--b-.gif", "2-red.gif"] {
         assert_eq!(
             Video::open(&project.path("two/samples/step-4").join(name)).unwrap().frames(),

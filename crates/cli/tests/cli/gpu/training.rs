@@ -2,6 +2,8 @@
 
 use std::{fs, process::Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::machine::assert_close;
 use crate::{
     pretraining,
@@ -39,6 +41,41 @@ fn a_checkpoint_does_not_depend_on_the_device_that_wrote_it() {
     }
     let config = String::from_utf8_lossy(&gpu_files["config.toml"]);
     assert!(!config.contains("\ndevice =") && !config.contains("cards = [1]"), "{config}");
+}
+
+/// When the lost GPU's rank is killed, the driver renumbers the others, and would offer GPU 3 as GPU 2.
+#[test]
+fn a_job_that_loses_a_gpu_goes_on_without_it_and_ends_on_the_bytes_of_one_gpu() {
+    let project = Project::new();
+    let line = |run: &str| {
+        format!(
+            "{TRAIN}-{run} --set batch.global=7 --set batch.micro=1 --set model.norm=BatchNorm --set ema.decay=0.9 \
+             --set train.steps=6 --set checkpoint.every=1"
+        )
+    };
+    project.on_gpu(&line("alone"), &[]).success();
+    let mut command =
+        project.gpu_command(&format!("{} --devices 3 --set dist.restarts=1", line("lost")));
+    command.envs([("STAND_IN_GPUS", "4"), ("STAND_IN_LOST", "lost")]);
+    let mut job = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    while !project.path("run-lost/checkpoints/step-2").exists() {
+        assert!(job.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    fs::write(project.path("lost"), "1").unwrap();
+    let ranks = fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.id())).unwrap();
+    let victim = ranks.split_whitespace().nth(1).unwrap().parse().unwrap();
+    kill_process(Pid::from_raw(victim).unwrap(), Signal::KILL).unwrap();
+
+    let output = job.wait_with_output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !stderr.contains("stand-in: "), "{stderr}");
+    for text in
+        ["rank 1: its GPU is gone", "going on with 2 of 3 GPUs", "devices: 2 (Stand-in GPU)"]
+    {
+        assert!(stderr.contains(text), "{stderr}");
+    }
+    assert_eq!(project.result_of("run-lost"), project.result_of("run-alone"));
 }
 
 #[test]

@@ -22,7 +22,8 @@ use super::{
     hub::Hub,
     link::Link,
     rank, spawn,
-    sum::{Mpi, SharedMemory, Transport},
+    transfer::{Mpi, SharedMemory, Transport},
+    watch::Watch,
     wire::Operation,
 };
 use crate::{Backend, Collective, Error, Failure, Result, Settings};
@@ -42,7 +43,7 @@ pub(super) fn run(
         }
         _ => (rendezvous.connect().map_err(Error::Launch)?, None),
     };
-    let link = Link::open(socket, place.rank, "rank 0", settings.timeout)?;
+    let link = Link::open(socket, [place.rank, place.world_size], "rank 0", settings.timeout)?;
     let transport = || match (mpi, settings.backend) {
         (Some(mpi), _) => Ok(Transport::Mpi(mpi)),
         (None, Backend::Tcp) => Ok(Transport::Hub),
@@ -57,9 +58,14 @@ pub(super) fn run(
             };
             let Placement { world_size, launcher, .. } = place;
             tracing::info!("ranks: {world_size} from {launcher}; CPUs sum through {via}");
+            if settings.restarts > 0 {
+                tracing::warn!(
+                    "dist.restarts has no effect under {launcher}; use torchrun's --max-restarts, or Slurm's requeueing"
+                );
+            }
         })
     };
-    rank::run(&link, place.local_rank, logged_transport, job)?;
+    rank::run(&link, place.local_rank, None, logged_transport, job)?;
     link.hang_up();
     // The hub runs in this process, so wait until the other ranks have received their last reply.
     hub.and_then(|hub| hub.join().ok()).unwrap_or(Ok(())).map_err(Error::Job)
@@ -96,10 +102,10 @@ fn start_hub(
     settings: &Settings,
 ) -> Result<(Socket, JoinHandle<Result<(), Failure>>)> {
     let (rank_end, hub_end) = UnixStream::pair().map_err(Error::Launch)?;
+    let mut watch = Watch::new(settings, 1 + others.len());
     let hub = Hub::new(std::iter::once(hub_end.into()).chain(others).collect())?;
-    let settings = settings.clone();
     let serve = move || {
-        let outcome = hub.run(&settings, |_| "its link closed".to_owned(), || None);
+        let outcome = hub.run(&mut watch, |_| "its link closed".to_owned(), || None);
         outcome.inspect_err(|failure| hub.send_verdict(failure))
     };
     Ok((rank_end.into(), spawn("hub", serve)?))

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Failure,
-    job::{end_process, sum::Mpi},
+    job::{end_process, transfer::Mpi},
 };
 
 /// The fixed size of the MPI broadcast that carries the [`Endpoint`].

@@ -111,13 +111,9 @@ pub fn require_nvrtc() -> Result<(), Unavailable> {
 /// The GPU's name, compute capability and driver version. `None` if the device is not a GPU.
 pub fn describe(device: &Device) -> Option<Description> {
     let (cuda, _) = known(device)?;
-    let (context, mut version, mut uuid) = (cuda.stream.context(), 0, MaybeUninit::uninit());
-    // SAFETY: each call writes only its one result, and the context holds a valid device.
-    let uuid = unsafe {
-        sys::cuDriverGetVersion(&mut version).result().ok()?;
-        sys::cuDeviceGetUuid_v2(uuid.as_mut_ptr(), context.cu_device()).result().ok()?;
-        uuid.assume_init().bytes.map(|byte| byte as u8)
-    };
+    let (context, mut version) = (cuda.stream.context(), 0);
+    // SAFETY: the call writes only its one result.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().ok()?;
     let release = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
     let release = release.split_whitespace().find(|word| word.contains('.'));
     let release = release.map(|release| format!(" {release}")).unwrap_or_default();
@@ -125,8 +121,18 @@ pub fn describe(device: &Device) -> Option<Description> {
         name: context.name().ok()?,
         capability: cuda.capability,
         versions: format!("driver{release} for CUDA {}.{}", version / 1000, version % 1000 / 10),
-        uuid,
+        uuid: uuid(context.ordinal())?,
     })
+}
+
+/// The UUID of the GPU with this index, without opening it. Call [`count`] first, which starts the driver.
+pub fn uuid(number: usize) -> Option<[u8; 16]> {
+    let (device, mut uuid) = (device::get(number as i32).ok()?, MaybeUninit::uninit());
+    // SAFETY: the device is valid, and the call writes the UUID if it succeeds.
+    unsafe {
+        sys::cuDeviceGetUuid_v2(uuid.as_mut_ptr(), device).result().ok()?;
+        Some(uuid.assume_init().bytes.map(|byte| byte as u8))
+    }
 }
 
 /// Loads the driver and every library that Consort calls, and reports on each. The list is empty on platforms where the

@@ -23,6 +23,7 @@ use consort_cuda::Library;
 pub use self::{
     devices::{
         count, describe, hand_over, libraries, memory, open, require_nccl, require_nvrtc, traffic,
+        uuid,
     },
     modules::{Resources, compile_kernels},
     timing::time_kernels,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use consort_job::{
     Error, Result,
-    config::{Entry, Kind, Layer, Purpose, coerce},
+    config::{Entry, Kind, Layer, Purpose, coerce, devices_of},
 };
 use consort_models::{FAMILIES, Family, MsstLayout};
 use serde_json::Value;
@@ -173,12 +173,7 @@ pub(super) fn translate(
 /// Multiplies a derived `batch.global` by the number of devices, since MSST's batch size is per device.
 fn count_devices(entries: &mut [Entry]) -> Result<()> {
     let count = |entry: &Entry| coerce(&entry.value, &0.into()).as_u64();
-    let last = |key| entries.iter().rfind(|entry| entry.key == key);
-    let mut dist = consort_dist::Settings::default();
-    dist.devices = last("dist.devices").and_then(count).unwrap_or(1).max(1) as usize;
-    dist.ignore_launcher = last("dist.ignore_launcher")
-        .is_some_and(|entry| coerce(&entry.value, &false.into()) == true);
-    let devices = dist.world_size().map_err(|error| Error::Config(error.to_string()))? as u64;
+    let devices = devices_of(entries.iter())?;
     for entry in
         entries.iter_mut().filter(|entry| entry.key == "batch.global" && is_count(&entry.origin))
     {

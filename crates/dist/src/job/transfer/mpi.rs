@@ -1,6 +1,6 @@
-//! All-reduce across hosts, through any MPI library with the standard ABI of MPI 5.
+//! Sends chunks of tensors between hosts, through any MPI library with the standard ABI of MPI 5.
 //!
-//! The library is loaded at run time. Each all-reduce is non-blocking and polled, so that a rank can abandon one that
+//! The library is loaded at run time. Each transfer is non-blocking and polled, so that a rank can abandon one that
 //! will never finish.
 
 use std::{
@@ -13,19 +13,16 @@ use std::{
 
 use libloading::Library;
 
-use crate::{Result, job::link::Link};
-
-pub(super) const CHUNK_LEN: usize = 1 << 21;
+pub(super) const CHUNK_LEN: usize = 1 << 19;
 const LIBRARY: &str = "libmpi_abi.so.1";
 
 /// MPI handles are pointer-sized, and the ABI defines the ones below as small constants.
 type Handle = usize;
-const SUM: Handle = 0x21;
 const COMM_WORLD: Handle = 0x101;
 const ERRORS_RETURN: Handle = 0x143;
 const FLOAT: Handle = 0x210;
 const BYTE: Handle = 0x247;
-const IN_PLACE: *const c_void = ptr::without_provenance(1);
+const TAG: c_int = 0;
 const THREAD_SERIALIZED: c_int = 2048;
 const MAX_ERROR_STRING: usize = 512;
 
@@ -51,7 +48,8 @@ functions! {
     MPI_Comm_set_errhandler(Handle, Handle);
     MPI_Comm_size(Handle, *mut c_int);
     MPI_Bcast(*mut c_void, c_int, Handle, c_int, Handle);
-    MPI_Iallreduce(*const c_void, *mut c_void, c_int, Handle, Handle, Handle, *mut Handle);
+    MPI_Isend(*const c_void, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    MPI_Irecv(*mut c_void, c_int, Handle, c_int, c_int, Handle, *mut Handle);
     MPI_Test(*mut Handle, *mut c_int, *mut c_void);
     MPI_Error_string(c_int, *mut c_char, *mut c_int);
     MPI_Finalize();
@@ -60,9 +58,12 @@ functions! {
 /// The loaded MPI library. A process has at most one, and its methods need exclusive access, so calls never overlap.
 pub(in crate::job) struct Mpi {
     functions: Functions,
-    /// Never freed or moved, since an abandoned all-reduce may still write to it.
-    buffer: ManuallyDrop<Vec<f32>>,
-    is_in_flight: bool,
+    /// The buffers are never freed or moved, since an abandoned transfer may still use them.
+    outgoing: ManuallyDrop<Vec<f32>>,
+    incoming: ManuallyDrop<Vec<f32>>,
+    /// The requests that are under way on the buffers.
+    sending: Option<Handle>,
+    receiving: Option<Handle>,
 }
 
 impl Mpi {
@@ -80,8 +81,10 @@ impl Mpi {
         let functions = Functions::find(Box::leak(Box::new(library)));
         Ok(Self {
             functions: functions.map_err(|error| format!("{LIBRARY} is incomplete: {error}"))?,
-            buffer: ManuallyDrop::new(Vec::with_capacity(CHUNK_LEN)),
-            is_in_flight: false,
+            outgoing: ManuallyDrop::new(Vec::with_capacity(CHUNK_LEN)),
+            incoming: ManuallyDrop::new(vec![0.0; CHUNK_LEN]),
+            sending: None,
+            receiving: None,
         })
     }
 
@@ -111,28 +114,54 @@ impl Mpi {
         self.check(unsafe { (mpi.MPI_Bcast)(start, len, BYTE, 0, COMM_WORLD) })
     }
 
-    /// All-reduces the concatenated `pieces`. All ranks must pass the same lengths, which must fit in one chunk.
-    pub(super) fn sum(&mut self, link: &Link, pieces: &[&[f32]]) -> Result<&[f32]> {
-        if std::mem::replace(&mut self.is_in_flight, true) {
-            return Err(link.error("an earlier all-reduce failed"));
+    /// Starts sending the concatenated `slices`, which must fit in one chunk. Returns false if a send is under way.
+    pub(super) fn try_send(&mut self, peer: usize, slices: &[&[f32]]) -> Result<bool, String> {
+        if !self.has_sent()? {
+            return Ok(false);
         }
-        self.buffer.clear();
-        pieces.iter().for_each(|piece| self.buffer.extend_from_slice(piece));
-        let (start, len) = (self.buffer.as_mut_ptr().cast(), self.buffer.len() as c_int);
-        let check = |code| self.check(code).map_err(|error| link.error(error));
-        let (mpi, mut request) = (&self.functions, 0);
-        // SAFETY: the buffer holds `len` floats, and nothing touches it until the all-reduce is done.
-        check(unsafe {
-            (mpi.MPI_Iallreduce)(IN_PLACE, start, len, FLOAT, SUM, COMM_WORLD, &mut request)
+        self.outgoing.clear();
+        slices.iter().for_each(|slice| self.outgoing.extend_from_slice(slice));
+        let (start, len) = (self.outgoing.as_ptr().cast(), self.outgoing.len() as c_int);
+        let (send, mut request) = (self.functions.MPI_Isend, 0);
+        // SAFETY: the buffer holds `len` floats, and nothing touches it until the request is done.
+        self.check(unsafe {
+            send(start, len, FLOAT, peer as c_int, TAG, COMM_WORLD, &mut request)
         })?;
-        link.wait_until(|| {
-            let mut is_done = 0;
-            // SAFETY: the request is under way, and a null status is ignored.
-            check(unsafe { (mpi.MPI_Test)(&mut request, &mut is_done, ptr::null_mut()) })?;
-            Ok(is_done != 0)
+        self.sending = Some(request);
+        Ok(true)
+    }
+
+    pub(super) fn has_sent(&mut self) -> Result<bool, String> {
+        self.sending = self.unless_done(self.sending)?;
+        Ok(self.sending.is_none())
+    }
+
+    /// The next chunk from `peer`, once it has arrived. Until then, each call must have the same arguments.
+    pub(super) fn try_receive(
+        &mut self,
+        peer: usize,
+        len: usize,
+    ) -> Result<Option<&[f32]>, String> {
+        if self.receiving.is_none() {
+            let (start, count) = (self.incoming[..len].as_mut_ptr().cast(), len as c_int);
+            let (receive, mut request) = (self.functions.MPI_Irecv, 0);
+            // SAFETY: the buffer holds `len` floats, and nothing touches it until the request is done.
+            self.check(unsafe {
+                receive(start, count, FLOAT, peer as c_int, TAG, COMM_WORLD, &mut request)
+            })?;
+            self.receiving = Some(request);
+        }
+        self.receiving = self.unless_done(self.receiving)?;
+        Ok(self.receiving.is_none().then(|| &self.incoming[..len]))
+    }
+
+    fn unless_done(&self, request: Option<Handle>) -> Result<Option<Handle>, String> {
+        let (Some(mut request), mut is_done) = (request, 0) else { return Ok(None) };
+        // SAFETY: the request is under way, and a null status is ignored.
+        self.check(unsafe {
+            (self.functions.MPI_Test)(&mut request, &mut is_done, ptr::null_mut())
         })?;
-        self.is_in_flight = false;
-        Ok(&self.buffer)
+        Ok((is_done == 0).then_some(request))
     }
 
     pub(super) fn finish(self) -> Result<(), String> {
