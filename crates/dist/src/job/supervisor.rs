@@ -79,7 +79,7 @@ fn run_once(seats: &[Seat], watch: &mut Watch, signals: &StopSignals) -> Result<
         fatal_signal = fatal_signal.or(status.and_then(|status| status.signal()));
         status.map_or("it closed its socket".to_owned(), |status| status.to_string())
     };
-    let hub = Hub::new(sockets)?;
+    let mut hub = Hub::new(sockets)?;
     let outcome = hub.run(watch, describe_exit, || signals.received());
     // Kill the ranks before their links close, or they would report that the supervisor died.
     ranks.iter_mut().for_each(|rank| drop(rank.0.kill()));

@@ -133,6 +133,15 @@ pub(super) fn encode(message: &impl Serialize, payload: &[u8]) -> Vec<u8> {
     frames([&message, payload])
 }
 
+/// Whether `bytes` hold the whole of their first message.
+pub(super) fn starts_with_message(bytes: &[u8]) -> bool {
+    fn after_frame(bytes: &[u8]) -> Option<&[u8]> {
+        let (length, rest) = bytes.split_first_chunk()?;
+        rest.get(usize::try_from(u64::from_le_bytes(*length)).ok()?..)
+    }
+    after_frame(bytes).and_then(after_frame).is_some()
+}
+
 pub(super) fn read_message<T: DeserializeOwned>(
     stream: &mut impl Read,
 ) -> io::Result<(T, Vec<u8>)> {

@@ -103,7 +103,7 @@ fn start_hub(
 ) -> Result<(Socket, JoinHandle<Result<(), Failure>>)> {
     let (rank_end, hub_end) = UnixStream::pair().map_err(Error::Launch)?;
     let mut watch = Watch::new(settings, 1 + others.len());
-    let hub = Hub::new(std::iter::once(hub_end.into()).chain(others).collect())?;
+    let mut hub = Hub::new(std::iter::once(hub_end.into()).chain(others).collect())?;
     let serve = move || {
         let outcome = hub.run(&mut watch, |_| "its link closed".to_owned(), || None);
         outcome.inspect_err(|failure| hub.send_verdict(failure))
