@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import on_cpu
 import soundfile
 import torch
 from msst.utils.model_utils import demix
@@ -30,9 +31,9 @@ class MonoAsStereo(torch.nn.Module):
 
 
 def loss_of(model: Any, kind: str, mixture: torch.Tensor, stems: torch.Tensor) -> torch.Tensor:
-    if "roformer" in kind:
+    if any(name in kind for name in ("roformer", "conformer", "mamba")):
         return model(mixture, stems)
-    return torch.nn.functional.mse_loss(model(mixture), stems)
+    return torch.nn.functional.mse_loss(model(mixture).reshape(stems.shape), stems)
 
 
 def write_separation(folder: Path, model: Any, config: Any, kind: str) -> None:
@@ -52,10 +53,11 @@ def write_separation(folder: Path, model: Any, config: Any, kind: str) -> None:
 def write_case(folder: Path, path: Path) -> None:
     torch.manual_seed(0)
     kind = folder.name.split(".")[0].replace("-", "_").replace("hdemucs", "htdemucs")
+    on_cpu.prepare(kind)
     model, config = get_model_from_config(kind, str(path))
     # Perturb biases and scales: zeros would hide whole branches, and equal values a swap.
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dim() == 1:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and (parameter.dim() == 1 or name.endswith("pope_embed.bias")):
             parameter.data += 0.2 * torch.randn_like(parameter)
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(path, folder / "config.yaml")
@@ -65,7 +67,10 @@ def write_case(folder: Path, path: Path) -> None:
     audio, names = config.audio, config.training.instruments
     stems = 0.1 * torch.randn(BATCH, len(names), audio.num_channels, audio.chunk_size)
     mixture = stems.sum(1)
-    tensors = {"input.mixture": mixture, "input.stems": stems, "output": model.train()(mixture)}
+    tensors = {"input.mixture": mixture, "input.stems": stems}
+    if target := config.training.target_instrument:
+        stems = stems[:, [names.index(target)]]
+    tensors["output"] = model.train()(mixture).reshape(stems.shape)
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE), []
     for step in range(STEPS):
         loss = loss_of(model, kind, mixture, stems)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import on_cpu
 import soundfile
 import torch
 from demucs.api import Separator
@@ -21,6 +22,7 @@ def with_demucs(song: np.ndarray, name: str) -> dict[str, np.ndarray]:
 
 
 def with_msst(song: np.ndarray, kind: str, weights: str, path: str) -> dict[str, np.ndarray]:
+    on_cpu.prepare(kind)
     model, config = get_model_from_config(kind, path)
     state = torch.load(weights, map_location="cpu", weights_only=True)
     for wrapper in ["model_state_dict", "state_dict", "state"]:

@@ -74,7 +74,10 @@ fn check(
     }
     let (mut ours, mut theirs) = (binary.command("separate"), peer.program("python")?);
     ours.arg(&model.name).arg(song).args(["--device=cpu", "--out"]).arg(folder);
-    output_of(ours.args(model.config.as_ref().map(|_| "--overlap=2")))?;
+    // MSST is given the song as it is, even if its model has another sample rate.
+    let as_in_msst =
+        ["--overlap=2".to_owned(), format!("--set=audio.sample_rate={}", FORMAT.sample_rate)];
+    output_of(ours.args(model.config.iter().flat_map(|_| &as_in_msst)))?;
     theirs.arg(workspace().join("xtask/peers/released.py")).arg(song).arg(folder.join("upstream"));
     output_of(match &model.config {
         Some(config) => {

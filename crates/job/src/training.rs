@@ -7,7 +7,7 @@ use consort_train::{Checkpoint, CheckpointStore, Event, Observer, Runtime, Summa
 
 use crate::{
     Context, DataTask, Error, Examples, Mode, Recipe, Result, Trained, Validation,
-    config::{JobConfig, Micro, check_no_device_is_idle, leaves, make_absolute, to_toml},
+    config::{JobConfig, Layer, Micro, check_no_device_is_idle, leaves, make_absolute, to_toml},
     feed::Feed,
     memory::{self, Estimator},
     precision::agreed,
@@ -119,7 +119,7 @@ pub(crate) fn open<R: Recipe>(
     }
     *config.parts_mut().1 = runtime.lasting();
     if let Some(checkpoint) = earlier {
-        check_same_model(checkpoint, &to_toml(config)?, &recipe.fixed_keys(config))?;
+        check_same_model(recipe, config, checkpoint)?;
         if config.micro() == Some(Micro::Auto) {
             *config.parts_mut().2 = context.kept("batch.micro")?.or(config.micro());
         }
@@ -148,9 +148,22 @@ pub(crate) fn open<R: Recipe>(
     Ok(Feed { task, settings, runtime, devices, global, micro, may_recompute, monitor, trial })
 }
 
-fn check_same_model(checkpoint: &Checkpoint, config: &str, fixed_keys: &[&str]) -> Result<()> {
-    let changes = checkpoint
-        .changes_to(config, |key| fixed_keys.iter().any(|start| key.starts_with(start)))?;
+fn check_same_model<R: Recipe>(
+    recipe: &R,
+    config: &R::Config,
+    checkpoint: &Checkpoint,
+) -> Result<()> {
+    let (fixed_keys, saved) =
+        (recipe.fixed_keys(config), Layer::of_checkpoint(checkpoint)?.entries);
+    let (defaults, values) = (leaves(&recipe.defaults(&saved))?, leaves(config)?);
+    // A run from before a key existed was trained with its default.
+    let is_new = |key: &str| {
+        saved.iter().all(|entry| entry.key != key)
+            && values.get(key).is_some_and(|value| Some(value) == defaults.get(key))
+    };
+    let is_fixed =
+        |key: &str| fixed_keys.iter().any(|start| key.starts_with(start)) && !is_new(key);
+    let changes = checkpoint.changes_to(&to_toml(config)?, is_fixed)?;
     if changes.is_empty() {
         return Ok(());
     }

@@ -15,6 +15,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod discriminators;
 mod error;
 mod f5;
 mod hifigan;
@@ -33,6 +34,7 @@ mod weighting;
 mod weights;
 
 pub use candle_core;
+pub use discriminators::SpectrogramDiscriminators;
 pub use error::{Error, Result};
 pub use f5::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
 pub use hifigan::{

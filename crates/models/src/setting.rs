@@ -25,6 +25,13 @@ pub(crate) fn check_multiple(name: &'static str, value: usize, unit: usize) -> R
     }
 }
 
+pub(crate) fn check_odd(name: &'static str, value: usize) -> Result<()> {
+    match value.is_multiple_of(2) {
+        true => refuse(name, format!("is {value}, but must be odd")),
+        false => Ok(()),
+    }
+}
+
 /// Checks the chunk length of a model that accepts any length from `shortest` upwards.
 pub(crate) fn check_chunk(samples: usize, shortest: usize) -> Result<()> {
     match samples >= shortest {

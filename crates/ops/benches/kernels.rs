@@ -77,6 +77,33 @@ fn ops(group: &mut BenchmarkGroup<WallTime>) {
         let weights = LstmWeights::new(x[1].clone(), hidden, x[3].clone());
         lstm(&x[0], &[weights.clone(), weights])
     });
+    bench(group, "gru", &[&[2, 57, 32, 128], &[384, 128], &[384, 128], &[384]], |x| {
+        let weights = consort_ops::GruWeights::new(
+            [x[1].clone(), x[2].times(0.05)?],
+            [x[3].clone(), x[3].clone()],
+        );
+        consort_ops::gru(&x[0], &[weights.clone(), weights])
+    });
+    bench(group, "polar_attention", &[&[1, 258, 8, 1544], &[8, 64], &[64]], |x| {
+        consort_ops::polar_attention(
+            &x[0],
+            &x[2].detach(),
+            &x[1],
+            AttentionOptions::heads(8).gated(true),
+        )
+    });
+    bench(group, "selective_scan", &[&[1, 258, 8, 1280], &[1, 258, 8, 16], &[16]], |x| {
+        let (step_sizes, rates) = (x[1].mul(&x[1])?, x[2].mul(&x[2])?.times(-1.0)?);
+        consort_ops::selective_scan(
+            &x[0],
+            &step_sizes,
+            [&rates, &x[2]],
+            consort_ops::ScanOptions::state_size(128),
+        )
+    });
+    bench(group, "depthwise_along_steps", &[IMAGE, &[256, 1, 7]], |x| {
+        consort_ops::depthwise_along_steps(&x[0], &x[1], None, 3)
+    });
     bench(group, "layer_norm", &[IMAGE, &[256], &[256]], |x| {
         layer_norm(&x[0], 3, &x[1], &x[2], NormOptions::default())
     });

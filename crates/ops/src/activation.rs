@@ -38,6 +38,8 @@ pub enum Activation {
     GeluTanh,
     /// `x tanh(ln(1 + exp(x)))`.
     Mish,
+    /// `ln(1 + exp(x))`.
+    Softplus,
 }
 
 /// Applies an activation to every element.
@@ -102,6 +104,10 @@ pub(crate) fn plain(input: &Tensor, activation: Activation) -> Result<Tensor> {
             // `tanh(softplus(x))`, in a form that cannot overflow.
             let rest = plain_sigmoid(input)?.affine(-1.0, 1.0)?.sqr()?;
             input * (rest.affine(-1.0, 1.0)? / (rest + 1.0)?)?
+        }
+        Activation::Softplus => {
+            let above = (input * is_positive()?)?;
+            ((input - (&above * 2.0)?)?.exp()? + 1.0)?.log()? + above
         }
     }
 }

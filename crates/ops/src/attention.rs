@@ -20,17 +20,26 @@ use crate::{
 /// Options for [`self_attention`], [`cross_attention`] and [`relative_attention`].
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionOptions<'a> {
-    heads: usize,
-    is_gated: bool,
-    rotary: Option<&'a Tensor>,
-    dropout: Dropout,
-    key_counts: Option<&'a [usize]>,
+    pub(crate) heads: usize,
+    pub(crate) is_gated: bool,
+    pub(crate) rotary: Option<&'a Tensor>,
+    pub(crate) dropout: Dropout,
+    pub(crate) key_counts: Option<&'a [usize]>,
+    /// The size of a head's values in self-attention. Only the CPU's kernels take one that differs from its keys'.
+    pub(crate) value_size: Option<usize>,
 }
 
 impl<'a> AttentionOptions<'a> {
     /// Attention with this many heads, and no gates, rotary embedding, padding mask or dropout.
     pub fn heads(heads: usize) -> Self {
-        Self { heads, is_gated: false, rotary: None, dropout: Dropout::default(), key_counts: None }
+        Self {
+            heads,
+            is_gated: false,
+            rotary: None,
+            dropout: Dropout::default(),
+            key_counts: None,
+            value_size: None,
+        }
     }
 
     /// Whether the query input ends in one gate logit per head, whose sigmoid scales that head's output.
@@ -129,8 +138,8 @@ fn attend(input: &Traced, context: Option<&Traced>, options: AttentionOptions) -
         let (queries, keys) = (input.dims(), other.dims());
         refuse!("attention from {queries:?} to {keys:?} does not fit {options:?}");
     };
-    let (planes, width) = (shape.queries.count() * shape.heads, shape.width());
-    let multiply_adds = 2 * shape.queries.rows() * shape.context.len * width;
+    let (planes, width) = (shape.queries.count() * shape.heads, shape.heads * shape.value_size);
+    let multiply_adds = shape.queries.rows() * shape.context.len * (shape.width() + width);
     let _timer = profile::time_products("attention", input.dims(), multiply_adds);
     let (tape, steps) = (input.tape(), shape.queries.len.max(shape.context.len));
     let masks = options.dropout.masks(tape, planes)?;
@@ -196,9 +205,11 @@ fn shape_of(
     context: Option<&[usize]>,
     options: AttentionOptions,
 ) -> Option<Shape> {
-    let AttentionOptions { heads, is_gated, rotary, key_counts, .. } = options;
-    let (queries, parts) = (Sequences::of(input)?, if context.is_some() { 1 } else { 3 });
-    let features = queries.features.checked_sub(if is_gated { heads } else { 0 })?;
+    let AttentionOptions { heads, is_gated, rotary, key_counts, value_size, .. } = options;
+    let queries = Sequences::of(input)?;
+    let parts = if context.is_some() { 1 } else { 3 - usize::from(value_size.is_some()) };
+    let features =
+        queries.features.checked_sub(heads * (usize::from(is_gated) + value_size.unwrap_or(0)))?;
     let size =
         features.checked_div(parts * heads).filter(|size| size * parts * heads == features)?;
     let (context, first_key) = match context {
@@ -211,7 +222,15 @@ fn shape_of(
             lens.len() == context.outer && lens.iter().all(|it| (1..=context.len).contains(it))
         })
         && rotary.is_none_or(|frequencies| size % 2 == 0 && frequencies.dims() == [size / 2]);
-    fits.then_some(Shape { queries, context, heads, size, first_key, is_gated })
+    fits.then_some(Shape {
+        queries,
+        context,
+        heads,
+        size,
+        value_size: value_size.unwrap_or(size),
+        first_key,
+        is_gated,
+    })
 }
 
 fn plain(
@@ -222,7 +241,7 @@ fn plain(
     key_counts: Option<Vec<usize>>,
     bias: Option<Tensor>,
 ) -> Result<Tensor> {
-    let Shape { queries: from, context: to, heads, size, first_key, is_gated } = shape;
+    let Shape { queries: from, context: to, heads, size, first_key, is_gated, .. } = shape;
     // Extracts the queries, keys, values or gates as `[sequences * heads, steps, size]`.
     let part = |source: &Tensor, layout: Sequences, first: usize, size: usize| {
         (source.narrow(D::Minus1, first, heads * size)?)

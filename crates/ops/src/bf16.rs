@@ -35,6 +35,11 @@ impl Traced {
         })
     }
 
+    /// This value as a GPU kernel for `f32` takes it. Unlike [`Traced::to_f32`], it leaves `f64` as it is.
+    pub(crate) fn to_f32_on_gpu(&self) -> Result<Self> {
+        if self.is_bf16_on_gpu() { self.to_f32() } else { Ok(self.clone()) }
+    }
+
     pub(crate) fn is_bf16_on_gpu(&self) -> bool {
         self.dtype() == DType::BF16 && !self.device().is_cpu()
     }

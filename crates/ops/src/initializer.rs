@@ -53,8 +53,18 @@ impl<'a> Initializer<'a> {
 
     /// A trainable variable drawn uniformly between `-bound` and `bound`.
     pub fn uniform(&mut self, name: &str, dims: &[usize], bound: f32) -> Result<Var> {
+        self.drawn(name, dims, |unit| (2.0 * unit - 1.0) * bound)
+    }
+
+    /// A trainable variable whose values are `transform` of numbers drawn uniformly between 0 and 1.
+    pub fn drawn(
+        &mut self,
+        name: &str,
+        dims: &[usize],
+        transform: impl Fn(f32) -> f32,
+    ) -> Result<Var> {
         let mut random = self.random(name);
-        self.trainable(name, dims, || (2.0 * random.f32() - 1.0) * bound)
+        self.trainable(name, dims, || transform(random.f32()))
     }
 
     /// A trainable variable drawn from a normal distribution with mean 0 and standard deviation `deviation`.
@@ -77,6 +87,11 @@ impl<'a> Initializer<'a> {
         let var = Var::from_tensor(&value.to_device(self.device)?)?;
         self.parameters.add_buffer(&self.full_name(name), &var)?;
         Ok(var)
+    }
+
+    /// See [`Parameters::add_redundant`].
+    pub fn redundant(&mut self, name: &str, value: &Tensor) {
+        self.parameters.add_redundant(&self.full_name(name), value);
     }
 
     fn trainable(&mut self, name: &str, dims: &[usize], next: impl FnMut() -> f32) -> Result<Var> {

@@ -36,11 +36,41 @@ pub fn layer_norm(
 /// RMS norm of `input` `[.., features]`. The features are split into consecutive segments: segment `i`
 /// is as long as `weights[i]`, is normalised on its own, and is scaled by `weights[i]`.
 pub fn rms_norm(input: &Traced, weights: &[&Traced], options: NormOptions) -> Result<Traced> {
+    normalise(
+        input,
+        segments("rms_norm", input, weights)?,
+        &Traced::concat(weights, 0)?,
+        None,
+        options,
+    )
+}
+
+/// Layer norm of each segment of the features on its own, with segments as in [`rms_norm`].
+pub fn grouped_layer_norm(
+    input: &Traced,
+    weights: &[&Traced],
+    biases: &[&Traced],
+    options: NormOptions,
+) -> Result<Traced> {
+    let pools = segments("grouped_layer_norm", input, weights)?;
+    if !weights.iter().map(|weight| weight.dims()).eq(biases.iter().map(|bias| bias.dims())) {
+        refuse!("grouped_layer_norm: the biases {biases:?} do not fit the weights {weights:?}");
+    }
+    normalise(
+        input,
+        pools,
+        &Traced::concat(weights, 0)?,
+        Some(&Traced::concat(biases, 0)?),
+        options,
+    )
+}
+
+fn segments(op: &str, input: &Traced, weights: &[&Traced]) -> Result<Pools> {
     let widths = weights.iter().map(|weight| weight.value.dims1()).collect::<Result<Vec<_>>>()?;
     if widths.contains(&0) || widths.iter().sum::<usize>() != input.value.dim(D::Minus1)? {
-        refuse!("rms_norm: {input:?} does not fit weights of lengths {widths:?}");
+        refuse!("{op}: {input:?} does not fit weights of lengths {widths:?}");
     }
-    normalise(input, Pools { rows: 1, widths }, &Traced::concat(weights, 0)?, None, options)
+    Ok(Pools { rows: 1, widths })
 }
 
 /// With a bias this is layer norm; without one it is RMS norm, which does not subtract the mean.

@@ -96,7 +96,11 @@ impl Parameters {
                 Some(found) => report.mismatched.push(ShapeMismatch { name, found, expected }),
             }
         }
-        let is_unused = |name: &&String| self.get(name).is_none() && !skipped.contains(&***name);
+        let is_unused = |name: &&String| {
+            self.get(name).is_none()
+                && !self.redundant.contains_key(*name)
+                && !skipped.contains(&***name)
+        };
         report.unused.extend(weights.keys().filter(is_unused).cloned());
         report
     }

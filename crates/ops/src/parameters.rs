@@ -13,6 +13,8 @@ pub type Weights = BTreeMap<String, Tensor>;
 #[derive(Clone, Debug, Default)]
 pub struct Parameters {
     by_name: BTreeMap<String, Parameter>,
+    /// See [`Parameters::add_redundant`].
+    pub(crate) redundant: Weights,
 }
 
 /// One named variable.
@@ -64,6 +66,12 @@ impl Parameters {
         self.add(name, var, false)
     }
 
+    /// Adds an entry that upstream's weight files have and the model does not need: a second name for a variable, or a
+    /// constant. Loading ignores it, and only [`Parameters::upstream_weights`] gives it.
+    pub fn add_redundant(&mut self, name: &str, value: &Tensor) {
+        self.redundant.insert(name.to_owned(), value.detach());
+    }
+
     fn add(&mut self, name: &str, var: &Var, is_trainable: bool) -> Result<()> {
         if self.by_name.contains_key(name) {
             refuse!("two parameters are named `{name}`");
@@ -101,6 +109,11 @@ impl Parameters {
     /// The tensors by name, like PyTorch's `state_dict`. They share storage with the variables, so updates change them.
     pub fn weights(&self) -> Weights {
         self.iter().map(|param| (param.name.clone(), param.var.as_detached_tensor())).collect()
+    }
+
+    /// [`Parameters::weights`] and the [redundant](Parameters::add_redundant) entries, all of which upstream's code needs.
+    pub fn upstream_weights(&self) -> Weights {
+        self.weights().into_iter().chain(self.redundant.clone()).collect()
     }
 
     /// Sets every variable from `weights`, whose names and shapes must match the model's exactly.

@@ -34,7 +34,7 @@ const AVX2_ONLY: [(&str, &str); 3] = [
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Upstream configs to time [default: those in the --shared folder that suit --of]
+    /// Upstream configs to time [default: those in xtask/cases/bench and the --shared folder that suit --of]
     configs: Vec<PathBuf>,
     /// What to measure
     #[arg(long, value_enum, default_value_t = Subject::Both)]
@@ -106,7 +106,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             return crate::gpu_check::dry_run::count_all(options.json);
         }
         Subject::Both | Subject::Step | Subject::Separation => {
-            &Vec::from_iter(crate::gpu_check::workload::with_presets())
+            &Vec::from_iter(crate::gpu_check::workload::with_presets().chain(["polarformer"]))
         }
         Subject::Scaling => return scaling::run(options),
         Subject::Devices => &["mdx23c"],
@@ -117,7 +117,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Subject::Vocoder => &["../upstream-configs/knn-vc/config_v1_wavlm.json"],
     };
     let default = default.iter().map(|name| {
-        let path = options.shared().join("bench").join(name);
+        let in_repository = workspace().join(format!("xtask/cases/bench/{name}.yaml"));
+        let path = if in_repository.is_file() {
+            in_repository
+        } else {
+            options.shared().join("bench").join(name)
+        };
         if path.extension().is_some() { path } else { path.with_extension("yaml") }
     });
     let configs =
@@ -192,7 +197,9 @@ impl Options {
     }
 
     fn msst(&self) -> Result<Command> {
-        self.script(std::path::absolute(self.shared().join("peer/peer.py"))?)
+        let mut python = self.script("on_cpu.py")?;
+        python.arg(self.shared().join("peer/peer.py"));
+        Ok(python)
     }
 
     /// Runs a hidden `time-*` task of this program in a separate process. Returns its seconds and peak MiB.

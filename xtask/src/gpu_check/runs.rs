@@ -28,7 +28,8 @@ const COMMON: &str = "stems.names=drums,bass audio.sample_rate=16000 audio.chunk
 pub(super) fn settings_of(family: &str) -> Result<String> {
     let family = FAMILIES.iter().find(|it| it.name == family).context("there is no such family")?;
     let model: serde_json::Value = family.test_cases[0].parse()?;
-    Ok(format!("{COMMON} model={model} loss.names={}", family.test_loss))
+    let target = if family.has_one_stem { " stems.target=bass" } else { "" };
+    Ok(format!("{COMMON}{target} model={model} loss.names={}", family.test_loss))
 }
 
 pub(super) struct Runs<'a> {

@@ -44,7 +44,7 @@ pub(super) fn families(runs: &Runs) -> Result<()> {
 }
 
 pub(super) fn options(runs: &Runs) -> Result<()> {
-    let losses = "l1 multistft spec_rmse spec_masked log_wmse multi_l1_snr_db fullness_penalty bleedless_penalty";
+    let losses = "l1 multistft spec_rmse spec_masked log_wmse multi_l1_snr_db relative_magnitude fullness_penalty bleedless_penalty";
     let losses = losses.split(' ').map(|name| ("mdx23c", format!("loss.names={name}")));
     // The learning rates are high enough that a wrong update would show in the next loss.
     let optimizers = [
@@ -63,6 +63,8 @@ pub(super) fn options(runs: &Runs) -> Result<()> {
         ("mdx23c", "ema.decay=0.9"),
         ("bs_roformer", "batch.recompute=true"),
         ("bs_roformer", "model.linear_transformer_depth=1"),
+        ("bs_roformer", "model.use_pope=true"),
+        ("apollo", "adversarial.enable=true train.steps=3 batch.global=2"),
     ];
     let mut findings = Findings::default();
     let cases = losses.chain(optimizers).chain(others.map(|it| (it.0, it.1.into())));
@@ -70,6 +72,8 @@ pub(super) fn options(runs: &Runs) -> Result<()> {
         let run = |on| runs.train(family, on, &format!("train.steps=4 {settings}"));
         // A step copies from the GPU to the host once. Prodigy adds a copy, of the two sums that set its step size.
         let waits = 1 + u64::from(settings.contains("prodigy"));
+        // The discriminators have a step of their own.
+        let waits = waits + u64::from(settings.contains("adversarial"));
         // With `loss.group`, the errors of both micro-batches are copied to the host to be sorted.
         let waits = waits + 2 * u64::from(settings.contains("loss.group"));
         let outcome = run(On::Cpu).and_then(|it| verify(&run(On::Gpu)?, &it, EXACT_BOUND, waits));

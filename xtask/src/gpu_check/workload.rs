@@ -49,7 +49,9 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
 pub(super) fn separator_config(name: &str) -> Result<separation::Config> {
     let (base, settings) =
         if name == LARGE_ROFORMER { ("bs_roformer", ONE_STEM) } else { (name, FOUR_STEMS) };
-    let settings = Layer::assignments(&Vec::from_iter(settings.split_whitespace()))?;
+    let has_one_stem = FAMILIES.iter().any(|family| family.name == name && family.has_one_stem);
+    let target = has_one_stem.then_some("stems.target=vocals");
+    let settings = Layer::assignments(&Vec::from_iter(settings.split_whitespace().chain(target)))?;
     Ok(separation::Config::for_training(&[preset(base)?, settings])?.into_config())
 }
 

@@ -105,6 +105,10 @@ impl App {
             "rooms",
             "Room impulse responses to apply to clean clips, to train a separator that removes reverb (repeatable)",
         );
+        let codec = Arg::new("codec")
+            .long("codec")
+            .value_name("NAME")
+            .help("A codec to pass clean clips through, to train a model that restores them: mp3");
         let with_clips = [&training[..], &["validate"]].concat();
         let partial = Arg::new("init-partial")
             .long("init-partial")
@@ -135,6 +139,7 @@ impl App {
             .flag(&training, layout, "data.layout")
             .flag(&with_clips, noise, "degrade.noise")
             .flag(&with_clips, rooms, "degrade.rooms")
+            .flag(&with_clips, codec, "degrade.codec")
             .flag(&training, partial, "init.partial")
             .flag(&["validate"], metrics, "metrics.names");
         app.command = app.command.version(env!("CARGO_PKG_VERSION"));

@@ -9,6 +9,7 @@ mod devices;
 mod doctor;
 mod downloads;
 mod export;
+mod families;
 mod fine_tuning;
 mod gpu;
 mod interruptions;

@@ -167,7 +167,7 @@ fn a_wrong_line_is_refused_by_the_flags_own_name() {
         ("--pre_valid=no", &["--pre_valid takes no value"]),
         ("--loss l3_loss", &["--loss", "l3_loss"]),
         ("--device_ids 0 0", &["--device_ids", "distinct"]),
-        ("--model_type apollo", &["--model_type", "apollo", "mdx23c"]),
+        ("--model_type torchseg", &["--model_type", "torchseg", "mdx23c"]),
         ("--lora_checkpoint_peft a --lora_checkpoint_loralib b", &["not both"]),
         ("--use_tta", &["--use_tta"]),
     ] {

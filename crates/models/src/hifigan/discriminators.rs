@@ -6,7 +6,10 @@ use consort_ops::{
 };
 
 use super::{HifiGanConfig, LEAKY};
-use crate::layers::{SpectralNorm, WeightNorm, reflected};
+use crate::{
+    layers::{SpectralNorm, WeightNorm, reflected},
+    loss::relative::relative_error,
+};
 
 const PERIODS: [usize; 5] = [2, 3, 5, 7, 11];
 const SCALES: usize = 3;
@@ -194,6 +197,10 @@ impl View {
 }
 
 impl Judgement {
+    pub(crate) fn new(maps: [Vec<Traced>; 2]) -> Self {
+        Self { maps, period: 1 }
+    }
+
     /// Sums `loss`, one of the loss methods of [`Judgement`], over all discriminators.
     pub fn total(judgements: &[Self], loss: fn(&Self) -> Result<Traced>) -> Result<Traced> {
         let losses = judgements.iter().map(loss).collect::<Result<Vec<_>>>()?;
@@ -204,7 +211,10 @@ impl Judgement {
     pub fn scores(&self) -> Result<[Tensor; 2]> {
         let [real, fake] = self.maps.each_ref().map(|maps| {
             let scores = maps[maps.len() - 1].detach();
-            scores.reshape(((), self.period, scores.dim(2)?))?.t()?.flatten_from(1)
+            scores
+                .reshape(((), self.period, scores.elem_count() / scores.dim(0)?))?
+                .t()?
+                .flatten_from(1)
         });
         Ok([real?, fake?])
     }
@@ -227,6 +237,18 @@ impl Judgement {
             .zip(real)
             .map(|(fake, real)| mean(fake, &real.detach(), Distance::Absolute));
         Traced::concat(&Vec::from_iter(&distances.collect::<Result<Vec<_>>>()?), 0)
+    }
+
+    /// Apollo's feature matching, `[1]`: the mean over the hidden layers of each example's distance, relative to the size
+    /// of its real feature map.
+    pub fn relative_feature_distance(&self) -> Result<Traced> {
+        let [real, fake] = &self.maps;
+        let distances = fake
+            .iter()
+            .zip(&real[..real.len() - 1])
+            .map(|(fake, real)| relative_error(fake, &real.detach(), 1, 1e-8));
+        Traced::concat(&Vec::from_iter(&distances.collect::<Result<Vec<_>>>()?), 0)?
+            .map(|all| all.mean_keepdim(0))
     }
 
     fn score_mse(&self, side: usize, target: f64) -> Result<Traced> {

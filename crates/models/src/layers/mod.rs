@@ -1,5 +1,6 @@
 //! Layers that own their weights, named and initialised as PyTorch's are.
 
+mod bands;
 mod constant;
 mod conv;
 mod conv_next;
@@ -7,22 +8,27 @@ mod linear;
 mod norm;
 mod recurrent;
 mod reparametrised;
+mod transformer;
 
 use candle_core::Result;
 use consort_ops::Traced;
 
 pub(crate) use self::{
+    bands::{BandLayers, SideBySide, band_shares},
     constant::Constant,
     conv_next::ConvNext,
     linear::Linears,
     norm::{BatchNorm, affine},
+    transformer::{
+        Attention, FeedForward, Positions, Transformer, TransformerSizes, rotary_frequencies,
+    },
 };
 pub use self::{
     conv::Conv,
     conv_next::Conv1d,
     linear::Linear,
     norm::{LayerNorm, NormActivation, NormKind, RmsNorm},
-    recurrent::BiLstm,
+    recurrent::{Recurrent, RecurrentKind},
     reparametrised::{SpectralNorm, WeightNorm},
 };
 

@@ -3,8 +3,10 @@
 use candle_core::{DType, Result, Tensor, Var};
 use consort_ops::{
     Activation, Initializer, NormOptions, RunningStatistics, Traced, activate, batch_norm,
-    group_norm, layer_norm, rms_norm,
+    group_norm, grouped_layer_norm, layer_norm, rms_norm,
 };
+
+use super::SideBySide;
 
 /// A norm's scale and shift.
 pub(crate) fn affine(init: &mut Initializer, len: usize) -> Result<[Var; 2]> {
@@ -152,16 +154,44 @@ impl LayerNorm {
     }
 }
 
+/// The norms must be of single steps, and have the same options.
+impl SideBySide for LayerNorm {
+    fn side_by_side(norms: &[Self], input: &Traced) -> Result<Traced> {
+        let [weights, biases] = [0, 1].map(|part| {
+            norms
+                .iter()
+                .map(|norm| input.tape().trace(&norm.affine[part]))
+                .collect::<Result<Vec<_>>>()
+        });
+        grouped_layer_norm(
+            input,
+            &Vec::from_iter(&weights?),
+            &Vec::from_iter(&biases?),
+            norms[0].options,
+        )
+    }
+}
+
 /// RMS normalisation of each step's features, with a learnt scale.
-pub struct RmsNorm(Var);
+pub struct RmsNorm {
+    scale: Var,
+    options: NormOptions,
+}
 
 impl RmsNorm {
-    /// Approximates the RoFormers' `F.normalize`, which clamps the L2 norm to at least 1e-12.
-    const EPSILON: f64 = 1e-26;
-
-    /// Creates the layer with a scale of 1.
+    /// Creates the RoFormers' layer, whose scale is `gamma` and starts at 1.
     pub fn new(mut init: Initializer, features: usize) -> Result<Self> {
-        Ok(Self(init.constant("gamma", &[features], 1.0)?))
+        // This approximates their `F.normalize`, which clamps the L2 norm to at least 1e-12.
+        let options = NormOptions::default().epsilon(1e-26);
+        Ok(Self { scale: init.constant("gamma", &[features], 1.0)?, options })
+    }
+
+    /// Creates PyTorch's `RMSNorm` with an epsilon of 1e-5, whose scale is `weight`.
+    pub fn with_epsilon(mut init: Initializer, features: usize) -> Result<Self> {
+        Ok(Self {
+            scale: init.constant("weight", &[features], 1.0)?,
+            options: NormOptions::default(),
+        })
     }
 
     /// Normalises and scales.
@@ -171,14 +201,15 @@ impl RmsNorm {
 
     /// The forward pass for an output that feeds only one linear layer, and so may be bf16.
     pub fn before_layer(&self, input: &Traced) -> Result<Traced> {
-        let options = NormOptions::default().epsilon(Self::EPSILON).allow_bf16();
-        rms_norm(input, &[&input.tape().trace(&self.0)?], options)
+        rms_norm(input, &[&input.tape().trace(&self.scale)?], self.options.allow_bf16())
     }
+}
 
-    /// Splits the input's features into consecutive slices, and applies one of `norms` to each.
-    pub(crate) fn side_by_side(norms: &[Self], input: &Traced) -> Result<Traced> {
+/// The norms must have the same epsilon.
+impl SideBySide for RmsNorm {
+    fn side_by_side(norms: &[Self], input: &Traced) -> Result<Traced> {
         let weights =
-            norms.iter().map(|it| input.tape().trace(&it.0)).collect::<Result<Vec<_>>>()?;
-        rms_norm(input, &Vec::from_iter(&weights), NormOptions::default().epsilon(Self::EPSILON))
+            norms.iter().map(|norm| input.tape().trace(&norm.scale)).collect::<Result<Vec<_>>>()?;
+        rms_norm(input, &Vec::from_iter(&weights), norms[0].options)
     }
 }

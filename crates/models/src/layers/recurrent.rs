@@ -1,16 +1,37 @@
-//! The LSTM layer.
+//! The LSTM and GRU layers.
 
 use candle_core::{Result, Var};
-use consort_ops::{Initializer, LstmWeights, Traced, lstm};
+use consort_ops::{GruWeights, Initializer, LstmWeights, Traced, gru, lstm};
+use serde::{Deserialize, Serialize};
 
-/// One layer of a bidirectional LSTM.
-pub struct BiLstm([[Var; 4]; 2]);
+/// The kind of a recurrent layer, by the name of PyTorch's class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "they are PyTorch's")]
+pub enum RecurrentKind {
+    Lstm,
+    Gru,
+}
 
-impl BiLstm {
-    /// Creates layer number `layer` of PyTorch's `LSTM` module; the number is part of the parameter names.
-    pub fn new(mut init: Initializer, layer: usize, inputs: usize, hidden: usize) -> Result<Self> {
-        let (gates, bound) = (4 * hidden, (hidden as f32).sqrt().recip());
-        let mut direction = |suffix: &str| -> Result<_> {
+/// One layer of an LSTM or a GRU, in one or two directions.
+pub struct Recurrent {
+    kind: RecurrentKind,
+    directions: Vec<[Var; 4]>,
+}
+
+impl Recurrent {
+    /// Creates layer number `layer` of PyTorch's module; the number is part of the parameter names.
+    pub fn new(
+        mut init: Initializer,
+        kind: RecurrentKind,
+        layer: usize,
+        [inputs, hidden]: [usize; 2],
+        is_bidirectional: bool,
+    ) -> Result<Self> {
+        let gates = hidden * if kind == RecurrentKind::Gru { 3 } else { 4 };
+        let bound = (hidden as f32).sqrt().recip();
+        let direction = |suffix: &&str| -> Result<_> {
             let mut draw = |name, dims: &[usize]| {
                 init.uniform(&format!("{name}_l{layer}{suffix}"), dims, bound)
             };
@@ -21,15 +42,25 @@ impl BiLstm {
                 draw("bias_hh", &[gates])?,
             ])
         };
-        Ok(Self([direction("")?, direction("_reverse")?]))
+        let suffixes = &["", "_reverse"][..1 + usize::from(is_bidirectional)];
+        Ok(Self { kind, directions: suffixes.iter().map(direction).collect::<Result<_>>()? })
     }
 
-    /// Runs the LSTM along the second dimension of `[batch, steps, .., features]`.
+    /// Runs the layer along the second dimension of `[batch, steps, .., features]`.
     pub fn forward(&self, input: &Traced) -> Result<Traced> {
-        let direction = |vars: &[Var; 4]| -> Result<_> {
-            let [input, hidden, first, second] = vars.each_ref().map(|it| input.tape().trace(it));
-            Ok(LstmWeights::new(input?, hidden?, first?.add(&second?)?))
-        };
-        lstm(input, &[direction(&self.0[0])?, direction(&self.0[1])?])
+        let (mut lstms, mut grus) = (Vec::new(), Vec::new());
+        for direction in &self.directions {
+            let [of_input, of_state, first, second] =
+                direction.each_ref().map(|var| input.tape().trace(var));
+            match self.kind {
+                RecurrentKind::Lstm => {
+                    lstms.push(LstmWeights::new(of_input?, of_state?, first?.add(&second?)?))
+                }
+                RecurrentKind::Gru => {
+                    grus.push(GruWeights::new([of_input?, of_state?], [first?, second?]))
+                }
+            }
+        }
+        if grus.is_empty() { lstm(input, &lstms) } else { gru(input, &grus) }
     }
 }

@@ -73,8 +73,13 @@ impl LoraConfig {
         let frozen = self.frozen(parameters)?.into_iter().filter_map(|name| parameters.get(name));
         let mut chosen = Vec::from_iter(frozen.filter(|parameter| parameter.var.rank() >= 2));
         if self.targets.is_empty() || self.targets == [ALL_LINEAR] {
-            chosen.retain(|Parameter { name, var, .. }| {
-                var.rank() == 2 && name.ends_with(".weight") && !name.ends_with("embedding.weight")
+            chosen.retain(|Parameter { name, .. }| {
+                name.ends_with(".weight") && !name.ends_with("embedding.weight")
+            });
+            // A network without linear layers, such as Apollo, has pointwise convolutions in their place.
+            let has_linear = chosen.iter().any(|parameter| parameter.var.rank() == 2);
+            chosen.retain(|parameter| {
+                parameter.var.dims()[2..] == *if has_linear { &[][..] } else { &[1] }
             });
         } else {
             let names = Vec::from_iter(chosen.iter().map(|&parameter| parameter.name.as_str()));

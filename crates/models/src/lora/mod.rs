@@ -83,6 +83,10 @@ impl Separator for Lora {
         self.network.own_loss()
     }
 
+    fn unused(&self) -> Vec<String> {
+        self.network.unused()
+    }
+
     fn stem_weights(&self) -> Vec<StemWeights> {
         self.network.stem_weights()
     }

@@ -4,6 +4,7 @@ mod masked;
 pub(crate) mod mel_levels;
 mod multi_stft;
 pub(crate) mod ratios;
+pub(crate) mod relative;
 mod spectral;
 
 use candle_core::{Error::Msg, Result, Tensor};
@@ -47,6 +48,8 @@ pub enum WaveformLoss {
     StftL1SnrDb,
     /// The mean of [`Self::L1SnrDb`] and [`Self::StftL1SnrDb`].
     MultiL1SnrDb,
+    /// Apollo's loss: the mean absolute error of STFT magnitudes, over the target's mean magnitude, at 7 FFT sizes.
+    RelativeMagnitude,
     /// The mean shortfall, in decibels, of the mel bands that are quieter than the target's.
     FullnessPenalty(MelLevels),
     /// The mean excess, in decibels, of the mel bands that are louder than the target's.
@@ -133,6 +136,7 @@ impl WaveformLoss {
             Self::MultiL1SnrDb => (ratios::l1_snr_db(estimate, stems)?)
                 .add(&ratios::stft_l1_snr(estimate, stems)?)?
                 .times(0.5),
+            Self::RelativeMagnitude => relative::relative_magnitude(estimate, stems),
             Self::FullnessPenalty(levels) => levels.penalty(estimate, stems, -1.0),
             Self::BleedlessPenalty(levels) => levels.penalty(estimate, stems, 1.0),
         }
@@ -146,6 +150,7 @@ impl WaveformLoss {
             Self::MultiStft(loss) => longest(&loss.fft_sizes),
             Self::SpectralRmse(stft) | Self::SpectralMasked(stft, _) => stft.n_fft,
             Self::StftL1SnrDb | Self::MultiL1SnrDb => longest(&ratios::FFT_SIZES),
+            Self::RelativeMagnitude => longest(&relative::WINDOWS),
             _ => 0,
         };
         n_fft / 2 + 1

@@ -19,6 +19,8 @@ pub struct MultiResolutionLoss {
     pub min_n_fft: usize,
     /// The hop length of every STFT, in samples.
     pub hop_samples: usize,
+    /// Whether an STFT hops by a quarter of its window, if that is more than `hop_samples`.
+    pub hops_quarter_windows: bool,
     /// Whether each STFT is divided by the square root of its FFT size.
     pub is_normalized: bool,
 }
@@ -26,15 +28,26 @@ pub struct MultiResolutionLoss {
 impl MultiResolutionLoss {
     /// Creates the loss with a weight of 1 and unnormalised STFTs.
     pub fn new(window_sizes: Vec<usize>, min_n_fft: usize, hop_samples: usize) -> Self {
-        Self { weight: 1.0, window_sizes, min_n_fft, hop_samples, is_normalized: false }
+        Self {
+            weight: 1.0,
+            window_sizes,
+            min_n_fft,
+            hop_samples,
+            hops_quarter_windows: false,
+            is_normalized: false,
+        }
     }
 
     pub(super) fn mean(&self, estimate: &Traced, targets: Targets) -> Result<Traced> {
         let Self { weight, min_n_fft, hop_samples, is_normalized, .. } = *self;
         let mut means = error_means(estimate, targets.stems, Distance::Absolute)?;
-        if weight != 0.0 && !self.window_sizes.is_empty() {
-            let mut resolutions =
-                Resolutions::new(self.window_sizes.clone(), min_n_fft, hop_samples);
+        let hop_of = |window: &usize| {
+            if self.hops_quarter_windows { hop_samples.max(window / 4) } else { hop_samples }
+        };
+        for windows in
+            self.window_sizes.chunk_by(|a, b| hop_of(a) == hop_of(b)).filter(|_| weight != 0.0)
+        {
+            let mut resolutions = Resolutions::new(windows.into(), min_n_fft, hop_of(&windows[0]));
             resolutions.is_normalized = is_normalized;
             let spectral = spectral_error_means(estimate, targets.stems, &resolutions)?;
             means = means.add(&spectral.times(weight)?)?;

@@ -16,6 +16,17 @@ pub trait Architecture: Send + Sync + 'static {
     /// Builds the network on `device`, with initial weights that depend on `seed` alone.
     fn build(&self, shape: SeparatorShape, seed: u64, device: &Device) -> Built;
 
+    /// [`Self::build`] for these stems. Only a network whose weights are named after its stems needs its own.
+    fn build_for(
+        &self,
+        _stems: &[String],
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+    ) -> Built {
+        self.build(shape, seed, device)
+    }
+
     /// Whether the network takes chunks of this many samples.
     fn takes(&self, _samples: usize) -> bool {
         true
@@ -60,6 +71,8 @@ pub struct Family {
     pub presets: &'static [(&'static str, &'static str)],
     /// How the family appears in MSST's configs; `None` if MSST lacks it.
     pub msst: Option<MsstKeys>,
+    /// Whether the network gives only one stem, as one that restores audio does.
+    pub has_one_stem: bool,
     /// Small `model` sections in JSON, for the tests that cover every family. `xtask`'s GPU check trains the first.
     pub test_cases: &'static [&'static str],
     /// The name of the loss that `xtask`'s GPU check and conformance tests train this family with.
@@ -86,6 +99,7 @@ impl Family {
             defaults: || Arc::new(A::default()),
             presets: &[],
             msst: None,
+            has_one_stem: false,
             test_cases: &[],
             test_loss: "mse",
         }
@@ -97,7 +111,9 @@ impl Family {
 pub struct MsstKeys {
     /// Where the config keeps the constructor's arguments.
     pub layout: MsstLayout,
-    /// Arguments unique to this family, which identify it when a config does not name its model type.
+    /// The section that MSST passes to the constructor.
+    pub section: &'static str,
+    /// Arguments that identify this family. A config that names no model type gets the first family with the most.
     pub telling: &'static [&'static str],
     /// Arguments that Consort accepts but ignores. A final `*` matches any suffix.
     pub inert: &'static [&'static str],
@@ -107,6 +123,8 @@ pub struct MsstKeys {
     pub tuples: &'static [&'static str],
     /// Whether MSST trains with the network's built-in loss unless given `--use_standard_loss`.
     pub has_own_loss: bool,
+    /// Whether upstream's network always uses activation checkpointing, which its configs' batch sizes then need.
+    pub always_recomputes: bool,
     /// Returns the extra keys that an exported config needs. It may also remove entries from `MsstModel::arguments`.
     pub export: fn(&mut MsstModel) -> Value,
 }
@@ -115,11 +133,13 @@ impl MsstKeys {
     /// The usual case: the `model` section is the constructor's arguments.
     pub const USUAL: Self = Self {
         layout: MsstLayout::Arguments,
+        section: "model",
         telling: &[],
         inert: &[],
         fixed: &[],
         tuples: &[],
         has_own_loss: false,
+        always_recomputes: false,
         export: |_| Value::Null,
     };
 }

@@ -1,7 +1,11 @@
 //! Source separators, and the registry of their families. A family is one folder here.
 
+pub mod apollo;
+pub mod bandit;
+pub mod conformer;
 pub mod demucs;
 mod family;
+pub mod mamba;
 pub mod mdx23c;
 mod network;
 pub mod roformer;
@@ -22,4 +26,12 @@ pub const FAMILIES: &[Family] = &[
     roformer::BAND_SPLIT,
     roformer::MEL_BAND,
     scnet::FAMILY,
+    scnet::MASKED,
+    scnet::WITH_TRANSFORMERS,
+    conformer::BAND_SPLIT,
+    conformer::MEL_BAND,
+    mamba::FAMILY,
+    bandit::FIRST,
+    bandit::SECOND,
+    apollo::FAMILY,
 ];

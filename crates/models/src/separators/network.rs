@@ -51,6 +51,11 @@ pub trait Separator: Send + Sync {
         Vec::new()
     }
 
+    /// Patterns of the parameters that the network never uses, and has only because upstream's files have them.
+    fn unused(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// The model's built-in loss, if it has one. Training uses it unless the config names another.
     fn own_loss(&self) -> Option<WaveformLoss> {
         None

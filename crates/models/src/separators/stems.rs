@@ -16,6 +16,15 @@ pub enum StemWeights {
         /// The axis that the blocks lie along.
         axis: usize,
     },
+    /// Like `Blocks`, for the input of a layer that mixes the stems, so that dropping one stem changes the others.
+    Mixed {
+        /// The tensor's name.
+        name: String,
+        /// The axis that the blocks lie along.
+        axis: usize,
+    },
+    /// A `ModuleDict` of this name with one entry per stem: a stem's weights are named `<name>.<stem>.*`.
+    Named(String),
     /// A `ModuleList` of this name with one entry per stem: stem N's weights are named `<name>.N.*`.
     Layers(String),
 }
@@ -30,8 +39,8 @@ impl StemWeights {
     /// Whether the tensor named `tensor` is one of these weights.
     pub fn has(&self, tensor: &str) -> bool {
         match self {
-            Self::Blocks { name, .. } => name == tensor,
-            Self::Layers(list) => {
+            Self::Blocks { name, .. } | Self::Mixed { name, .. } => name == tensor,
+            Self::Layers(list) | Self::Named(list) => {
                 tensor.strip_prefix(list).is_some_and(|rest| rest.starts_with('.'))
             }
         }
@@ -49,10 +58,11 @@ impl StemWeights {
     ) -> Result<Vec<String>> {
         let sources = Vec::from_iter(to.iter().map(|stem| from.iter().position(|it| it == stem)));
         match self {
-            Self::Blocks { name, axis } => {
+            Self::Blocks { name, axis } | Self::Mixed { name, axis } => {
                 blocks(weights, (name, *axis), from.len(), &sources, parameters)
             }
             Self::Layers(list) => layers(weights, list, from.len(), &sources, parameters),
+            Self::Named(list) => named(weights, list, from, to, parameters),
         }
     }
 }
@@ -112,4 +122,37 @@ fn layers(
     let fresh = Vec::from_iter(parameters.weights().into_iter().filter(|(name, _)| is_new(name)));
     weights.extend(fresh.iter().cloned());
     Ok(fresh.into_iter().map(|(name, _)| name).collect())
+}
+
+fn named(
+    weights: &mut Weights,
+    list: &str,
+    from: &[String],
+    to: &[String],
+    parameters: &Parameters,
+) -> Result<Vec<String>> {
+    // Released models have `Vocals` as often as `vocals`.
+    let rest_of = |name: &str, stem: &str| {
+        let (found, rest) =
+            name.strip_prefix(list)?.strip_prefix('.')?.split_at_checked(stem.len())?;
+        (found.to_lowercase() == stem.to_lowercase() && rest.starts_with('.'))
+            .then(|| rest.to_owned())
+    };
+    if let Some(stem) =
+        from.iter().find(|stem| weights.keys().all(|name| rest_of(name, stem).is_none()))
+    {
+        return Err(Error::StemCount { problem: format!("{list} has no stem named {stem}") });
+    }
+    let old = Weights::from_iter(
+        weights.extract_if(.., |name, _| from.iter().any(|stem| rest_of(name, stem).is_some())),
+    );
+    let (initial, mut fresh) = (parameters.weights(), Vec::new());
+    for stem in to {
+        for (name, tensor) in if from.contains(stem) { &old } else { &initial } {
+            let Some(rest) = rest_of(name, stem) else { continue };
+            fresh.extend((!from.contains(stem)).then(|| name.clone()));
+            weights.insert(format!("{list}.{stem}{rest}"), tensor.clone());
+        }
+    }
+    Ok(fresh)
 }

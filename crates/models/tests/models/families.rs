@@ -2,15 +2,17 @@
 
 use candle_core::{Device, Tensor};
 use consort_models::{
-    Error, FAMILIES, Family, Lora, LoraConfig, Result, Separator, SeparatorShape,
+    Error, FAMILIES, Family, Lora, LoraConfig, Result, Separator, SeparatorShape, StemWeights,
     merge_own_adapters,
 };
-use consort_ops::{Gradients, Kernels, Tape};
+use consort_ops::{Gradients, Kernels, Tape, matching_names};
 use serde_json::Value;
 
 use crate::{elements, random};
 
-const SHAPE: SeparatorShape = SeparatorShape::new(2, 3, 1408);
+const STEMS: [&str; 3] = ["a", "b", "c"];
+const CHANNELS: usize = 2;
+const SAMPLES: usize = 1408;
 
 fn cases() -> impl Iterator<Item = (&'static Family, Value)> {
     FAMILIES.iter().flat_map(|family| {
@@ -19,22 +21,43 @@ fn cases() -> impl Iterator<Item = (&'static Family, Value)> {
     })
 }
 
-fn models(shape: SeparatorShape, seed: u64) -> impl Iterator<Item = (String, Box<dyn Separator>)> {
+fn names(stems: &[&str]) -> Vec<String> {
+    stems.iter().map(|stem| stem.to_string()).collect()
+}
+
+fn build(family: &Family, case: &Value, stems: &[&str], seed: u64) -> Box<dyn Separator> {
+    let shape = SeparatorShape::new(CHANNELS, stems.len(), SAMPLES);
+    (family.parse)(case.clone())
+        .unwrap()
+        .build_for(&names(stems), shape, seed, &Device::Cpu)
+        .unwrap()
+}
+
+fn models(seed: u64) -> impl Iterator<Item = (String, Box<dyn Separator>)> {
     cases().map(move |(family, case)| {
-        let name = format!("{} {case}", family.name);
-        (name, (family.parse)(case).unwrap().build(shape, seed, &Device::Cpu).unwrap())
+        let stems = if family.has_one_stem { &STEMS[..1] } else { &STEMS };
+        (format!("{} {case}", family.name), build(family, &case, stems, seed))
     })
 }
 
 fn mixture() -> Tensor {
-    random(&[2, SHAPE.channels, SHAPE.chunk_samples], 1)
+    random(&[2, CHANNELS, SAMPLES], 1)
 }
 
 /// Each parameter's gradient, in the order of their names.
 fn gradients(model: &dyn Separator, tape: Tape) -> Vec<Vec<f64>> {
     let output = model.forward(&tape.with_examples(&[5, 6]).trace(&mixture()).unwrap()).unwrap();
     let mut grads: Gradients = output.backward_from(&random(output.dims(), 2)).unwrap();
-    let take = |it: &consort_ops::Parameter| elements(&grads.take(&it.var).expect(&it.name));
+    let take = |parameter: &consort_ops::Parameter| match grads.take(&parameter.var) {
+        None if model
+            .unused()
+            .iter()
+            .any(|pattern| matching_names(pattern, [parameter.name.as_str()]).is_ok()) =>
+        {
+            Vec::new()
+        }
+        gradient => elements(&gradient.expect(&parameter.name)),
+    };
     model.parameters().trainable().map(take).collect()
 }
 
@@ -48,7 +71,7 @@ fn norm(values: &[f64]) -> f64 {
 
 #[test]
 fn every_parameter_gets_the_gradient_of_the_plain_definitions() -> Result<()> {
-    for (name, model) in models(SHAPE, 3) {
+    for (name, model) in models(3) {
         let fast = gradients(&*model, Tape::recording());
         let plain = Kernels::Plain.scope(|| gradients(&*model, Tape::recording()))?;
         // Some gradients are zero in exact arithmetic.
@@ -68,7 +91,7 @@ fn every_parameter_gets_the_gradient_of_the_plain_definitions() -> Result<()> {
 
 #[test]
 fn recomputing_changes_no_gradient_even_with_dropout() -> Result<()> {
-    for (name, model) in models(SHAPE, 4) {
+    for (name, model) in models(4) {
         let [kept, again] =
             [false, true].map(|it| gradients(&*model, Tape::recording().recomputing(it)).concat());
         // With recomputation, the gradients of a value that several blocks use are summed in another order.
@@ -79,10 +102,11 @@ fn recomputing_changes_no_gradient_even_with_dropout() -> Result<()> {
 
 #[test]
 fn an_example_does_not_depend_on_its_batch_and_silence_stays_finite() -> Result<()> {
-    for (name, model) in models(SHAPE, 5) {
+    for (name, model) in models(5) {
         let last = mixture().narrow(0, 1, 1)?;
         let both = model.separate(&Tensor::cat(&[last.zeros_like()?, last.clone()], 0)?)?;
-        assert_eq!(both.dims(), [2, 3, 2, SHAPE.chunk_samples], "{name}");
+        let stems = if name.starts_with("apollo") { 1 } else { STEMS.len() };
+        assert_eq!(both.dims(), [2, stems, CHANNELS, SAMPLES], "{name}");
         assert!(elements(&both).iter().all(|it| it.is_finite()), "{name}");
         assert!(elements(&both.narrow(0, 1, 1)?) == elements(&model.separate(&last)?), "{name}");
 
@@ -93,7 +117,11 @@ fn an_example_does_not_depend_on_its_batch_and_silence_stays_finite() -> Result<
         };
         let alone = elements(&train(&last, &[6])?);
         let together = elements(&train(&mixture(), &[5, 6])?.narrow(0, 1, 1)?);
-        assert_eq!(together != alone, name.contains("BatchNorm"), "{name}");
+        assert_eq!(
+            together != alone,
+            name.contains("BatchNorm") || name.contains("conformer"),
+            "{name}"
+        );
         assert_eq!(elements(&train(&last, &[7])?) != alone, name.contains("dropout"), "{name}");
     }
     Ok(())
@@ -101,18 +129,19 @@ fn an_example_does_not_depend_on_its_batch_and_silence_stays_finite() -> Result<
 
 #[test]
 fn a_stem_keeps_its_output_when_weights_are_remapped_to_other_stems() -> Result<()> {
-    let names = |stems: &[&str]| Vec::from_iter(stems.iter().map(|it| it.to_string()));
-    let (from, to) = (names(&["a", "b", "c"]), names(&["c", "new"]));
-    let others = models(SeparatorShape::new(SHAPE.channels, 2, SHAPE.chunk_samples), 7);
-    for ((name, old), (_, new)) in models(SHAPE, 6).zip(others) {
-        let mut weights = old.parameters().weights();
+    for (family, case) in cases().filter(|(family, _)| !family.has_one_stem) {
+        let old = build(family, &case, &STEMS, 6);
+        let are_mixed =
+            old.stem_weights().iter().any(|part| matches!(part, StemWeights::Mixed { .. }));
+        let to = if are_mixed { &["c", "a", "b"][..] } else { &["c", "new"] };
+        let (new, mut weights) = (build(family, &case, to, 7), old.parameters().upstream_weights());
         for part in new.stem_weights() {
-            part.rearrange(&mut weights, &from, &to, new.parameters())?;
+            part.rearrange(&mut weights, &names(&STEMS), &names(to), new.parameters())?;
         }
         new.parameters().load(&weights).unwrap();
         let before = elements(&old.separate(&mixture())?.narrow(1, 2, 1)?);
         let after = elements(&new.separate(&mixture())?.narrow(1, 0, 1)?);
-        assert!(distance(&before, &after) <= 1e-5 * norm(&before), "{name}");
+        assert!(distance(&before, &after) <= 1e-5 * norm(&before), "{} {case}", family.name);
     }
     Ok(())
 }
@@ -121,7 +150,7 @@ fn a_stem_keeps_its_output_when_weights_are_remapped_to_other_stems() -> Result<
 fn every_matrix_takes_an_adapter_and_the_model_keeps_its_loss_and_blend() -> Result<()> {
     let mut config = LoraConfig::default();
     (config.targets, config.rank, config.dropout) = (vec!["*".into()], 2, 0.2);
-    for ((name, network), (_, plain)) in models(SHAPE, 8).zip(models(SHAPE, 8)) {
+    for ((name, network), (_, plain)) in models(8).zip(models(8)) {
         let lora = Lora::new(network, &config, 0)?;
         assert!(lora.own_loss() == plain.own_loss() && lora.blend() == plain.blend(), "{name}");
         for up in lora.parameters().iter().filter(|it| it.name.ends_with("lora_B")) {

@@ -1,6 +1,6 @@
 //! Tests of the losses and their gradients, on errors small enough to check by hand.
 
-use candle_core::{Device, Var};
+use candle_core::{Device, Tensor, Var};
 use consort_models::{Trimming, WaveformLoss};
 use consort_ops::Tape;
 
@@ -49,4 +49,24 @@ fn the_mask_never_hides_a_nan_or_an_infinity() {
     for bad in [f32::NAN, f32::INFINITY] {
         assert!(!evaluate(COARSE, &[[[1.0, 1.0]], [[2.0, 2.0]], [[bad, 0.0]]]).0.is_finite());
     }
+}
+
+#[test]
+fn the_relative_magnitude_loss_is_apollos_and_stays_bounded_on_silence() -> candle_core::Result<()>
+{
+    let chirp = |rate: f64| {
+        let samples = (0..6000).map(|n| (f64::from(n * n) * rate).sin() as f32);
+        Tensor::from_iter(samples, &Device::Cpu)?.reshape((1, 1, 2, 3000))
+    };
+    let loss = |estimate: Tensor, target: Tensor| {
+        WaveformLoss::RelativeMagnitude
+            .mean(&Tape::inference().trace(&estimate)?, &target)?
+            .detach()
+            .to_scalar::<f32>()
+    };
+    // The value of upstream's `freq_MAE`.
+    let found = loss(((chirp(1e-4)? * 0.5)? + (chirp(3e-5)? * 0.1)?)?, chirp(1e-4)?)?;
+    assert!((found - 0.561677).abs() < 1e-5, "{found}");
+    assert!(loss((chirp(1e-4)? * 1e-4)?, chirp(0.0)?)? < 1.0);
+    Ok(())
 }

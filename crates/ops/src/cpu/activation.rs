@@ -119,7 +119,8 @@ macro_rules! with_function {
             A::Tanh => functions::Tanh,
             A::Silu => functions::Silu,
             A::GeluTanh => functions::GeluTanh,
-            A::Mish => functions::Mish)
+            A::Mish => functions::Mish,
+            A::Softplus => functions::Softplus)
     }};
     (@arms $activation:expr, $function:ident, $body:expr, $($case:pat => $value:expr),*) => {
         match $activation {
@@ -223,3 +224,15 @@ function!(Mish, |self, x| {
     let factor = rest.complement() / (rest + 1.0);
     (x * factor, (x * gate).mul_add((factor * factor).complement(), factor))
 });
+
+function!(
+    /// With `e = exp(-abs(x))`, `ln(1 + e)` is `2 atanh(e / (2 + e))`, whose series converges quickly.
+    Softplus,
+    |self, x| {
+        const SERIES: [f32; 7] = [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0];
+        let small = (x.abs() * -1.0).exp_of_negative();
+        let ratio = small / (small + 2.0);
+        let value = ratio.mul_add((ratio * ratio).polynomial(SERIES), x.if_at_most(0.0, 0.0, x));
+        (value, x.if_at_most(0.0, small, 1.0) / (small + 1.0))
+    }
+);

@@ -24,8 +24,9 @@ pub(crate) struct Shape {
     pub(crate) queries: Sequences,
     pub(crate) context: Sequences,
     pub(crate) heads: usize,
-    /// The head size, in features.
+    /// The size of a head's queries and keys, in features.
     pub(crate) size: usize,
+    pub(crate) value_size: usize,
     /// Where the keys start among the context's features. The values follow them.
     pub(crate) first_key: usize,
     pub(crate) is_gated: bool,
@@ -74,11 +75,12 @@ pub(crate) struct Attention {
     pub(crate) context: Option<Tensor>,
 }
 
-/// A strided slice of one sequence: the offset of its first step, and the stride between steps.
+/// A strided slice of one sequence: the offset of its first step, the stride between steps, and each step's features.
 #[derive(Clone, Copy)]
 struct Steps {
     start: usize,
     pitch: usize,
+    size: usize,
 }
 
 impl Steps {
@@ -111,24 +113,29 @@ impl Rotation {
 
 impl Attention {
     fn head(&self, sequence: usize, head: usize) -> Head {
-        let Shape { queries, context, heads, size, first_key, .. } = self.shape;
-        let steps = |layout: Sequences, first: usize| Steps {
+        let Shape { queries, context, heads, size, value_size, first_key, .. } = self.shape;
+        let steps = |layout: Sequences, first: usize, size: usize| Steps {
             start: layout.row(sequence, 0) * layout.features + first,
             pitch: layout.inner * layout.features,
+            size,
         };
         Head {
-            queries: steps(queries, head * size),
-            keys: steps(context, first_key + head * size),
-            values: steps(context, first_key + (heads + head) * size),
-            gates: steps(queries, queries.features - heads + head),
-            output: steps(Sequences { features: heads * size, ..queries }, head * size),
+            queries: steps(queries, head * size, size),
+            keys: steps(context, first_key + head * size, size),
+            values: steps(context, first_key + heads * size + head * value_size, value_size),
+            gates: steps(queries, queries.features - heads + head, 1),
+            output: steps(
+                Sequences { features: heads * value_size, ..queries },
+                head * value_size,
+                value_size,
+            ),
         }
     }
 
     /// The cache lines that head `plane + 1` uses in these buffers, where `plane = sequence * heads + head`. This
     /// thread will probably run that head next, and its rows are too far apart for the hardware prefetcher.
     fn upcoming(&self, plane: usize, [inputs, contexts, outputs]: [&[Line]; 3]) -> Upcoming {
-        let Shape { queries: from, context: to, heads, size, .. } = self.shape;
+        let Shape { queries: from, context: to, heads, .. } = self.shape;
         let (head, mut upcoming) =
             (self.head((plane + 1) / heads, (plane + 1) % heads), Upcoming::default());
         let parts = [
@@ -139,7 +146,11 @@ impl Attention {
         ];
         for (starts, place, steps) in parts {
             for start in starts {
-                upcoming.add_runs(start.wrapping_add(place.start), [steps, size], place.pitch);
+                upcoming.add_runs(
+                    start.wrapping_add(place.start),
+                    [steps, place.size],
+                    place.pitch,
+                );
             }
         }
         if self.shape.is_gated {
@@ -182,7 +193,7 @@ impl Attention {
     }
 
     fn gather(&self, from: &[f32], place: Steps, steps: Range<usize>, by: Rotation) -> Rows {
-        let size = self.shape.size;
+        let size = place.size;
         let mut rows = Rows::new(steps.len(), size, size);
         let to = &mut *rows.values;
         vectorized!(self.isa, |simd| for (step, to) in steps.zip(to.chunks_exact_mut(size)) {
@@ -194,7 +205,7 @@ impl Attention {
     /// # Safety
     /// The caller has exclusive access to the destination rows, which start at step `first` of `place`.
     unsafe fn scatter(&self, rows: &Rows, to: &Output, place: Steps, first: usize, by: Rotation) {
-        let size = self.shape.size;
+        let size = place.size;
         vectorized!(self.isa, |simd| for (step, from) in (first..).zip(rows.values.chunks(size)) {
             // SAFETY: the caller's promise.
             let to = unsafe { to.slice(place.at(step)..place.at(step) + size) };
@@ -215,9 +226,10 @@ impl Attention {
         self.key_counts.as_ref().map_or(len, |counts| counts[sequence / inner])
     }
 
-    /// Returns the output `[rows, heads * size]`, and each query's log-sum-exp of its scores.
+    /// Returns the output `[rows, heads * value_size]`, and each query's log-sum-exp of its scores.
     pub(crate) fn forward(&self, bias: Option<&Bias>) -> Result<(Tensor, Vec<f32>)> {
-        let (isa, Shape { queries: from, context: to, heads, size, .. }) = (self.isa, self.shape);
+        let (isa, Shape { queries: from, context: to, heads, value_size: size, .. }) =
+            (self.isa, self.shape);
         let ((blocks, pitch), [for_queries, for_keys]) = (self.query_blocks(), self.rotations(1.0));
         let output = Output::new(from.rows() * heads * size);
         let log_sums = Output::new(from.rows() * heads);
@@ -317,7 +329,8 @@ impl Attention {
         log_sums: &[f32],
         [d_input, d_context]: [&Output; 2],
     ) {
-        let (isa, Shape { queries: from, context: to, heads, size, .. }) = (self.isa, self.shape);
+        let (isa, Shape { queries: from, context: to, heads, size, value_size, .. }) =
+            (self.isa, self.shape);
         let (plane, head) = (sequence * heads + head, self.head(sequence, head));
         let ((blocks, pitch), rotations, back) =
             (self.query_blocks(), self.rotations(1.0), self.rotations(-1.0));
@@ -343,10 +356,10 @@ impl Attention {
             let mut means = [0.0; 2 * BAND_ROWS];
             vectorized!(isa, |simd| for (row, step) in steps.clone().enumerate() {
                 let (d_sum, result) = (d_sums.row(row), results.matrix().row(row));
-                means[row] = sum_vectors!(simd, size, |at| at.load(d_sum) * at.load(result));
+                means[row] = sum_vectors!(simd, value_size, |at| at.load(d_sum) * at.load(result));
                 if self.shape.is_gated {
                     let (gate, place) = (self.gate(input, &head, step), head.gates.at(step));
-                    each_vector!(simd, size, |at| at.store(d_sum, at.load(d_sum) * gate));
+                    each_vector!(simd, value_size, |at| at.store(d_sum, at.load(d_sum) * gate));
                     // SAFETY: the caller's promise.
                     unsafe { d_input.slice(place..place + 1)[0] = means[row] * (1.0 - gate) };
                 }
@@ -386,9 +399,10 @@ impl Attention {
         unsafe {
             self.scatter(&d_keys, d_context, head.keys, 0, back[1]);
             self.scatter(&d_values, d_context, head.values, 0, Rotation::NONE);
-            for start in (count..to.len).flat_map(|step| [head.keys.at(step), head.values.at(step)])
+            for (step, place) in
+                (count..to.len).flat_map(|step| [(step, head.keys), (step, head.values)])
             {
-                d_context.slice(start..start + size).fill(0.0);
+                d_context.slice(place.at(step)..place.at(step) + place.size).fill(0.0);
             }
         }
     }

@@ -119,7 +119,7 @@ impl LayerNorm {
                         let scaled = (at.load(input) - mean) * rstd * at.load(weight);
                         at.store(
                             result,
-                            if bias.is_empty() { scaled } else { scaled + at.load(bias) },
+                            if bias.is_empty() { scaled } else { scaled + at.load(&bias[first..]) },
                         );
                     });
                     if is_first {

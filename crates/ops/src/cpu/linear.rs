@@ -31,9 +31,9 @@ pub(crate) struct Linear {
 }
 
 /// The ranges of input and output features of one weight.
-struct Group {
-    inputs: Range<usize>,
-    outputs: Range<usize>,
+pub(super) struct Group {
+    pub(super) inputs: Range<usize>,
+    pub(super) outputs: Range<usize>,
 }
 
 impl Group {
@@ -42,7 +42,7 @@ impl Group {
     }
 }
 
-fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
+pub(super) fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
     range.start + by..range.end + by
 }
 
@@ -145,8 +145,19 @@ impl Linear {
         gradient: &Tensor,
         has_bias: bool,
     ) -> Result<(Vec<Tensor>, Option<Tensor>)> {
-        let (isa, (groups, [rows, inputs, outputs])) = (self.isa, self.layout()?);
-        let mut tasks = Vec::new();
+        self.group_gradients(&self.layout()?.0, gradient, has_bias)
+    }
+
+    /// Like [`Linear::weight_gradients`], for any `groups` that have each output once.
+    pub(super) fn group_gradients(
+        &self,
+        groups: &[Group],
+        gradient: &Tensor,
+        has_bias: bool,
+    ) -> Result<(Vec<Tensor>, Option<Tensor>)> {
+        let (isa, inputs, outputs) =
+            (self.isa, self.input.dim(D::Minus1)?, gradient.dim(D::Minus1)?);
+        let (rows, mut tasks) = (self.input.elem_count() / inputs, Vec::new());
         for (index, group) in groups.iter().enumerate() {
             for out_block in even_blocks(group.outputs.len(), 2 * TASK_COLUMNS, BAND_ROWS) {
                 let in_blocks = even_blocks(group.inputs.len(), TASK_COLUMNS, isa.tile_columns());
@@ -155,7 +166,9 @@ impl Linear {
         }
         let terms = even_blocks(rows, DEPTH + DEPTH / 8, 1);
         let runs = summation_groups(terms.len(), tasks.len());
-        let parts = self.weights.iter().map(|it| Output::new(runs.len() * it.elem_count()));
+        let parts = groups
+            .iter()
+            .map(|group| Output::new(runs.len() * group.outputs.len() * group.inputs.len()));
         let (parts, bias_parts) = (Vec::from_iter(parts), Output::new(runs.len() * outputs));
 
         self.read([Some(gradient), None], |[input, gradient, _], _| {
@@ -203,8 +216,9 @@ impl Linear {
         })?;
         // SAFETY: the tasks wrote every element of `parts` and `bias_parts`.
         let total = |parts: Output| sum_parts(isa, unsafe { parts.into_vec() }, runs.len());
-        let d_weights = parts.into_iter().zip(&self.weights);
-        let d_weights = d_weights.map(|(parts, weight)| tensor(total(parts), weight.shape()));
+        let d_weights = parts.into_iter().zip(groups);
+        let d_weights = d_weights
+            .map(|(parts, group)| tensor(total(parts), (group.outputs.len(), group.inputs.len())));
         let d_bias = has_bias.then(|| tensor(total(bias_parts), outputs)).transpose()?;
         Ok((d_weights.collect::<Result<_>>()?, d_bias))
     }

@@ -156,9 +156,9 @@ fn linear_layer(rng: &mut Rng, size: usize) -> Case {
 }
 
 pub(crate) fn any_activation(rng: &mut Rng) -> Activation {
-    use Activation::{Elu, Gelu, GeluTanh, Identity, LeakyRelu, Mish, Relu, Silu, Tanh};
+    use Activation::{Elu, Gelu, GeluTanh, Identity, LeakyRelu, Mish, Relu, Silu, Softplus, Tanh};
     let (elu, leaky) = (Elu { alpha: 0.7 }, LeakyRelu { slope: 0.1 });
-    [Identity, Relu, Gelu, elu, Tanh, Silu, GeluTanh, Mish, leaky][rng.usize(..9)]
+    [Identity, Relu, Gelu, elu, Tanh, Silu, GeluTanh, Mish, Softplus, leaky][rng.usize(..10)]
 }
 
 fn activation(rng: &mut Rng, size: usize) -> Case {

@@ -11,6 +11,7 @@ mod neighbors;
 mod parameters;
 mod precision;
 mod recomputing;
+mod sequence_cases;
 mod tape;
 mod update;
 mod values;

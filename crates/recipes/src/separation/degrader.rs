@@ -1,15 +1,16 @@
-//! Makes a model's input from a clean clip, by adding a room and noise.
+//! Makes a model's input from a clean clip, with a room, noise and a codec.
 
-use consort_augment::{BackgroundNoise, RoomResponse};
+use consort_augment::{BackgroundNoise, Mp3, RoomResponse};
 use consort_data::Key;
 use consort_job::Result;
 use ndarray::Array2;
 
-use super::{Config, augmenter::DrawLog, dataset::MIXTURE, storage::Storage};
+use super::{Codec, Config, augmenter::DrawLog, dataset::MIXTURE, storage::Storage};
 
 pub(super) struct Degrader {
     noise: Option<BackgroundNoise>,
     rooms: Option<RoomResponse>,
+    codec: Option<Mp3>,
     room_probability: f64,
     keeps_room: bool,
 }
@@ -25,15 +26,19 @@ impl Degrader {
         let snr_db = settings.snr_min_db..=settings.snr_max_db;
         let noise =
             open(&settings.noise)?.map(|noise| BackgroundNoise::new(noise, snr_db)).transpose()?;
+        let bitrates = settings.bitrate_min_kbps..=settings.bitrate_max_kbps;
+        let codec = settings
+            .codec
+            .map(|Codec::Mp3| Mp3::constant_bitrate(config.audio.sample_rate, bitrates))
+            .transpose()?;
         Ok(Self {
             rooms: open(&settings.rooms)?.map(RoomResponse::new).transpose()?,
-            room_probability: settings.room_probability.unwrap_or(if noise.is_some() {
-                0.5
-            } else {
-                1.0
-            }),
+            room_probability: settings
+                .room_probability
+                .unwrap_or(if noise.is_some() || codec.is_some() { 0.5 } else { 1.0 }),
             keeps_room: settings.keep_room,
             noise,
+            codec,
         })
     }
 
@@ -56,6 +61,9 @@ impl Degrader {
         self.noise
             .iter()
             .try_for_each(|noise| log.apply(("noise", noise), MIXTURE, key, &mut input))?;
+        self.codec
+            .iter()
+            .try_for_each(|codec| log.apply(("codec", codec), MIXTURE, key, &mut input))?;
         Ok(input)
     }
 }

@@ -9,7 +9,7 @@ use consort_job::{
 };
 use consort_models::adapter_file;
 
-use super::{Config, Model, Separation, tuning};
+use super::{Config, Model, Separation, adversary::drop_discriminators, tuning};
 
 const HEADER: &str = "# Written by consort export.\n";
 
@@ -33,7 +33,7 @@ pub(super) fn whole(recipe: &Separation, config: &Config, out: &Export) -> Resul
     // Load the weights into the model first, so that they are sure to match the exported config.
     let mut loaded = out.weights.clone();
     *loaded.weights_mut() =
-        Model::load(config, &out.weights, &Device::Cpu)?.network().parameters().weights();
+        Model::load(config, &out.weights, &Device::Cpu)?.network().parameters().upstream_weights();
     let lasting =
         Config { lora: Default::default(), runtime: Default::default(), ..config.clone() };
     let text = if in_msst { config.to_msst()? } else { to_toml(&lasting)? };
@@ -51,6 +51,7 @@ pub(super) fn adapters(config: &Config, out: &Export) -> Result<()> {
     let (file, mut adapters) = (out.file()?, out.weights.clone());
     let frozen = tuning::frozen(&tuning::with_lora(Model::new(config, &Device::Cpu)?)?);
     *adapters.weights_mut() = adapter_file(weights.clone(), &frozen)?;
+    drop_discriminators(adapters.weights_mut());
     adapters.write(&file)
 }
 

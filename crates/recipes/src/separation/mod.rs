@@ -1,5 +1,6 @@
 //! Source separation: training on folders of stems, scoring, and separating files.
 
+mod adversary;
 mod audit;
 mod audition;
 mod augmenter;
@@ -33,9 +34,9 @@ mod validation;
 pub use audition::{Audition, AugmentOptions, augment};
 pub use batches::{Batches, Step};
 pub use config::{
-    AudioConfig, Augmentations, BatchConfig, CacheConfig, Config, DataConfig, DegradeConfig,
-    InferenceConfig, InitConfig, LossConfig, LossName, LossStftConfig, MetricsConfig, ModelConfig,
-    ReverbConfig, ReverbMethods, Separation, StemsConfig,
+    AdversarialConfig, AudioConfig, Augmentations, BatchConfig, CacheConfig, Codec, Config,
+    DataConfig, DegradeConfig, InferenceConfig, InitConfig, LossConfig, LossName, LossStftConfig,
+    MetricsConfig, ModelConfig, ReverbConfig, ReverbMethods, Separation, StemsConfig,
 };
 pub use consort_models::Architecture;
 pub use ensemble::{EnsembleOptions, EnsembleType, ensemble};

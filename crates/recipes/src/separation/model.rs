@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 use candle_core::{DType, Device, Tensor};
 use consort_data::AudioFormat;
 use consort_job::{Error, Result, Trained, config::Schema, gpu_room_mib, inference_precision};
-use consort_models::{Separator, SeparatorShape};
+use consort_models::{Separator, SeparatorShape, StemWeights};
 use consort_ops::gpu;
 use ndarray::{Array3, ArrayView2, s};
 
-use super::{Config, Separation, bag::Bag, streaming::SongStream};
+use super::{Config, Separation, adversary::drop_discriminators, bag::Bag, streaming::SongStream};
 
 /// A batch of this many samples, 48 s at 44.1 kHz, saturates any GPU. A larger one only uses more memory.
 const FULL_BATCH_SAMPLES: usize = 1 << 21;
@@ -32,15 +32,16 @@ impl Model {
             let advice = "name the stems, as in --set stems.names=vocals,other";
             return Err(Error::Config(format!("stems.names is empty; {advice}")));
         }
-        let (audio, stems) = (&config.audio, config.targets().len());
-        let shape = SeparatorShape::new(audio.channels, stems, audio.chunk_size);
-        let network =
-            config.model.settings.build(shape, config.trainer.train.seed, device).map_err(
-                |error| match error.downcast() {
-                    Ok(error) => Error::Model(*error),
-                    Err(error) => Error::Config(format!("the model cannot be built: {error}")),
-                },
-            )?;
+        let (audio, stems) = (&config.audio, config.targets());
+        let shape = SeparatorShape::new(audio.channels, stems.len(), audio.chunk_size);
+        let network = config
+            .model
+            .settings
+            .build_for(stems, shape, config.trainer.train.seed, device)
+            .map_err(|error| match error.downcast() {
+                Ok(error) => Error::Model(*error),
+                Err(error) => Error::Config(format!("the model cannot be built: {error}")),
+            })?;
         Ok(Self { config: config.clone(), network, full_batch: OnceLock::new() })
     }
 
@@ -52,7 +53,7 @@ impl Model {
             return Ok(Self { config: config.clone(), network, full_batch: OnceLock::new() });
         }
         let model = Self::new(config, device)?;
-        let trained = trained.clone().with_adapters(&config.lora)?;
+        let trained = model.as_own(trained.clone())?;
         let picked = model.target_of(&trained);
         if picked.is_none() {
             check_stems(&trained, config)?;
@@ -61,13 +62,31 @@ impl Model {
         Ok(model)
     }
 
-    /// The weights with only the head of `stems.target`, if they have a head for each stem.
+    /// The weights as this model names them: with `lora.adapters` merged, without discriminators, and with their stems
+    /// in the config's letter case.
+    pub(super) fn as_own(&self, trained: Trained) -> Result<Trained> {
+        let (mut trained, parameters) =
+            (trained.with_adapters(&self.config.lora)?, self.network.parameters());
+        drop_discriminators(trained.weights_mut());
+        for head in
+            self.network.stem_weights().iter().filter(|head| matches!(head, StemWeights::Named(_)))
+        {
+            for stem in self.config.targets().chunks(1) {
+                // This fails for a stem that the weights lack, which loading them reports.
+                let _ = head.rearrange(trained.weights_mut(), stem, stem, parameters);
+            }
+        }
+        Ok(trained)
+    }
+
+    /// The weights with only the head of `stems.target`, if they have a head for each stem that works without the others.
     pub(super) fn target_of(&self, trained: &Trained) -> Option<Trained> {
         let (target, heads) = (self.config.stems.target.as_ref()?, self.network.stem_weights());
         // MSST's files may list only the target even if they hold all heads, so then use the config's stem names.
         let stems = stems_of(trained, &self.config).filter(|names| names.len() > 1);
         let stems = stems.as_ref().unwrap_or(&self.config.stems.names);
-        if stems.len() < 2 || !stems.contains(target) || heads.is_empty() {
+        let are_mixed = heads.iter().any(|head| matches!(head, StemWeights::Mixed { .. }));
+        if stems.len() < 2 || !stems.contains(target) || heads.is_empty() || are_mixed {
             return None;
         }
         let (mut picked, parameters) = (trained.clone(), self.network.parameters());

@@ -12,8 +12,8 @@ use consort_job::{
 use consort_train::{Observer, Summary};
 
 use super::{
-    Config, Model, Separation, SongScores, ValidateOptions, dataset::Mixtures, scoring::Scorer,
-    sources, task::Training, tuning,
+    Config, Model, Separation, SongScores, ValidateOptions, adversary::Adversary,
+    dataset::Mixtures, scoring::Scorer, sources, task::Training, tuning,
 };
 
 /// [`consort_job::train`] for a separator.
@@ -41,6 +41,8 @@ impl Recipe for Separation {
             model: "a separator",
             model_types: self.families.iter().map(|family| family.name).collect(),
             command: "separate",
+            // BandIt v2's configs also have `cls`, which would make them PASE's.
+            is_telling: |key| key.starts_with("kwargs."),
             data: "a folder of SONG/STEM.wav, paired folders, clean clips or a manifest",
             presets: self.families.iter().flat_map(|family| family.presets).copied().collect(),
             architecture: &["model.", "audio.", "inference.", "batch.normalize"],
@@ -79,7 +81,12 @@ impl Recipe for Separation {
         // The adapters are now merged into the run's weights, and must not be merged again.
         config.lora.adapters = None;
         let mixtures = Mixtures::open(config, context.world)?.into();
-        Ok(Training { mixtures, scorer: Scorer::open(config, context.world)?, model })
+        Ok(Training {
+            mixtures,
+            scorer: Scorer::open(config, context.world)?,
+            adversary: Adversary::of(&model)?,
+            model,
+        })
     }
 
     fn fixed_keys(&self, config: &Config) -> Vec<&'static str> {
@@ -92,6 +99,7 @@ impl Recipe for Separation {
             "audio.sample_rate",
             "audio.channels",
             "lora.enable",
+            "adversarial.enable",
         ];
         keys.into_iter().chain(lora).collect()
     }

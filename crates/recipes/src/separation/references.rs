@@ -62,18 +62,30 @@ impl References {
         let has_clips = (0..songs.len()).any(|song| songs.is_clip(song));
         if has_clips && (!config.degrade.is_used() || config.targets().len() > 1) {
             return Err(Error::Config(
-                "clean clips need --noise or --rooms, and a model of one stem".into(),
+                "clean clips need --noise, --rooms or --codec, and a model of one stem".into(),
             ));
         }
         let open = |storage: &Storage| Degrader::open(config, storage);
         let degrader = has_clips.then(|| Storage::with(&config.cache, world, open)).transpose()?;
         // The folders of noise and rooms are left out, so that moving them changes nothing.
-        let DegradeConfig { snr_min_db, snr_max_db, room_probability, keep_room, noise, rooms } =
-            &config.degrade;
+        let DegradeConfig {
+            snr_min_db,
+            snr_max_db,
+            room_probability,
+            keep_room,
+            noise,
+            rooms,
+            codec,
+            bitrate_min_kbps,
+            bitrate_max_kbps,
+        } = &config.degrade;
         let degrade =
             (snr_min_db, snr_max_db, room_probability, keep_room, noise.len(), rooms.len());
-        let settings =
+        let mut settings =
             serde_json::json!([config.stems.map, config.stems.rest, degrade]).to_string();
+        settings.extend(codec.map(|codec| {
+            serde_json::json!([codec, bitrate_min_kbps, bitrate_max_kbps]).to_string()
+        }));
         let settings = (has_clips || options.map.is_used())
             .then(|| Key::new(0, 0, 0).stage(&settings).value());
         let (targets, format) =

@@ -36,18 +36,20 @@ pub(super) fn complete(config: &mut Config) -> Result<()> {
 fn layout_of(Config { data, degrade, stems, .. }: &Config) -> Result<Layout> {
     let refuse = |problem: &str| Err(Error::Config(problem.into()));
     match (data.layout, degrade.is_used()) {
-        (Layout::Songs | Layout::Clips, true) if degrade.keep_room && degrade.noise.is_empty() => {
+        (Layout::Songs | Layout::Clips, true)
+            if degrade.keep_room && degrade.noise.is_empty() && degrade.codec.is_none() =>
+        {
             refuse(
                 "with degrade.keep_room and no --noise, the input would equal the target; add --noise",
             )
         }
         (Layout::Songs | Layout::Clips, true) => Ok(Layout::Clips),
-        (_, true) => {
-            refuse("--noise and --rooms need clean clips as --data; leave out the dataset type")
-        }
-        (Layout::Clips, false) => {
-            refuse("clean clips need something to remove; add --noise DIR or --rooms DIR")
-        }
+        (_, true) => refuse(
+            "--noise, --rooms and --codec need clean clips as --data; leave out the dataset type",
+        ),
+        (Layout::Clips, false) => refuse(
+            "clean clips need something to remove; add --noise DIR, --rooms DIR or --codec mp3",
+        ),
         (Layout::Songs, false) => {
             let found = data
                 .train

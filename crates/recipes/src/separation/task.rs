@@ -13,10 +13,11 @@ use consort_job::{
 };
 use consort_models::{Metric, Ranking, Targets};
 use consort_ops::{Parameters, Traced};
-use consort_train::{Clip, Criterion, Loss, Metrics, Pass};
+use consort_train::{Clip, Criterion, Loss, Metrics, Objective, Pass};
 
 use super::{
     Model,
+    adversary::{Adversary, DISCRIMINATORS},
     batch::Batch,
     dataset::{MAX_LISTED_SONGS, Mixtures},
     overlap,
@@ -31,6 +32,7 @@ const OVERLAP_TIME: Duration = Duration::from_secs(5);
 /// A separator in training.
 pub struct Training {
     pub(super) model: Model,
+    pub(super) adversary: Option<Adversary>,
     pub(super) mixtures: Arc<Mixtures>,
     pub(super) scorer: Option<Scorer>,
 }
@@ -68,10 +70,23 @@ impl DataTask for Training {
     }
 
     fn parameters(&self) -> &Parameters {
-        self.model.network().parameters()
+        self.adversary
+            .as_ref()
+            .map_or(self.model.network().parameters(), |adversary| &adversary.parameters)
+    }
+
+    fn objectives(&self) -> Vec<Objective<'static>> {
+        self.adversary.iter().flat_map(|_| Adversary::objectives(&self.model)).collect()
     }
 
     fn loss(&self, pass: &Pass, batch: &Batch) -> Result<Loss> {
+        if let Some(adversary) =
+            self.adversary.as_ref().filter(|_| pass.objective == DISCRIMINATORS)
+        {
+            let estimates =
+                pass.precision.scope(|| self.model.network().separate(&batch.mixtures))?;
+            return adversary.discriminators_loss(pass, &estimates, &batch.targets);
+        }
         let (estimates, groups) = (self.estimate(pass, batch)?, Groups::of(self.model.config()));
         let slots = batch.first_slot..batch.first_slot + batch.mixtures.dim(0)?;
         let ids = Vec::from_iter(slots.clone().map(|slot| groups.of_slot(slot)));
@@ -82,11 +97,17 @@ impl DataTask for Training {
         if !batch.is_present.is_empty() {
             targets = targets.with_presence(&batch.is_present);
         }
-        Ok(self.model.loss(&estimates, targets)?.into())
+        let loss = self.model.loss(&estimates, targets)?;
+        match &self.adversary {
+            Some(adversary) => {
+                adversary.model_loss(pass, self.model.config(), loss, &estimates, &batch.targets)
+            }
+            None => Ok(loss.into()),
+        }
     }
 
     fn frozen(&self) -> Vec<String> {
-        super::tuning::frozen(&self.model)
+        [super::tuning::frozen(&self.model), self.model.network().unused()].concat()
     }
 
     fn needs_survey(&self, micro: usize) -> bool {
@@ -94,6 +115,9 @@ impl DataTask for Training {
     }
 
     fn survey(&self, pass: &Pass, batch: &Batch) -> Result<Vec<u8>> {
+        if pass.objective == DISCRIMINATORS {
+            return Ok(Vec::new());
+        }
         let trimming =
             self.model.trimming().ok_or_else(|| Error::Failed("no loss is masked".into()))?;
         let errors = trimming.errors(&self.estimate(pass, batch)?, &batch.targets)?;
@@ -121,14 +145,14 @@ impl DataTask for Training {
 
     fn describe(&self) {
         let (config, songs) = (self.model.config(), &self.mixtures.songs);
-        let millions = self.parameters().trainable_elements() as f64 / 1e6;
+        let size = self.model.network().parameters().trainable_elements();
+        let millions = size as f64 / 1e6;
         let targets = config.targets().join(", ");
         tracing::info!("model: {millions:.2} million parameters, estimating {targets}");
         if config.lora.enable {
             let frozen = self.frozen();
             let frozen = frozen.iter().filter_map(|name| self.parameters().get(name));
-            let trained = self.parameters().trainable_elements()
-                - frozen.map(|parameter| parameter.var.elem_count()).sum::<usize>();
+            let trained = size - frozen.map(|parameter| parameter.var.elem_count()).sum::<usize>();
             tracing::info!("LoRA: rank {}, with {trained} parameters to train", config.lora.rank);
         }
         let kind = match config.data.layout {
@@ -148,7 +172,11 @@ impl DataTask for Training {
             (name, 1.0) => self.model.resolved(name).to_string(),
             (name, weight) => format!("{weight} {}", self.model.resolved(name)),
         });
-        tracing::info!("loss: {}", Vec::from_iter(terms).join(" + "));
+        let of_discriminators = self.adversary.iter().map(|adversary| {
+            let millions = adversary.trainable_elements() as f64 / 1e6;
+            format!("the losses of discriminators with {millions:.2} million parameters")
+        });
+        tracing::info!("loss: {}", Vec::from_iter(terms.chain(of_discriminators)).join(" + "));
         let examples = config.trainer.train.steps.saturating_mul(config.batch.global as u64);
         let secs = config.audio.chunk_size as f64 / f64::from(config.audio.sample_rate);
         let hours = examples as f64 * secs / 3600.0;

@@ -32,7 +32,7 @@ pub(super) fn new_model(config: &Config, init: Option<Trained>, device: &Device)
     };
     let parameters = model.network().parameters();
     let has_unknown_stems = config.init.stems.is_empty() && stems_of(&init, config).is_none();
-    let (trained, fresh) = for_stems(init.with_adapters(lora)?, &model)?;
+    let (trained, fresh) = for_stems(model.as_own(init)?, &model)?;
     let mut options = config.init.options();
     options.partial |= config.init.new_heads;
     let report = trained.initialize(parameters, &options).map_err(|error| match error {
@@ -109,7 +109,7 @@ fn for_stems(mut trained: Trained, model: &Model) -> Result<(Trained, BTreeSet<S
         );
         return Ok((trained, fresh));
     };
-    if from == to {
+    if from == to || model.config().model.family.is_some_and(|family| family.has_one_stem) {
         return Ok((trained, fresh));
     }
     if heads.is_empty() {
@@ -128,7 +128,7 @@ fn for_stems(mut trained: Trained, model: &Model) -> Result<(Trained, BTreeSet<S
         return Ok((trained, fresh));
     }
     let is_skipped = |head: &&StemWeights| match head {
-        StemWeights::Blocks { name, .. } => {
+        StemWeights::Blocks { name, .. } | StemWeights::Mixed { name, .. } => {
             skip.iter().any(|pattern| matching_names(pattern, [name.as_str()]).is_ok())
         }
         _ => false,

@@ -56,7 +56,7 @@ fn a_roformer_is_detected_by_its_keys_and_follows_the_stems() {
 #[test]
 fn errors_name_their_key_and_the_fix() {
     let cases = [
-        (ROFORMER, "model.type=bandit", "Consort has: mdx23c, htdemucs, hdemucs, bs_roformer"),
+        (ROFORMER, "model.type=torchseg", "Consort has: mdx23c, htdemucs, hdemucs, bs_roformer"),
         (ROFORMER, "model.deph=3", "did you mean model.depth?"),
         (ROFORMER, "model.heads=many", "model.heads cannot be \"many\""),
         (ROFORMER, "model.stft_n_fft=4096", "adds up to 1025, but stft_n_fft gives 2049 bins"),
@@ -89,7 +89,12 @@ fn errors_name_their_key_and_the_fix() {
 fn each_preset_has_its_family_and_survives_an_export_round_trip() {
     for family in consort_models::FAMILIES {
         for (name, _) in family.presets {
-            let stems = Layer::assignments(&["stems.names=a,b"]).unwrap();
+            let stems = Layer::assignments(&[if family.has_one_stem {
+                "stems.names=a"
+            } else {
+                "stems.names=a,b"
+            }])
+            .unwrap();
             let config =
                 Config::for_training(&[preset(name).unwrap(), stems]).unwrap().into_config();
             assert_eq!(json!(config.model)["type"], family.name);
@@ -97,4 +102,32 @@ fn each_preset_has_its_family_and_survives_an_export_round_trip() {
             assert_eq!((again.model, again.audio), (config.model, config.audio));
         }
     }
+}
+
+#[test]
+fn a_config_gets_the_family_with_the_most_of_its_keys() {
+    for (arguments, expected) in [
+        ("model: {num_bands: 60}", "mel_band_roformer"),
+        ("model: {num_bands: 60, time_conformer_depth: 1}", "mel_band_conformer"),
+        ("model: {time_conformer_depth: 1}", "bs_conformer"),
+        ("model: {freqs_per_bands: [25, 1000], module_type: mamba2}", "bs_mamba2"),
+        ("model: {num_dplayer: 2}", "scnet"),
+        ("model: {num_dplayer: 2, tran_depth: 1}", "scnet_tran"),
+        ("model: {band_specs: musical, n_sqm_modules: 1}", "bandit"),
+        ("kwargs: {n_sqm_modules: 1}", "bandit_v2"),
+    ] {
+        let config = read(arguments, &[]).unwrap();
+        assert_eq!(json!(config.model)["type"], expected);
+        assert_eq!(config.batch.recompute, expected == "bandit_v2");
+    }
+}
+
+#[test]
+fn stems_that_a_family_cannot_give_are_refused() {
+    let bandit = "{kwargs: {n_sqm_modules: 1, stems: [b, a]}, training: {instruments: [a, b]}}";
+    assert!(read(bandit, &[]).unwrap_err().contains("training.instruments differ"));
+    assert_eq!(read(bandit, &["stems.names=c,d,e"]).unwrap().targets().len(), 3);
+    let apollo = "{model: {layer: 1}, training: {instruments: [a, b]}}";
+    assert!(read(apollo, &[]).unwrap_err().contains("gives one stem"));
+    assert_eq!(read(apollo, &["stems.target=a"]).unwrap().targets(), ["a"]);
 }

@@ -4,7 +4,9 @@ use candle_core::{Result, Var};
 use consort_ops::{Activation, Conv2dOptions, Initializer, Traced, gated_norm, gpu};
 
 use super::DemucsConfig;
-use crate::layers::{BiLstm, Conv, Linear, NormActivation, NormKind, affine, dims4};
+use crate::layers::{
+    Conv, Linear, NormActivation, NormKind, Recurrent, RecurrentKind, affine, dims4,
+};
 use consort_ops::plain_softmax;
 
 /// The number of heads in local attention.
@@ -70,7 +72,7 @@ impl DConv {
 
 /// A two-layer BiLSTM that splits a long input into frames of `FRAME` steps, with 50% overlap.
 struct FramedLstm {
-    layers: [BiLstm; 2],
+    layers: [Recurrent; 2],
     linear: Linear,
 }
 
@@ -78,8 +80,15 @@ impl FramedLstm {
     const FRAME: usize = 200;
 
     fn new(mut init: Initializer, size: usize) -> Result<Self> {
-        let mut layer =
-            |index: usize| BiLstm::new(init.scope("lstm"), index, (1 + index) * size, size);
+        let mut layer = |index: usize| {
+            Recurrent::new(
+                init.scope("lstm"),
+                RecurrentKind::Lstm,
+                index,
+                [(1 + index) * size, size],
+                true,
+            )
+        };
         let layers = [layer(0)?, layer(1)?];
         Ok(Self { layers, linear: Linear::new(init.scope("linear"), 2 * size, size)? })
     }

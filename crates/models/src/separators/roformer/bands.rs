@@ -1,68 +1,80 @@
-//! The RoFormers' band-split and mask-estimator modules. The layers of all bands run as one grouped matrix product.
+//! The two ways to split the frequency bins into bands, with MSST's key names and defaults.
 
-use candle_core::Result;
-use consort_ops::{Activation, Initializer, LinearOptions, Traced, glu};
+use consort_ops::section;
+use serde::{Deserialize, Serialize};
 
-use crate::layers::{Linear, Linears, RmsNorm};
+use super::RoformerConfig;
+use crate::{
+    Result,
+    mel::filter_bank,
+    setting::{check_ranges, refuse},
+};
 
-pub(super) struct BandSplit {
-    norms: Vec<RmsNorm>,
-    layers: Linears,
-}
+/// BS-RoFormer's default bands, as pairs of a width in bins and a number of bands of that width.
+const USUAL_BANDS: [(usize, usize); 7] =
+    [(2, 24), (4, 12), (12, 8), (24, 8), (48, 8), (128, 1), (129, 1)];
 
-impl BandSplit {
-    pub(super) fn new(mut init: Initializer, widths: &[usize], dim: usize) -> Result<Self> {
-        let (mut norms, mut layers) = (Vec::new(), Vec::new());
-        for (band, &width) in widths.iter().enumerate() {
-            let mut init = init.scope(format!("to_features.{band}"));
-            norms.push(RmsNorm::new(init.scope(0), width)?);
-            layers.push(Linear::new(init.scope(1), width, dim)?);
-        }
-        Ok(Self { norms, layers: Linears(layers) })
-    }
-
-    /// `[batch, frames, sum(widths)]` to `[batch, frames, bands * dim]`.
-    pub(super) fn forward(&self, bands: &Traced) -> Result<Traced> {
-        self.layers.forward(&RmsNorm::side_by_side(&self.norms, bands)?, LinearOptions::default())
+section! {
+    /// Bands that do not overlap.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[non_exhaustive]
+    pub struct FixedBands {
+        /// Width of each band, in frequency bins, lowest first. Each is at least 1; they sum to `stft_n_fft / 2 + 1`.
+        pub freqs_per_bands: Vec<usize> = USUAL_BANDS.into_iter().flat_map(|(bins, count)| vec![bins; count]).collect(),
     }
 }
 
-pub(super) struct MaskEstimator {
-    layers: Vec<Linears>,
-    /// Indices that reorder the last layer's outputs for a single GLU: all values, then all gates.
-    halves: Vec<usize>,
+section! {
+    /// Bands that overlap as mel filters do.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[non_exhaustive]
+    pub struct MelBands {
+        /// Number of mel bands, from 2 to 512. Each band must cover at least one frequency bin.
+        pub num_bands: usize = 60,
+        /// Sample rate that the mel bands are laid out for, in hertz, from 1000 to 768000.
+        pub sample_rate: u32 = 44_100,
+    }
 }
 
-impl MaskEstimator {
-    /// `inputs` holds the input size of each layer of a band's MLP.
-    pub(super) fn new(mut init: Initializer, widths: &[usize], inputs: &[usize]) -> Result<Self> {
-        let mut layers = Vec::new();
-        for (index, &features) in inputs.iter().enumerate() {
-            let layer = |(band, width): (usize, &usize)| {
-                let outputs = inputs.get(index + 1).copied().unwrap_or(2 * width);
-                Linear::new(
-                    init.scope(format!("to_freqs.{band}.0.{}", 2 * index)),
-                    features,
-                    outputs,
-                )
-            };
-            layers.push(Linears(widths.iter().enumerate().map(layer).collect::<Result<_>>()?));
+impl FixedBands {
+    pub(crate) fn check(&self, network: &RoformerConfig) -> Result<()> {
+        let (bins, bands) = (network.bins(), &self.freqs_per_bands);
+        check_ranges(bands.iter().map(|&band| ("freqs_per_bands", band, 1..=bins)))?;
+        match bands.iter().sum::<usize>() {
+            sum if sum == bins => Ok(()),
+            sum => refuse(
+                "freqs_per_bands",
+                format!("adds up to {sum}, but stft_n_fft gives {bins} bins"),
+            ),
         }
-        let (mut values, mut gates) = (Vec::new(), Vec::new());
-        for &width in widths {
-            let start = 2 * values.len();
-            values.extend(start..start + width);
-            gates.extend(start + width..start + 2 * width);
-        }
-        Ok(Self { layers, halves: [values, gates].concat() })
     }
 
-    /// `[batch, frames, bands * dim]` to `[batch, frames, sum(widths)]`.
-    pub(super) fn forward(&self, features: &Traced) -> Result<Traced> {
-        let mut x = self.layers[0].forward(features, LinearOptions::default())?;
-        for layer in &self.layers[1..] {
-            x = layer.forward(&x, LinearOptions::default().input_activation(Activation::Tanh))?;
-        }
-        glu(&x.select(2, &self.halves)?, 2)
+    /// The bin indices of each band.
+    pub(crate) fn bins(&self) -> Vec<Vec<usize>> {
+        let mut bins = 0..;
+        self.freqs_per_bands.iter().map(|&len| bins.by_ref().take(len).collect()).collect()
+    }
+}
+
+impl MelBands {
+    pub(crate) fn check(&self, network: &RoformerConfig) -> Result<()> {
+        check_ranges([("num_bands", self.num_bands, 2..=512)])?;
+        check_ranges([("sample_rate", self.sample_rate, 1000..=768_000)])?;
+        let Some(band) = self.bins(network).iter().position(Vec::is_empty) else { return Ok(()) };
+        let advice = "use fewer bands or a larger stft_n_fft";
+        refuse(
+            "num_bands",
+            format!("is {}, which leaves band {band} empty; {advice}", self.num_bands),
+        )
+    }
+
+    /// The bin indices of each band: where its filter is nonzero, plus the DC and Nyquist bins in the outer bands.
+    pub(crate) fn bins(&self, network: &RoformerConfig) -> Vec<Vec<usize>> {
+        let mut filters = filter_bank(self.sample_rate, network.stft_n_fft, self.num_bands);
+        filters[0][0] = 1.0;
+        filters[self.num_bands - 1][network.bins() - 1] = 1.0;
+        let nonzero =
+            |filter: Vec<f32>| (0..filter.len()).filter(|&bin| filter[bin] > 0.0).collect();
+        filters.into_iter().map(nonzero).collect()
     }
 }

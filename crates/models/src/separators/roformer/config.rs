@@ -4,31 +4,22 @@ use candle_core::Device;
 use consort_ops::section;
 use serde::{Deserialize, Serialize};
 
+use super::{FixedBands, MelBands};
 use crate::{
     Architecture, Built, Result, SeparatorShape,
-    mel::filter_bank,
-    setting::{check_chunk, check_multiple, check_ranges, refuse},
+    layers::TransformerSizes,
+    setting::{check_chunk, check_multiple, check_ranges},
 };
 
-/// BS-RoFormer's default bands, as pairs of a width in bins and a number of bands of that width.
-const USUAL_BANDS: [(usize, usize); 7] =
-    [(2, 24), (4, 12), (12, 8), (24, 8), (48, 8), (128, 1), (129, 1)];
-
 section! {
-    /// The keys that both RoFormers share.
+    /// The keys that the RoFormers share with the Conformers and BS-Mamba2.
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
     #[non_exhaustive]
     pub struct RoformerConfig {
         /// Hidden size: features per band and frame, from 1 to 4096.
         pub dim: usize = 192,
-        /// Number of blocks, each with a time transformer and a frequency (band) transformer, from 1 to 128.
+        /// Number of blocks, each with layers along time and across the frequency bands, from 1 to 128.
         pub depth: usize = 6,
-        /// Layers in each block's time transformer, from 0 to 16.
-        pub time_transformer_depth: usize = 2,
-        /// Layers in each block's frequency (band) transformer, from 0 to 16.
-        pub freq_transformer_depth: usize = 2,
-        /// Linear-attention layers at the start of each block, up to 16. 0 omits them.
-        pub linear_transformer_depth: usize = 0,
         /// Size of each attention head: even, from 2 to 1024.
         pub dim_head: usize = 64,
         /// Attention heads per layer, from 1 to 128.
@@ -37,8 +28,6 @@ section! {
         pub attn_dropout: f64 = 0.0,
         /// Dropout probability inside and after each feed-forward network, from 0 to 0.99.
         pub ff_dropout: f64 = 0.0,
-        /// Whether the outputs of all earlier blocks are added to each block's input.
-        pub skip_connection: bool = false,
         /// FFT size of the model's STFT, in samples: even, from 4 to 65536.
         pub stft_n_fft: usize = 2048,
         /// STFT hop length, in samples, from 1 to `stft_win_length / 2`.
@@ -47,12 +36,8 @@ section! {
         pub stft_win_length: usize = 2048,
         /// Whether the STFT is divided by the square root of `stft_n_fft`.
         pub stft_normalized: bool = false,
-        /// Whether the DC (0 Hz) bin of each estimated stem is set to zero.
-        pub zero_dc: bool = true,
         /// Linear layers in each band's mask estimator, from 1 to 16. Mel-Band RoFormer adds one more.
         pub mask_estimator_depth: usize = 2,
-        /// Hidden size of the mask estimators, as a multiple of `dim`, from 1 to 16.
-        pub mlp_expansion_factor: usize = 4,
         /// Weight of the multi-resolution STFT term in the model's built-in loss, from 0 to 1e6.
         pub multi_stft_resolution_loss_weight: f64 = 1.0,
         /// Window lengths of the built-in loss's STFTs, in samples, 2 to 65536. Any above `stft_n_fft` must be even.
@@ -65,15 +50,53 @@ section! {
 }
 
 section! {
+    /// The options that the RoFormers and the Conformers share.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[non_exhaustive]
+    pub struct RoformerOptions {
+        /// Whether the outputs of all earlier blocks are added to each block's input.
+        pub skip_connection: bool = false,
+        /// Whether the DC (0 Hz) bin of each estimated stem is set to zero.
+        pub zero_dc: bool = true,
+        /// Hidden size of the mask estimators, as a multiple of `dim`, from 1 to 16.
+        pub mlp_expansion_factor: usize = 4,
+    }
+}
+
+section! {
+    /// The layers of a RoFormer's blocks.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[non_exhaustive]
+    pub struct TransformerLayers {
+        /// Layers in each block's time transformer, from 0 to 16.
+        pub time_transformer_depth: usize = 2,
+        /// Layers in each block's frequency (band) transformer, from 0 to 16.
+        pub freq_transformer_depth: usize = 2,
+        /// Linear-attention layers at the start of each block, up to 16. 0 omits them.
+        pub linear_transformer_depth: usize = 0,
+        /// Whether attention has the polar position embedding (PolarFormer) in place of the rotary one. It then drops no
+        /// attention weights.
+        pub use_pope: bool = false,
+    }
+}
+
+section! {
     /// The config of BS-RoFormer, whose bands do not overlap.
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
     #[non_exhaustive]
     pub struct BsRoformerConfig {
-        /// The keys that both RoFormers share.
+        /// The sizes, the STFT and the loss.
         #[serde(flatten)]
         pub network: RoformerConfig = RoformerConfig::default(),
-        /// Width of each band, in frequency bins, lowest first. Each is at least 1; they sum to `stft_n_fft / 2 + 1`.
-        pub freqs_per_bands: Vec<usize> = USUAL_BANDS.into_iter().flat_map(|(bins, count)| vec![bins; count]).collect(),
+        /// The options that the Conformers have too.
+        #[serde(flatten)]
+        pub options: RoformerOptions = RoformerOptions::default(),
+        /// The layers of each block.
+        #[serde(flatten)]
+        pub layers: TransformerLayers = TransformerLayers::default(),
+        /// The bands.
+        #[serde(flatten)]
+        pub bands: FixedBands = FixedBands::default(),
     }
 }
 
@@ -82,37 +105,48 @@ section! {
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
     #[non_exhaustive]
     pub struct MelBandRoformerConfig {
-        /// The keys that both RoFormers share.
+        /// The sizes, the STFT and the loss.
         #[serde(flatten)]
-        pub network: RoformerConfig = RoformerConfig { attn_dropout: 0.1, ff_dropout: 0.1, mask_estimator_depth: 1, ..Default::default() },
-        /// Number of mel bands, from 2 to 512. Each band must cover at least one frequency bin.
-        pub num_bands: usize = 60,
-        /// Sample rate that the mel bands are laid out for, in hertz, from 1000 to 768000.
-        pub sample_rate: u32 = 44_100,
+        pub network: RoformerConfig = RoformerConfig::of_mel_bands(),
+        /// The options that the Conformers have too.
+        #[serde(flatten)]
+        pub options: RoformerOptions = RoformerOptions::default(),
+        /// The layers of each block.
+        #[serde(flatten)]
+        pub layers: TransformerLayers = TransformerLayers::default(),
+        /// The bands.
+        #[serde(flatten)]
+        pub bands: MelBands = MelBands::default(),
     }
 }
 
 impl RoformerConfig {
+    /// The defaults of the networks with mel bands.
+    pub(crate) fn of_mel_bands() -> Self {
+        Self { attn_dropout: 0.1, ff_dropout: 0.1, mask_estimator_depth: 1, ..Self::default() }
+    }
+
+    pub(crate) fn transformer(&self) -> TransformerSizes {
+        let Self { dim, heads, dim_head, attn_dropout, ff_dropout, .. } = *self;
+        TransformerSizes { dim, heads, dim_head, ff_mult: 4, attn_dropout, ff_dropout }
+    }
+
     pub(super) fn bins(&self) -> usize {
         self.stft_n_fft / 2 + 1
     }
 
-    fn check(&self, chunk_samples: usize) -> Result<()> {
+    pub(crate) fn check(&self, chunk_samples: usize) -> Result<()> {
         const MAX_FRAME: usize = 1 << 16;
         let (n_fft, windows) = (self.stft_n_fft, &self.multi_stft_resolutions_window_sizes);
         check_ranges([
             ("dim", self.dim, 1..=4096),
             ("depth", self.depth, 1..=128),
-            ("time_transformer_depth", self.time_transformer_depth, 0..=16),
-            ("freq_transformer_depth", self.freq_transformer_depth, 0..=16),
-            ("linear_transformer_depth", self.linear_transformer_depth, 0..=16),
             ("dim_head", self.dim_head, 2..=1024),
             ("heads", self.heads, 1..=128),
             ("stft_n_fft", n_fft, 4..=MAX_FRAME),
             ("stft_win_length", self.stft_win_length, 4..=n_fft),
             ("stft_hop_length", self.stft_hop_length, 1..=self.stft_win_length / 2),
             ("mask_estimator_depth", self.mask_estimator_depth, 1..=16),
-            ("mlp_expansion_factor", self.mlp_expansion_factor, 1..=16),
             ("multi_stft_hop_size", self.multi_stft_hop_size, 1..=n_fft),
         ])?;
         check_ranges([
@@ -134,6 +168,22 @@ impl RoformerConfig {
     }
 }
 
+impl RoformerOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        check_ranges([("mlp_expansion_factor", self.mlp_expansion_factor, 1..=16)])
+    }
+}
+
+impl TransformerLayers {
+    fn check(&self) -> Result<()> {
+        check_ranges([
+            ("time_transformer_depth", self.time_transformer_depth, 0..=16),
+            ("freq_transformer_depth", self.freq_transformer_depth, 0..=16),
+            ("linear_transformer_depth", self.linear_transformer_depth, 0..=16),
+        ])
+    }
+}
+
 impl Architecture for BsRoformerConfig {
     fn build(&self, shape: SeparatorShape, seed: u64, device: &Device) -> Built {
         Ok(Box::new(super::Roformer::band_split(self, shape, seed, device)?))
@@ -141,27 +191,11 @@ impl Architecture for BsRoformerConfig {
 
     fn check(&self, chunk_samples: usize) -> Result<()> {
         self.network.check(chunk_samples)?;
-        let (bins, bands) = (self.network.bins(), &self.freqs_per_bands);
-        check_ranges(bands.iter().map(|&band| ("freqs_per_bands", band, 1..=bins)))?;
-        match bands.iter().sum::<usize>() {
-            sum if sum == bins => Ok(()),
-            sum => refuse(
-                "freqs_per_bands",
-                format!("adds up to {sum}, but stft_n_fft gives {bins} bins"),
-            ),
-        }
+        self.options.check().and(self.layers.check()).and(self.bands.check(&self.network))
     }
 
     fn chunk_step(&self) -> Option<usize> {
         Some(1)
-    }
-}
-
-impl BsRoformerConfig {
-    /// The bin indices of each band.
-    pub(super) fn bands(&self) -> Vec<Vec<usize>> {
-        let mut bins = 0..;
-        self.freqs_per_bands.iter().map(|&len| bins.by_ref().take(len).collect()).collect()
     }
 }
 
@@ -172,33 +206,10 @@ impl Architecture for MelBandRoformerConfig {
 
     fn check(&self, chunk_samples: usize) -> Result<()> {
         self.network.check(chunk_samples)?;
-        check_ranges([("num_bands", self.num_bands, 2..=512)])?;
-        check_ranges([("sample_rate", self.sample_rate, 1000..=768_000)])?;
-        match self.bands().iter().position(Vec::is_empty) {
-            None => Ok(()),
-            Some(band) => {
-                let advice = "use fewer bands or a larger stft_n_fft";
-                refuse(
-                    "num_bands",
-                    format!("is {}, which leaves band {band} empty; {advice}", self.num_bands),
-                )
-            }
-        }
+        self.options.check().and(self.layers.check()).and(self.bands.check(&self.network))
     }
 
     fn chunk_step(&self) -> Option<usize> {
         Some(1)
-    }
-}
-
-impl MelBandRoformerConfig {
-    /// The bin indices of each band: where its filter is nonzero, plus the DC and Nyquist bins in the outer bands.
-    pub(super) fn bands(&self) -> Vec<Vec<usize>> {
-        let mut filters = filter_bank(self.sample_rate, self.network.stft_n_fft, self.num_bands);
-        filters[0][0] = 1.0;
-        filters[self.num_bands - 1][self.network.bins() - 1] = 1.0;
-        let nonzero =
-            |filter: Vec<f32>| (0..filter.len()).filter(|&bin| filter[bin] > 0.0).collect();
-        filters.into_iter().map(nonzero).collect()
     }
 }

@@ -1,36 +1,38 @@
 //! BS-RoFormer (Lu, Wang, Kong and Hung, "Music Source Separation with Band-Split RoPE
 //! Transformer") and Mel-Band RoFormer (Wang, Lu and Won), laid out as in MSST.
 //!
-//! Features stay `[batch, frames, bands, dim]` throughout: attention reads either axis in place.
+//! Features stay `[batch, frames, bands, dim]` throughout: attention reads either axis in place. The Conformers and
+//! BS-Mamba2 are this network with other layers.
 
 mod bands;
 mod config;
 mod family;
-mod transformer;
 
-use std::sync::Arc;
+use std::{cell::OnceCell, sync::Arc};
 
 use candle_core::{Device, Result, Tensor};
 use consort_ops::{
     Initializer, Parameters, ScaleShift, Stft, Traced, Window, checkpoint, scale_shift,
 };
 
-use self::{
-    bands::{BandSplit, MaskEstimator},
-    transformer::{Between, Transformer},
-};
+pub(super) use self::family::{MSST, export_mel_bands};
 pub use self::{
-    config::{BsRoformerConfig, MelBandRoformerConfig, RoformerConfig},
+    bands::{FixedBands, MelBands},
+    config::{
+        BsRoformerConfig, MelBandRoformerConfig, RoformerConfig, RoformerOptions, TransformerLayers,
+    },
     family::{BAND_SPLIT, MEL_BAND},
 };
 use crate::{
     Architecture, MultiResolutionLoss, Separator, SeparatorShape, StemWeights, WaveformLoss,
-    layers::RmsNorm,
+    layers::{BandLayers, Linear, Positions, RmsNorm, Transformer, band_shares},
 };
 
-/// Transformers along time and across frequency bands, which estimate a complex mask for each stem.
+/// Layers along time and across frequency bands, which estimate a complex mask for each stem.
 pub struct Roformer {
-    config: RoformerConfig,
+    dim: usize,
+    has_skips: bool,
+    loss: MultiResolutionLoss,
     parameters: Parameters,
     stft: Stft,
     bands: usize,
@@ -38,22 +40,66 @@ pub struct Roformer {
     shared_bins: Option<Vec<usize>>,
     /// For each bin, `1 / (number of bands that contain it)`, to average their masks. It is 0 at DC with `zero_dc`.
     bin_weights: Tensor,
-    band_split: BandSplit,
+    band_split: BandLayers<RmsNorm>,
     blocks: Vec<Block>,
     final_norm: Option<RmsNorm>,
-    mask_estimators: Vec<Arc<MaskEstimator>>,
+    mask_estimators: Vec<Arc<BandLayers<()>>>,
 }
+
+/// A layer along the second dimension of `[batch, steps, .., dim]`.
+pub(super) type Layer = Arc<dyn Fn(&Traced) -> Result<Traced> + Send + Sync>;
 
 struct Block {
-    linear: Option<Arc<Transformer>>,
-    time: Arc<Transformer>,
-    freq: Arc<Transformer>,
+    linear: Option<Layer>,
+    time: Layer,
+    freq: Layer,
 }
 
+/// What a layer takes as its steps.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    BandSplit,
-    MelBand,
+pub(super) enum Axis {
+    /// Every band of every frame, for linear attention.
+    Both,
+    Time,
+    Bands,
+}
+
+/// Everything that sets a network apart but its layers.
+pub(super) struct Design<'a> {
+    pub(super) config: &'a RoformerConfig,
+    pub(super) options: &'a RoformerOptions,
+    /// The bin indices of each band.
+    pub(super) bands: Vec<Vec<usize>>,
+    /// Whether the bands are mel bands, which overlap. Such a network has no final norm.
+    pub(super) is_mel: bool,
+    pub(super) has_linear_attention: bool,
+    /// The linear layers of each band's mask estimator.
+    pub(super) mask_layers: usize,
+    pub(super) loss: MultiResolutionLoss,
+}
+
+impl<'a> Design<'a> {
+    pub(super) fn new(
+        config: &'a RoformerConfig,
+        options: &'a RoformerOptions,
+        bands: Vec<Vec<usize>>,
+    ) -> Self {
+        let windows = config.multi_stft_resolutions_window_sizes.clone();
+        let loss = MultiResolutionLoss {
+            weight: config.multi_stft_resolution_loss_weight,
+            is_normalized: config.multi_stft_normalized,
+            ..MultiResolutionLoss::new(windows, config.stft_n_fft, config.multi_stft_hop_size)
+        };
+        Self {
+            config,
+            options,
+            bands,
+            is_mel: false,
+            has_linear_attention: false,
+            mask_layers: config.mask_estimator_depth,
+            loss,
+        }
+    }
 }
 
 impl Roformer {
@@ -65,7 +111,8 @@ impl Roformer {
         device: &Device,
     ) -> crate::Result<Self> {
         config.check(shape.chunk_samples)?;
-        Ok(Self::new(&config.network, (Kind::BandSplit, config.bands()), shape, seed, device)?)
+        let design = Design::new(&config.network, &config.options, config.bands.bins());
+        Ok(Self::of_transformers(design, &config.layers, shape, seed, device)?)
     }
 
     /// Builds Mel-Band RoFormer, with initial weights drawn from `seed` as PyTorch would draw them.
@@ -76,59 +123,86 @@ impl Roformer {
         device: &Device,
     ) -> crate::Result<Self> {
         config.check(shape.chunk_samples)?;
-        Ok(Self::new(&config.network, (Kind::MelBand, config.bands()), shape, seed, device)?)
+        let design =
+            Design::new(&config.network, &config.options, config.bands.bins(&config.network));
+        let design = Design { is_mel: true, mask_layers: design.mask_layers + 1, ..design };
+        Ok(Self::of_transformers(design, &config.layers, shape, seed, device)?)
     }
 
-    fn new(
-        config: &RoformerConfig,
-        (kind, bands): (Kind, Vec<Vec<usize>>),
+    fn of_transformers(
+        design: Design,
+        layers: &TransformerLayers,
         shape: SeparatorShape,
         seed: u64,
         device: &Device,
     ) -> Result<Self> {
-        let (dim, is_mel) = (config.dim, kind == Kind::MelBand);
-        let mut parameters = Parameters::new();
+        let (sizes, has_norm) = (design.config.transformer(), design.is_mel);
+        let design = Design { has_linear_attention: layers.linear_transformer_depth > 0, ..design };
+        let [of_time, of_bands] = [OnceCell::new(), OnceCell::new()];
+        let positions = |shared| {
+            if layers.use_pope {
+                Positions::Polar(shared)
+            } else {
+                Positions::Rotary(sizes.dim_head)
+            }
+        };
+        Self::new(design, shape, seed, device, |init, axis| {
+            let (depth, positions) = match axis {
+                Axis::Both => (layers.linear_transformer_depth, Positions::AsFeatures),
+                Axis::Time => (layers.time_transformer_depth, positions(&of_time)),
+                Axis::Bands => (layers.freq_transformer_depth, positions(&of_bands)),
+            };
+            let transformer = Transformer::new(init, sizes, positions, depth, has_norm)?;
+            Ok(Arc::new(move |x| transformer.forward(x)))
+        })
+    }
+
+    pub(super) fn new(
+        design: Design,
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+        mut layer: impl FnMut(Initializer, Axis) -> Result<Layer>,
+    ) -> Result<Self> {
+        let Design { config, options, bands, is_mel, has_linear_attention, mask_layers, loss } =
+            design;
+        let (dim, mut parameters) = (config.dim, Parameters::new());
         let mut init = Initializer::new(&mut parameters, seed, device);
         let widths = Vec::from_iter(bands.iter().map(|bins| 2 * shape.channels * bins.len()));
-        let band_split = BandSplit::new(init.scope("band_split"), &widths, dim)?;
+        let band_split = BandLayers::new(widths.iter().enumerate().map(|(band, &width)| {
+            let mut init = init.scope(format!("band_split.to_features.{band}"));
+            Ok((RmsNorm::new(init.scope(0), width)?, vec![Linear::new(init.scope(1), width, dim)?]))
+        }))?;
 
         let mut blocks = Vec::new();
         for index in 0..config.depth {
             let (mut init, mut place) = (init.scope(format!("layers.{index}")), 0);
-            let mut next = |depth, between| {
+            let mut next = |axis| {
                 place += 1;
-                Transformer::new(init.scope(place - 1), config, (depth, between), is_mel)
-                    .map(Arc::new)
+                layer(init.scope(place - 1), axis)
             };
-            let depth = config.linear_transformer_depth;
-            blocks.push(Block {
-                linear: (depth > 0).then(|| next(depth, Between::Features)).transpose()?,
-                time: next(config.time_transformer_depth, Between::Steps)?,
-                freq: next(config.freq_transformer_depth, Between::Steps)?,
-            });
+            let linear = has_linear_attention.then(|| next(Axis::Both)).transpose()?;
+            blocks.push(Block { linear, time: next(Axis::Time)?, freq: next(Axis::Bands)? });
         }
         let final_norm =
             (!is_mel).then(|| RmsNorm::new(init.scope("final_norm"), dim)).transpose()?;
-        let mut inputs = vec![dim];
-        inputs.resize(
-            config.mask_estimator_depth + usize::from(is_mel),
-            dim * config.mlp_expansion_factor,
-        );
+        let mut sizes = vec![dim];
+        sizes.resize(mask_layers, dim * options.mlp_expansion_factor);
         let estimator = |stem| {
-            MaskEstimator::new(init.scope(format!("mask_estimators.{stem}")), &widths, &inputs)
+            mask_estimator(init.scope(format!("mask_estimators.{stem}")), &widths, &sizes)
                 .map(Arc::new)
         };
         let mask_estimators = (0..shape.stems).map(estimator).collect::<Result<_>>()?;
 
-        let mut counts = vec![0f32; config.bins()];
-        bands.iter().flatten().for_each(|&bin| counts[bin] += 1.0);
-        let mut bin_weights = Vec::from_iter(counts.iter().map(|count| count.max(1.0).recip()));
-        if config.zero_dc {
+        let mut bin_weights = band_shares(&bands, config.bins());
+        if options.zero_dc {
             bin_weights[0] = 0.0;
         }
         let stft = Stft::new(config.stft_n_fft, config.stft_hop_length, config.bins())?;
         Ok(Self {
-            config: config.clone(),
+            dim,
+            has_skips: options.skip_connection,
+            loss,
             parameters,
             stft: stft
                 .window(Window::Hann(config.stft_win_length))?
@@ -143,25 +217,25 @@ impl Roformer {
         })
     }
 
-    /// Runs the transformer blocks on `[batch, frames, bands * dim]`.
+    /// Runs the blocks on `[batch, frames, bands * dim]`.
     fn transform(&self, mut x: Traced, [batch, frames]: [usize; 2]) -> Result<Traced> {
-        let (bands, dim) = (self.bands, self.config.dim);
+        let (bands, dim) = (self.bands, self.dim);
         let flat = [batch, frames, bands * dim];
-        let run = |transformer: &Arc<Transformer>, x: &Traced, dims: &[usize]| {
-            let transformer = transformer.clone();
-            checkpoint([&x.reshape(dims)?], move |[x]| transformer.forward(x))?.reshape(&flat)
+        let run = |layer: &Layer, x: &Traced, dims: &[usize]| {
+            let layer = layer.clone();
+            checkpoint([&x.reshape(dims)?], move |[x]| layer(x))?.reshape(&flat)
         };
         let mut earlier: Option<Traced> = None;
         for block in &self.blocks {
-            if let Some(transformer) = &block.linear {
-                x = run(transformer, &x, &[batch, frames * bands, dim])?;
+            if let Some(layer) = &block.linear {
+                x = run(layer, &x, &[batch, frames * bands, dim])?;
             }
             if let Some(earlier) = &earlier {
                 x = x.add(earlier)?;
             }
             x = run(&block.time, &x, &[batch, frames, bands, dim])?;
             x = run(&block.freq, &x, &[batch * frames, bands, dim])?;
-            if self.config.skip_connection {
+            if self.has_skips {
                 earlier = Some(earlier.map_or(Ok(x.clone()), |earlier| earlier.add(&x))?);
             }
         }
@@ -172,6 +246,22 @@ impl Roformer {
     }
 }
 
+/// `sizes` holds the input size of each layer of a band's MLP.
+fn mask_estimator(
+    mut init: Initializer,
+    widths: &[usize],
+    sizes: &[usize],
+) -> Result<BandLayers<()>> {
+    let band = |(band, width): (usize, &usize)| {
+        let layer = |(index, &inputs): (usize, &usize)| {
+            let outputs = sizes.get(index + 1).copied().unwrap_or(2 * width);
+            Linear::new(init.scope(format!("to_freqs.{band}.0.{}", 2 * index)), inputs, outputs)
+        };
+        Ok(((), sizes.iter().enumerate().map(layer).collect::<Result<_>>()?))
+    };
+    Ok(BandLayers::new(widths.iter().enumerate().map(band))?.with_glu())
+}
+
 impl Separator for Roformer {
     fn parameters(&self) -> &Parameters {
         &self.parameters
@@ -180,7 +270,7 @@ impl Separator for Roformer {
     fn forward(&self, mixture: &Traced) -> Result<Traced> {
         let (batch, channels, samples) = candle_core::Shape::from(mixture.dims()).dims3()?;
         let spectrogram = self.stft.forward(mixture)?;
-        let (frames, bins) = (spectrogram.dims()[3], self.config.bins());
+        let (frames, bins) = (spectrogram.dims()[3], spectrogram.dims()[4]);
         let taken = match &self.shared_bins {
             Some(shared) => spectrogram.select(4, shared)?,
             None => spectrogram.clone(),
@@ -211,14 +301,7 @@ impl Separator for Roformer {
     }
 
     fn own_loss(&self) -> Option<WaveformLoss> {
-        let config = &self.config;
-        Some(WaveformLoss::MultiResolution(MultiResolutionLoss {
-            weight: config.multi_stft_resolution_loss_weight,
-            window_sizes: config.multi_stft_resolutions_window_sizes.clone(),
-            min_n_fft: config.stft_n_fft,
-            hop_samples: config.multi_stft_hop_size,
-            is_normalized: config.multi_stft_normalized,
-        }))
+        Some(WaveformLoss::MultiResolution(self.loss.clone()))
     }
 
     fn stem_weights(&self) -> Vec<StemWeights> {

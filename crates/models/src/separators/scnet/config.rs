@@ -2,10 +2,12 @@
 
 use candle_core::Device;
 use consort_ops::section;
+use serde::{Deserialize, Serialize};
 
+use super::{Scnet, Variant};
 use crate::{
     Architecture, Built, LossStft, Result, SeparatorShape,
-    setting::{check_chunk, check_multiple, check_ranges, refuse},
+    setting::{check_chunk, check_multiple, check_odd, check_ranges, refuse},
 };
 
 section! {
@@ -17,7 +19,7 @@ section! {
         nfft: usize = 4096,
         /// STFT hop length, in samples, from 1 to `win_size`.
         hop_size: usize = 1024,
-        /// Length of the STFT's rectangular window, in samples, from 4 to `nfft`.
+        /// STFT window length, in samples, from 4 to `nfft`. The window is rectangular, or Hann in `scnet_masked`.
         win_size: usize = 4096,
         /// Whether the STFT is divided by the square root of `nfft`.
         normalized: bool = true,
@@ -34,10 +36,44 @@ section! {
         compress: f64 = 4.0,
         /// Kernel size of the convolution modules, in frames: odd, from 1 to 63.
         conv_kernel: usize = 3,
-        /// Number of dual-path LSTM layers: even, from 0 to 64. Every second layer works on its input's FFT along time.
+        /// Number of dual-path layers: even, from 0 to 64. Every second layer works on its input's FFT along time.
         num_dplayer: usize = 6,
-        /// Hidden size of the dual-path LSTMs, as a multiple of their input size, from 1 to 16.
+        /// Hidden size of the dual-path LSTMs, as a multiple of their input size, from 1 to 16. `scnet_tran` has no LSTM.
         expand: usize = 1,
+    }
+}
+
+section! {
+    /// The architecture of SCNet with a mask for each stem.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[non_exhaustive]
+    pub struct ScnetMaskedConfig {
+        /// The keys of SCNet.
+        #[serde(flatten)]
+        pub network: ScnetConfig = ScnetConfig::default(),
+    }
+}
+
+section! {
+    /// The architecture of SCNet with transformers in place of its LSTMs.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[non_exhaustive]
+    pub struct ScnetTranConfig {
+        /// The keys of SCNet.
+        #[serde(flatten)]
+        pub network: ScnetConfig = ScnetConfig::default(),
+        /// Layers in each transformer, from 0 to 16.
+        pub tran_depth: usize = 1,
+        /// Attention heads per layer, from 1 to 128.
+        pub tran_heads: usize = 8,
+        /// Size of each attention head: even, from 2 to 1024.
+        pub tran_dim_head: usize = 64,
+        /// Features of each head that get the rotary embedding: even, from 2 to `tran_dim_head`.
+        pub tran_rotary_embedding_dim: usize = 64,
+        /// Dropout probability of the attention weights and the attention output, from 0 to 0.99.
+        pub tran_attn_dropout: f64 = 0.0,
+        /// Dropout probability inside and after each feed-forward network, from 0 to 0.99.
+        pub tran_ff_dropout: f64 = 0.0,
     }
 }
 
@@ -54,7 +90,7 @@ pub(super) struct Band {
 
 impl Architecture for ScnetConfig {
     fn build(&self, shape: SeparatorShape, seed: u64, device: &Device) -> Built {
-        Ok(Box::new(super::Scnet::new(self, shape, seed, device)?))
+        Ok(Box::new(Scnet::new(self, shape, seed, device)?))
     }
 
     fn check(&self, chunk_samples: usize) -> Result<()> {
@@ -79,9 +115,7 @@ impl Architecture for ScnetConfig {
         check_ranges([("compress", self.compress, 0.25..=narrowest as f64)])?;
         check_multiple("nfft", self.nfft, 2)?;
         check_multiple("num_dplayer", self.num_dplayer, 2)?;
-        if self.conv_kernel.is_multiple_of(2) {
-            return refuse("conv_kernel", format!("is {}, but must be odd", self.conv_kernel));
-        }
+        check_odd("conv_kernel", self.conv_kernel)?;
         self.bands()?;
         check_chunk(chunk_samples, self.nfft / 2)
     }
@@ -93,6 +127,63 @@ impl Architecture for ScnetConfig {
     fn loss_stft(&self) -> LossStft {
         let stft = LossStft::new(self.nfft, self.hop_size);
         LossStft { window_samples: self.win_size, is_normalized: self.normalized, ..stft }
+    }
+}
+
+impl Architecture for ScnetMaskedConfig {
+    fn build(&self, shape: SeparatorShape, seed: u64, device: &Device) -> Built {
+        self.check(shape.chunk_samples)?;
+        Ok(Box::new(Scnet::of_variant(&self.network, Variant::Masked, shape, seed, device)?))
+    }
+
+    fn check(&self, chunk_samples: usize) -> Result<()> {
+        self.network.check(chunk_samples)?;
+        check_ranges([("hop_size", self.network.hop_size, 1..=self.network.win_size / 2)])
+    }
+
+    fn chunk_step(&self) -> Option<usize> {
+        Some(1)
+    }
+
+    fn loss_stft(&self) -> LossStft {
+        self.network.loss_stft()
+    }
+}
+
+impl Architecture for ScnetTranConfig {
+    fn build(&self, shape: SeparatorShape, seed: u64, device: &Device) -> Built {
+        self.check(shape.chunk_samples)?;
+        Ok(Box::new(Scnet::of_variant(
+            &self.network,
+            Variant::Transformers(self),
+            shape,
+            seed,
+            device,
+        )?))
+    }
+
+    fn check(&self, chunk_samples: usize) -> Result<()> {
+        check_ranges([
+            ("tran_depth", self.tran_depth, 0..=16),
+            ("tran_heads", self.tran_heads, 1..=128),
+            ("tran_dim_head", self.tran_dim_head, 2..=1024),
+            ("tran_rotary_embedding_dim", self.tran_rotary_embedding_dim, 2..=self.tran_dim_head),
+        ])?;
+        check_ranges([
+            ("tran_attn_dropout", self.tran_attn_dropout, 0.0..=0.99),
+            ("tran_ff_dropout", self.tran_ff_dropout, 0.0..=0.99),
+        ])?;
+        check_multiple("tran_dim_head", self.tran_dim_head, 2)?;
+        check_multiple("tran_rotary_embedding_dim", self.tran_rotary_embedding_dim, 2)?;
+        self.network.check(chunk_samples)
+    }
+
+    fn chunk_step(&self) -> Option<usize> {
+        Some(1)
+    }
+
+    fn loss_stft(&self) -> LossStft {
+        self.network.loss_stft()
     }
 }
 

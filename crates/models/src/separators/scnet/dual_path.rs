@@ -1,12 +1,15 @@
-//! SCNet's separation network: LSTMs across bins and along time, on `[batch, bins, frames, features]`.
+//! SCNet's separation network: LSTMs or transformers across bins and along time, on `[batch, bins, frames, features]`.
 
 use std::{f64::consts::TAU, sync::Arc};
 
 use candle_core::Result;
 use consort_ops::{Conv2dOptions, Initializer, LinearOptions, Traced, checkpoint, conv2d};
 
-use super::ScnetConfig;
-use crate::layers::{BiLstm, Constant, LayerNorm, Linear, dims4};
+use super::{ScnetConfig, Variant};
+use crate::layers::{
+    Constant, LayerNorm, Linear, Positions, Recurrent, RecurrentKind, Transformer,
+    TransformerSizes, dims4,
+};
 
 pub(super) struct DualPaths {
     layers: Vec<[Arc<Path>; 2]>,
@@ -16,39 +19,81 @@ pub(super) struct DualPaths {
 
 struct Path {
     norm: LayerNorm,
-    lstm: BiLstm,
-    linear: Linear,
+    core: Core,
+}
+
+enum Core {
+    Lstm(Recurrent, Linear),
+    Transformer(Transformer),
+}
+
+impl Path {
+    /// Creates the path across the bins for an `index` of 0, and along time for 1.
+    fn new(
+        init: &mut Initializer,
+        config: &ScnetConfig,
+        variant: Variant,
+        index: usize,
+        dim: usize,
+    ) -> Result<Self> {
+        let core = if let Variant::Transformers(config) = variant {
+            let (heads, dim_head) = (config.tran_heads, config.tran_dim_head);
+            let (attn_dropout, ff_dropout) = (config.tran_attn_dropout, config.tran_ff_dropout);
+            let sizes =
+                TransformerSizes { dim, heads, dim_head, ff_mult: 4, attn_dropout, ff_dropout };
+            let (init, positions) = (
+                init.scope(["freq_layer", "time_layer"][index]),
+                Positions::Rotary(config.tran_rotary_embedding_dim),
+            );
+            Core::Transformer(Transformer::new(init, sizes, positions, config.tran_depth, true)?)
+        } else {
+            let hidden = dim * config.expand;
+            let lstm = Recurrent::new(
+                init.scope(format!("lstm_layers.{index}")),
+                RecurrentKind::Lstm,
+                0,
+                [dim, hidden],
+                true,
+            )?;
+            Core::Lstm(
+                lstm,
+                Linear::new(init.scope(format!("linear_layers.{index}")), 2 * hidden, dim)?,
+            )
+        };
+        Ok(Self {
+            norm: LayerNorm::of_example(init.scope(format!("norm_layers.{index}")), dim)?,
+            core,
+        })
+    }
+
+    /// `layout` has this path's steps as its second dimension.
+    fn forward(&self, input: &Traced, layout: &[usize]) -> Result<Traced> {
+        let (normal, residual) =
+            (self.norm.forward(input)?.reshape(layout)?, input.reshape(layout)?);
+        let output = match &self.core {
+            Core::Lstm(lstm, linear) => linear.forward_with(
+                &lstm.forward(&normal)?,
+                LinearOptions::default().residual(&residual),
+            ),
+            Core::Transformer(transformer) => transformer.forward(&normal)?.add(&residual),
+        };
+        output?.reshape(input.dims())
+    }
 }
 
 impl DualPaths {
     pub(super) fn new(
         mut init: Initializer,
         config: &ScnetConfig,
+        variant: Variant,
         channels: usize,
     ) -> Result<Self> {
         let mut layers = Vec::new();
         for index in 0..config.num_dplayer {
             let mut init = init.scope(format!("dp_modules.{index}"));
-            let features = channels * (1 + index % 2);
-            let hidden = features * config.expand;
-            let mut path = |path: usize| -> Result<_> {
-                Ok(Arc::new(Path {
-                    norm: LayerNorm::of_example(
-                        init.scope(format!("norm_layers.{path}")),
-                        features,
-                    )?,
-                    lstm: BiLstm::new(
-                        init.scope(format!("lstm_layers.{path}")),
-                        0,
-                        features,
-                        hidden,
-                    )?,
-                    linear: Linear::new(
-                        init.scope(format!("linear_layers.{path}")),
-                        2 * hidden,
-                        features,
-                    )?,
-                }))
+            let mut path = |path| {
+                Path::new(&mut init, config, variant, path, channels * (1 + index % 2))
+                    .map(Arc::new)
             };
             layers.push([path(0)?, path(1)?]);
         }
@@ -62,11 +107,7 @@ impl DualPaths {
             let [batch, bins, steps, features] = dims4(&x)?;
             let layouts = [[batch, bins, steps, features], [batch * bins, steps, 1, features]];
             for (path, layout) in paths.iter().cloned().zip(layouts) {
-                x = checkpoint([&x], move |[x]| {
-                    let states = path.lstm.forward(&path.norm.forward(x)?.reshape(&layout)?)?;
-                    let states = states.reshape(&[batch, bins, steps, states.dims()[3]])?;
-                    path.linear.forward_with(&states, LinearOptions::default().residual(x))
-                })?;
+                x = checkpoint([&x], move |[x]| path.forward(x, &layout))?;
             }
             x = fourier(&x, &self.bases[index % 2], frames, index % 2 == 1)?;
         }

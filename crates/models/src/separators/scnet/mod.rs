@@ -1,10 +1,11 @@
-//! SCNet (Tong and others, "SCNet: Sparse Compression Network for Music Source Separation"), laid
-//! out as in MSST.
+//! SCNet (Tong and others, "SCNet: Sparse Compression Network for Music Source Separation"), and its
+//! variants with masks and with transformers, laid out as in MSST.
 
 mod blocks;
 mod config;
 mod dual_path;
 mod family;
+mod masking;
 
 use candle_core::{Device, Result};
 use consort_ops::{Initializer, Parameters, Stft, Traced, Window};
@@ -12,8 +13,12 @@ use consort_ops::{Initializer, Parameters, Stft, Traced, Window};
 use self::{
     blocks::{Decoder, Encoder},
     dual_path::DualPaths,
+    masking::Masking,
 };
-pub use self::{config::ScnetConfig, family::FAMILY};
+pub use self::{
+    config::{ScnetConfig, ScnetMaskedConfig, ScnetTranConfig},
+    family::{FAMILY, MASKED, WITH_TRANSFORMERS},
+};
 use crate::{Architecture, Separator, SeparatorShape, StemWeights, setting::refuse};
 
 /// A U-Net that downsamples high frequencies more than low ones, around dual-path LSTMs.
@@ -25,6 +30,14 @@ pub struct Scnet {
     /// The encoder and decoder blocks, outermost first.
     levels: Vec<(Encoder, Decoder)>,
     dual_paths: DualPaths,
+    masking: Option<Masking>,
+}
+
+#[derive(Clone, Copy)]
+enum Variant<'a> {
+    Original,
+    Masked,
+    Transformers(&'a ScnetTranConfig),
 }
 
 impl Scnet {
@@ -36,6 +49,16 @@ impl Scnet {
         device: &Device,
     ) -> crate::Result<Self> {
         config.check(shape.chunk_samples)?;
+        Self::of_variant(config, Variant::Original, shape, seed, device)
+    }
+
+    fn of_variant(
+        config: &ScnetConfig,
+        variant: Variant,
+        shape: SeparatorShape,
+        seed: u64,
+        device: &Device,
+    ) -> crate::Result<Self> {
         let (dims, planes) = (&config.dims, 2 * shape.channels);
         if dims[0] != planes {
             let problem =
@@ -58,9 +81,21 @@ impl Scnet {
             levels.push((down, Decoder::new(init.scope(place), config, [fine, coarse], bands)?));
         }
         let dual_paths =
-            DualPaths::new(init.scope("separation_net"), config, dims[dims.len() - 1])?;
+            DualPaths::new(init.scope("separation_net"), config, variant, dims[dims.len() - 1])?;
+        let (mut masking, mut window) = (None, Window::Rectangular(config.win_size));
+        match variant {
+            Variant::Original => {}
+            Variant::Masked => {
+                masking =
+                    Some(Masking::new(&mut init, [planes, config.nfft / 2 + 1], shape.stems)?);
+                window = Window::Hann(config.win_size);
+            }
+            Variant::Transformers(_) => {
+                drop(init.layer_weight("first_conv.weight", &[planes, planes, 1, 1])?)
+            }
+        }
         let stft = Stft::new(config.nfft, config.hop_size, config.nfft / 2 + 1)?;
-        let stft = stft.window(Window::Rectangular(config.win_size))?.normalized(config.normalized);
+        let stft = stft.window(window)?.normalized(config.normalized);
         Ok(Self {
             parameters,
             stems: shape.stems,
@@ -68,6 +103,7 @@ impl Scnet {
             stft,
             levels,
             dual_paths,
+            masking,
         })
     }
 }
@@ -86,6 +122,9 @@ impl Separator for Scnet {
         let bins = spectrogram.dims()[4];
         let mut x =
             spectrogram.reshape(&[batch, channels * 2, frames, bins])?.permute(&[0, 1, 3, 2])?;
+        if let Some(masking) = &self.masking {
+            x = masking.add_positions(&x)?;
+        }
 
         let mut skips = Vec::new();
         for (down, _) in &self.levels {
@@ -97,13 +136,23 @@ impl Separator for Scnet {
         for ((_, up), skip) in self.levels.iter().zip(skips).rev() {
             x = up.forward(&x, &skip)?;
         }
-        let stems =
+        let x = self.masking.as_ref().map_or(Ok(x.clone()), |masking| masking.masks(&x))?;
+        let mut stems =
             x.permute(&[0, 1, 3, 2])?.reshape(&[batch, self.stems, channels, 2, frames, bins])?;
+        if self.masking.is_some() {
+            let mixture = spectrogram.reshape(&[batch, 1, channels, 2, frames, bins])?;
+            stems = stems.complex_mul(&Traced::concat(&vec![&mixture; self.stems], 1)?)?;
+        }
         self.stft.inverse(&stems, padded)?.narrow(3, 0, samples)
+    }
+
+    fn unused(&self) -> Vec<String> {
+        Vec::from_iter(self.parameters.get("first_conv.weight").map(|_| "first_conv.*".into()))
     }
 
     fn stem_weights(&self) -> Vec<StemWeights> {
         let last = |band| format!("decoder.{}.1.convtrs.{band}", self.levels.len() - 1);
-        (0..3).flat_map(|band| StemWeights::of_transposed_conv(&last(band))).collect()
+        let decoder = (0..3).flat_map(|band| StemWeights::of_transposed_conv(&last(band)));
+        decoder.chain(self.masking.iter().flat_map(|_| Masking::stem_weights())).collect()
     }
 }

@@ -18,12 +18,12 @@ macro_rules! cases {
 }
 
 pub(super) fn of(family: Family) -> Vec<Case> {
-    use Activation::{Elu, Gelu, GeluTanh, LeakyRelu, Mish, Relu, Silu, Tanh};
+    use Activation::{Elu, Gelu, GeluTanh, LeakyRelu, Mish, Relu, Silu, Softplus, Tanh};
     match family {
         Family::Elementwise => cases! {
             "arithmetic", [[3, 777], [3, 777]], |x| x[0].mul(&x[1])?.add(&x[0])?.times(0.3);
             "the activations", [[2, 777]], |x| {
-                let all = [Relu, LeakyRelu { slope: 0.1 }, Gelu, Elu { alpha: 0.7 }, Tanh, Silu, GeluTanh, Mish];
+                let all = [Relu, LeakyRelu { slope: 0.1 }, Gelu, Elu { alpha: 0.7 }, Tanh, Silu, GeluTanh, Mish, Softplus];
                 all.into_iter().try_fold(x[0].clone(), |sum, kind| sum.add(&activate(&x[0], kind)?))
             };
             "glu", [[3, 6, 191]], |x| glu(&x[0], 1);
@@ -68,6 +68,9 @@ pub(super) fn of(family: Family) -> Vec<Case> {
             };
             "rms_norm", [[21, 150], [9], [141]], |x| {
                 rms_norm(&x[0], &[&x[1], &x[2]], NormOptions::default())
+            };
+            "grouped_layer_norm", [[21, 150], [9], [141], [9], [141]], |x| {
+                grouped_layer_norm(&x[0], &[&x[1], &x[2]], &[&x[3], &x[4]], NormOptions::default())
             };
             "a layer_norm that allows bfloat16", [[21, 384], [384], [384]], |x| {
                 layer_norm(&x[0], 1, &x[1], &x[2], NormOptions::default().allow_bf16())
@@ -138,12 +141,25 @@ pub(super) fn of(family: Family) -> Vec<Case> {
                 cross_attention(&x[0], &x[1], AttentionOptions::heads(1).key_counts(&[141, 35]))
             };
         },
-        Family::Lstm => {
-            cases! { "lstm", [[2, 5, 9, 24], [2, 64, 24], [2, 64, 16], [2, 64]], bilstm; }
-        }
+        Family::Polar => cases! {
+            "polar_attention", [[2, 19, 3, 38], [2, 6]], |x| {
+                let frequencies = Tensor::from_iter((0..6).map(|index| 0.6f32.powi(index)), x[0].device())?;
+                let options = AttentionOptions::heads(2).gated(true);
+                Precision::F32.scope(|| polar_attention(&x[0], &frequencies, &x[1], options))
+            };
+        },
+        Family::Scan => cases! {
+            "selective_scan", [[2, 9, 3, 150], [2, 9, 3, 2], [2], [2]], |x| scan(x, false);
+            "a reversed selective_scan", [[3, 7, 112], [3, 7, 3], [3], [3]], |x| scan(x, true);
+        },
+        Family::Lstm => cases! {
+            "lstm", [[2, 5, 9, 24], [2, 64, 24], [2, 64, 16], [2, 64]], bilstm;
+            "gru", [[2, 5, 9, 24], [2, 48, 24], [2, 48, 16], [2, 48], [2, 48]], bigru;
+        },
         Family::PersistentLstm => cases! {
             "a narrow lstm", [[2, 9, 9, 24], [2, 192, 24], [2, 192, 48], [2, 192]], bilstm;
             "dual-path lstm", [[19, 4, 1, 256], [2, 1024, 256], [2, 1024, 256], [2, 1024]], bilstm;
+            "a narrow gru", [[2, 9, 9, 24], [2, 144, 24], [2, 144, 48], [2, 144], [2, 144]], bigru;
         },
         Family::Stft => cases! {
             "the STFT", [[3, 333]], |x| Stft::new(64, 13, 33)?.normalized(true).forward(&x[0]);
@@ -151,6 +167,7 @@ pub(super) fn of(family: Family) -> Vec<Case> {
         },
         Family::Filter => cases! {
             "depthwise_conv1d", [[3, 5, 150], [5, 1, 3], [5]], |x| depthwise_conv1d(&x[0], &x[1], Some(&x[2]));
+            "depthwise_along_steps", [[3, 19, 5, 37], [37, 1, 4], [37]], |x| depthwise_along_steps(&x[0], &x[1], Some(&x[2]), 2);
             "fir_filter", [[3, 400]], |x| fir_filter(&x[0], &[0.5, -1.0, 0.25, 2.0], 1, 402);
         },
         Family::Distance => cases! {
@@ -176,14 +193,36 @@ fn scaling(x: &[Traced], dim: usize) -> Result<Traced> {
     scale_shift(&x[0], dim, ScaleShift::default().scale(&x[1]).shift(&x[2]).residual(&x[3]))
 }
 
-fn bilstm(x: &[Traced]) -> Result<Traced> {
-    // Scale the weights to a typical size, so that rounding errors do not grow over the time steps.
+/// One direction's part of `x[index]`, at a typical size, so that rounding errors do not grow over the time steps.
+fn recurrent_weight(x: &[Traced], index: usize, direction: usize) -> Result<Traced> {
     let scale = (x[2].dims()[2] as f64).sqrt().recip() / 2.0;
-    let direction = |index: usize| {
-        let part = |w: &Traced| w.narrow(0, index, 1)?.reshape(&w.dims()[1..])?.times(scale);
-        Result::Ok(LstmWeights::new(part(&x[1])?, part(&x[2])?, part(&x[3])?))
+    x[index].narrow(0, direction, 1)?.reshape(&x[index].dims()[1..])?.times(scale)
+}
+
+fn bilstm(x: &[Traced]) -> Result<Traced> {
+    let direction = |direction: usize| {
+        let part = |index| recurrent_weight(x, index, direction);
+        Result::Ok(LstmWeights::new(part(1)?, part(2)?, part(3)?))
     };
     lstm(&x[0], &[direction(0)?, direction(1)?])
+}
+
+fn bigru(x: &[Traced]) -> Result<Traced> {
+    let direction = |direction: usize| {
+        let part = |index| recurrent_weight(x, index, direction);
+        Result::Ok(GruWeights::new([part(1)?, part(2)?], [part(3)?, part(4)?]))
+    };
+    gru(&x[0], &[direction(0)?, direction(1)?])
+}
+
+fn scan(x: &[Traced], is_reversed: bool) -> Result<Traced> {
+    let (step_sizes, rates) = (x[1].mul(&x[1])?, x[2].mul(&x[2])?.times(-1.0)?);
+    selective_scan(
+        &x[0],
+        &step_sizes,
+        [&rates, &x[3]],
+        ScanOptions::state_size(35).reversed(is_reversed),
+    )
 }
 
 fn gated(input: &Traced, heads: usize, size: i32) -> Result<Traced> {

@@ -56,10 +56,14 @@ families! {
     Attention "attention",
     /// FlashAttention-style attention in `bfloat16` on tensor cores, which stores no scores.
     FusedAttention "fused_attention",
-    /// The LSTM, through cuBLAS.
+    /// The polar position embedding.
+    Polar "polar",
+    /// The LSTM and the GRU, through cuBLAS.
     Lstm "lstm",
-    /// The LSTM in `bfloat16`, with one kernel for all time steps.
+    /// The LSTM and the GRU in `bfloat16`, with one kernel for all time steps.
     PersistentLstm "persistent_lstm",
+    /// The selective scan.
+    Scan "scan",
     /// The STFT and its inverse, through cuFFT.
     Stft "stft",
     /// Depthwise convolutions and FIR filters.

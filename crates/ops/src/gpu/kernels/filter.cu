@@ -24,3 +24,37 @@ KERNEL tap_slopes(IN input, IN gradient, OUT slopes, Divisor taps, Index samples
     sum = warp_sum(sum);
     if (lane() == 0) slopes[warp()] = sum;
 }
+
+// Convolves along the steps of `[outer, len, inner, channels]`. Tap j of step t reads step `t + j - before`.
+struct Reach {
+    Divisor channels, inner, len;
+    Index taps, before;
+
+    // The input that a tap reads for the output at `row` and `channel`.
+    INLINE float read(IN input, Index row, Index channel, Index tap) const {
+        bool is_inside = len.remainder(inner.quotient(row)) + tap - before < len.value;
+        return is_inside ? input[(row + (tap - before) * inner.value) * channels.value + channel] : 0;
+    }
+};
+
+// `weights` are `[taps, channels]`. Without a bias this is the adjoint, which reverses the taps.
+KERNEL filter_steps(IN input, IN weights, IN bias, OUT output, Reach reach, Index count) {
+    for_each(count, [&](Index i) {
+        Index row = i, channel = reach.channels.take(row);
+        float sum = bias ? bias[channel] : 0;
+        for (Index tap = 0; tap < reach.taps; tap++)
+            sum += weights[(bias ? tap : reach.taps - 1 - tap) * reach.channels.value + channel] * reach.read(input, row, channel, tap);
+        output[i] = sum;
+    });
+}
+
+// Each thread computes one element of `[bands of rows, taps + 1, channels]`. The extra tap is the bias.
+KERNEL step_tap_slopes(IN input, IN gradient, OUT slopes, Reach reach, Divisor terms, Index band_rows, Index rows, Index count) {
+    Index index = blockIdx.x * THREADS + threadIdx.x, band = index;
+    if (index >= count) return;
+    Index channel = reach.channels.take(band), tap = terms.take(band);
+    float sum = 0;
+    for (Index row = band * band_rows; row < least(rows, (band + 1) * band_rows); row++)
+        sum += gradient[row * reach.channels.value + channel] * (tap < reach.taps ? reach.read(input, row, channel, tap) : 1);
+    slopes[index] = sum;
+}

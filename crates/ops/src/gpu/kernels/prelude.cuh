@@ -145,9 +145,10 @@ template <class Piece> INLINE Index own_piece(const Piece *pieces, Index count) 
 }
 
 INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 struct Activation {
-    enum Kind : Index { IDENTITY, RELU, GELU, ELU, TANH, SILU, GELU_TANH, MISH, LEAKY_RELU } kind;
+    enum Kind : Index { IDENTITY, RELU, GELU, ELU, TANH, SILU, GELU_TANH, MISH, LEAKY_RELU, SOFTPLUS } kind;
     float alpha;
 
     static INLINE float normal_share(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
@@ -165,6 +166,7 @@ struct Activation {
         case GELU_TANH: return x * cubic_gate(x);
         case MISH: return x * mish_gate(x);
         case LEAKY_RELU: return x > 0 ? x : alpha * x;
+        case SOFTPLUS: return softplus(x);
         default: return x;
         }
     }
@@ -179,6 +181,7 @@ struct Activation {
         case GELU_TANH: return cubic_gate(x) * (1 + x * (1 - cubic_gate(x)) * (1.5957691f + 0.21406444f * x * x));
         case MISH: return mish_gate(x) + x * sigmoid(x) * (1 - mish_gate(x) * mish_gate(x));
         case LEAKY_RELU: return x > 0 ? 1 : alpha;
+        case SOFTPLUS: return sigmoid(x);
         default: return 1;
         }
     }

@@ -22,6 +22,7 @@ pub(super) fn fields(activation: Activation) -> Fields {
         Activation::GeluTanh => (6, 0.0),
         Activation::Mish => (7, 0.0),
         Activation::LeakyRelu { slope } => (8, slope),
+        Activation::Softplus => (9, 0.0),
     };
     Fields::default().index(kind).float(alpha)
 }

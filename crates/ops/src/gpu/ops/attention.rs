@@ -34,20 +34,21 @@ impl Tables {
         shape: Shape,
         (frequencies, masks, key_counts): Extras,
     ) -> Result<Self> {
-        let turns = frequencies.map(|frequencies| {
-            let (steps, pairs) =
-                (shape.queries.len.max(shape.context.len), divisor(shape.size / 2));
-            let (turns, grid) =
-                (gpu.output((steps, shape.size))?, Grid::Elements(steps * shape.size / 2));
-            let frequencies =
-                frequencies.detach().to_dtype(turns.dtype())?.to_device(turns.device())?;
-            launch!(gpu, ATTENTION::rotary_turns(&frequencies, &turns, &pairs), grid)
-                .map(|()| turns)
-        });
+        let steps = shape.queries.len.max(shape.context.len);
+        let turns = frequencies.map(|frequencies| turns_of(gpu, frequencies, steps));
         let (keys, dropout) = dropout::arguments(gpu, masks.as_ref())?;
         let counts = key_counts.map(|lens| gpu.passed_indices(lens.into_iter().map(|n| n as u32)));
         Ok(Self { turns: turns.transpose()?, keys, dropout, counts: counts.transpose()? })
     }
+}
+
+/// `[steps, 2 * frequencies]`: the cosine and sine of each step times each frequency.
+pub(super) fn turns_of(gpu: Gpu, frequencies: &Tensor, steps: usize) -> Result<Tensor> {
+    let count = frequencies.elem_count();
+    let (turns, grid) = (gpu.output((steps, 2 * count))?, Grid::Elements(steps * count));
+    let frequencies = frequencies.detach().to_dtype(turns.dtype())?.to_device(turns.device())?;
+    launch!(gpu, ATTENTION::rotary_turns(&frequencies, &turns, &divisor(count)), grid)?;
+    Ok(turns)
 }
 
 /// `inputs` are the queries' input and, for cross-attention, the context.
@@ -161,7 +162,7 @@ impl Attention {
 
     /// The parts for the queries, the keys, the values and the outputs.
     fn parts(&self) -> [Part<'_>; 4] {
-        let Shape { queries, context, heads, size, first_key, is_gated } = self.shape;
+        let Shape { queries, context, heads, size, first_key, is_gated, .. } = self.shape;
         let part = |rows: Sequences, first: usize| Part {
             layout: divisor(size)
                 .divisor(rows.len)

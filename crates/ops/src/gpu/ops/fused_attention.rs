@@ -105,7 +105,7 @@ impl Attention {
                 }
             }
         }
-        let Shape { queries, context, heads, size, first_key, is_gated } = *shape;
+        let Shape { queries, context, heads, size, first_key, is_gated, .. } = *shape;
         let tiles = len.div_ceil(OWN_ROWS);
         let sizes = [
             queries.len,

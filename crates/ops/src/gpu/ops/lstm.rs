@@ -1,4 +1,4 @@
-//! The LSTM: one matrix product for the inputs of all time steps, then the recurrence in both directions at once. Turn
+//! The LSTM and the GRU: one matrix product for the inputs of all time steps, then the recurrence in both directions at once. Turn
 //! `t` is time step `t` going forward, or `len - 1 - t` in reverse. In bf16, one "persistent" kernel runs all turns; in
 //! f32, each turn is a launch.
 
@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Tensor};
 use super::{broadcast::sum_columns, copy, product::Products};
 use crate::{
     Traced,
-    cpu::sequences::Sequences,
+    cpu::{recurrent::Cell, sequences::Sequences},
     gpu::{
         Gpu,
         descriptors::Matrix,
@@ -27,7 +27,7 @@ pub(crate) fn can_persist(features: usize, hidden: usize) -> bool {
 /// dtype of the matrix products' operands: `bfloat16` selects the persistent kernels.
 pub(crate) fn run(
     gpu: Gpu,
-    dtype: DType,
+    (cell, dtype): (Cell, DType),
     shape: Sequences,
     args: &[&Traced],
     dims: &[usize],
@@ -36,7 +36,7 @@ pub(crate) fn run(
     let weights = Vec::from_iter(args[1..args.len() - 1].iter().map(|it| &it.value));
     let (directions, hidden) = (weights.len(), weights[0].dim(0)? / 4);
     let weights = copy::joined(gpu, &weights, dtype)?.reshape((directions, 4 * hidden, ()))?;
-    let layer = Lstm { gpu, shape, directions, hidden, weights };
+    let layer = Lstm { gpu, cell, shape, directions, hidden, weights };
     let (output, kept) = (gpu.output(dims)?, input.kept());
     let buffers = layer.forward(&input.value, &bias.value, &output)?;
     input.tape().record(args, output, move |gradient, wanted| {
@@ -46,6 +46,7 @@ pub(crate) fn run(
 
 struct Lstm {
     gpu: Gpu,
+    cell: Cell,
     shape: Sequences,
     directions: usize,
     hidden: usize,
@@ -55,7 +56,7 @@ struct Lstm {
 impl Lstm {
     /// Writes `output`, and returns the gates, the cell states and the hidden states for the backward pass.
     fn forward(&self, input: &Tensor, bias: &Tensor, output: &Tensor) -> Result<[Tensor; 3]> {
-        let Self { gpu, shape, directions, hidden, ref weights } = *self;
+        let Self { gpu, shape, directions, hidden, ref weights, .. } = *self;
         let ([w_ih, w_hh], [x, g, h]) = (self.weight_parts(), self.matrices());
         let (products, count) = (Products::new(gpu, directions), shape.count());
         let gates = gpu.output_of((directions, shape.rows(), 4 * hidden), weights.dtype())?;
@@ -84,7 +85,7 @@ impl Lstm {
 
     /// Backpropagates through time, overwriting the gates with their gradients.
     fn backprop_gates(&self, buffers: &[Tensor; 3], dy: &Tensor) -> Result<()> {
-        let Self { gpu, shape, directions, hidden, ref weights } = *self;
+        let Self { gpu, shape, directions, hidden, ref weights, .. } = *self;
         let (lstm, count, dy) = (&self.arguments(buffers)?, shape.count(), &dy.contiguous()?);
         let d_cells = &gpu.output((directions, count, hidden))?;
         if let Some(grid) = self.persistent_grid() {
@@ -118,7 +119,7 @@ impl Lstm {
         dy: &Tensor,
         has_weights: bool,
     ) -> Result<Vec<Option<Tensor>>> {
-        let Self { gpu, shape, directions, hidden, ref weights } = *self;
+        let Self { gpu, shape, directions, hidden, ref weights, .. } = *self;
         let ([w_ih, w_hh], [x, g, h]) = (self.weight_parts(), self.matrices());
         let (products, fields) = (Products::new(gpu, directions), &self.fields());
         self.backprop_gates(&buffers, dy)?;
@@ -185,14 +186,15 @@ impl Lstm {
     fn arguments(&self, [gates, cells, states]: &[Tensor; 3]) -> Result<Fields> {
         let buffers =
             self.gpu.values(gates)?.then(&self.gpu.values(states)?).wide(self.gpu.address(cells)?);
-        Ok(buffers.then(&self.fields()).divisor(self.hidden))
+        Ok(buffers.then(&self.fields()).divisor(self.hidden).index((self.cell == Cell::Gru).into()))
     }
 
-    /// The `Sequences` of `lstm.cuh`.
     fn fields(&self) -> Fields {
-        divisor(self.shape.count())
-            .divisor(self.shape.inner)
-            .divisor(self.shape.len)
-            .index(self.directions)
+        sequences(self.shape, self.directions)
     }
+}
+
+/// The `Sequences` of `sequences.cuh`.
+pub(super) fn sequences(shape: Sequences, directions: usize) -> Fields {
+    divisor(shape.count()).divisor(shape.inner).divisor(shape.len).index(directions)
 }

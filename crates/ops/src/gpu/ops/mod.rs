@@ -8,6 +8,7 @@ pub(crate) mod broadcast;
 pub(crate) mod channels_last;
 pub(crate) mod conv;
 pub(crate) mod copy;
+pub(crate) mod depthwise_steps;
 pub(crate) mod distance;
 pub(crate) mod dropout;
 pub(crate) mod elementwise;
@@ -18,8 +19,10 @@ pub(crate) mod linear;
 pub(crate) mod lstm;
 pub(crate) mod magnitudes;
 pub(crate) mod norm;
+pub(crate) mod polar;
 mod product;
 pub(crate) mod quantile;
+pub(crate) mod scan;
 pub(crate) mod stft;
 pub(crate) mod tally;
 

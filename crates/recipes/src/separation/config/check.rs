@@ -21,12 +21,20 @@ pub(super) fn check(config: &Config) -> Result<(), BadSetting> {
     within("inference.num_overlap", inference.num_overlap, 1.0..=inference_chunk as f64)?;
     within("inference.bigshifts", inference.bigshifts, 1..=100)?;
     check_stems(&config.stems)?;
+    if config.model.family.is_some_and(|family| family.has_one_stem) && config.targets().len() > 1 {
+        let names = config.stems.names.join(", ");
+        return bad_setting(
+            "stems.target",
+            format!("is unset, but this model type gives one stem; name one of: {names}"),
+        );
+    }
     check_data(config)?;
     consort_job::config::in_section("lora", config.lora.check())?;
     check_model(&config.model, "audio.chunk_size", audio.chunk_size)?;
     check_model(&config.model, "inference.chunk_size", inference_chunk)?;
     augmentations::check(config)?;
     super::loss::check(config)?;
+    super::adversarial::check(config)?;
     super::metrics::check(config)
 }
 

@@ -15,7 +15,8 @@ section! {
     /// The `loss` section.
     LossConfig {
         /// Losses to sum: `own`, `masked`, `mse`, `l1`, `multistft`, `spec_rmse`, `spec_masked`, `log_wmse`,
-        /// `l1_snr`, `l1_snr_db`, `stft_l1_snr_db`, `multi_l1_snr_db`, `fullness_penalty` or `bleedless_penalty`.
+        /// `l1_snr`, `l1_snr_db`, `stft_l1_snr_db`, `multi_l1_snr_db`, `relative_magnitude`, `fullness_penalty` or
+        /// `bleedless_penalty`.
         /// Empty means `own`: the model's own loss, or else `masked`.
         names: Vec<LossName> = Vec::new(),
         /// Weight of each loss, from 0 to 1e9. Unset, MSST's: 0.001 for `multistft`, 2e-5 for the penalties, else 1.
@@ -81,6 +82,7 @@ pub enum LossName {
     StftL1SnrDb,
     #[serde(alias = "multi_l1_snr_db_loss")]
     MultiL1SnrDb,
+    RelativeMagnitude,
     #[serde(alias = "fullness_penalty_loss")]
     FullnessPenalty,
     #[serde(alias = "bleedless_penalty_loss")]
@@ -110,7 +112,7 @@ impl LossConfig {
     pub(super) fn set_every_key(&mut self) {
         use LossName::*;
         let plain = [Own, Masked, Mse, L1, Multistft, SpecRmse, SpecMasked, LogWmse];
-        let ratios = [L1Snr, L1SnrDb, StftL1SnrDb, MultiL1SnrDb];
+        let ratios = [L1Snr, L1SnrDb, StftL1SnrDb, MultiL1SnrDb, RelativeMagnitude];
         self.names = [&plain[..], &ratios, &[FullnessPenalty, BleedlessPenalty]].concat();
         self.group = Some(0);
         self.weights = self.names.iter().map(|&name| (name, 0.0)).collect();
@@ -143,6 +145,7 @@ impl Config {
             LossName::L1SnrDb => WaveformLoss::L1SnrDb,
             LossName::StftL1SnrDb => WaveformLoss::StftL1SnrDb,
             LossName::MultiL1SnrDb => WaveformLoss::MultiL1SnrDb,
+            LossName::RelativeMagnitude => WaveformLoss::RelativeMagnitude,
             LossName::FullnessPenalty => WaveformLoss::FullnessPenalty(levels),
             LossName::BleedlessPenalty => WaveformLoss::BleedlessPenalty(levels),
         }
@@ -165,10 +168,7 @@ impl Config {
 
     /// Checks that the run's shortest chunk is long enough for each loss. `own` is the model's own loss.
     pub(crate) fn check_loss_lengths(&self, own: Option<&WaveformLoss>) -> Result<(), BadSetting> {
-        let (key, samples) = match self.augmentations.chunk_size_augm {
-            true => ("augmentations.chunk_size_min", self.augmentations.chunk_size_min.max(1)),
-            false => ("audio.chunk_size", self.audio.chunk_size),
-        };
+        let (key, samples) = self.shortest_chunk();
         self.loss.terms().try_for_each(|(name, _)| {
             match self.loss_named(name, own.cloned()).min_samples() {
                 needed if needed > samples => bad_setting(

@@ -1,5 +1,6 @@
 //! The settings of a separation job.
 
+mod adversarial;
 mod augmentations;
 mod check;
 mod data;
@@ -25,11 +26,11 @@ use consort_job::{
 use consort_models::{Architecture, FAMILIES, Family, LoraConfig};
 use serde::{Serialize, de::DeserializeOwned};
 
-pub(super) use self::{augmentations::ALL_STEMS, metrics::distinct};
 pub use self::{
+    adversarial::AdversarialConfig,
     augmentations::Augmentations,
     data::{CacheConfig, DataConfig},
-    degrade::DegradeConfig,
+    degrade::{Codec, DegradeConfig},
     inference::InferenceConfig,
     loss::{LossConfig, LossName, LossStftConfig},
     metrics::MetricsConfig,
@@ -37,6 +38,7 @@ pub use self::{
     reverb::{ReverbConfig, ReverbMethods},
     sections::{AudioConfig, BatchConfig, InitConfig, StemsConfig},
 };
+pub(super) use self::{augmentations::ALL_STEMS, metrics::distinct};
 
 /// The `model.type` of [`Config::with_architecture`].
 const CUSTOM: &str = "custom";
@@ -63,12 +65,14 @@ job_config! {
         augmentations: Augmentations = Augmentations::default(),
         /// How the layout `dry_stems` adds reverb.
         reverb: ReverbConfig = ReverbConfig::default(),
-        /// How the layout `clips` adds noise and reverb.
+        /// How the layout `clips` adds reverb, noise and a codec's artefacts.
         degrade: DegradeConfig = DegradeConfig::default(),
         /// The index and the decoded audio that are kept between runs.
         cache: CacheConfig = CacheConfig::default(),
         /// What training minimises.
         loss: LossConfig = LossConfig::default(),
+        /// The discriminators that add to the loss.
+        adversarial: AdversarialConfig = AdversarialConfig::default(),
         /// What a validation computes.
         metrics: MetricsConfig = MetricsConfig::default(),
         /// Batch sizes, in examples.
@@ -101,6 +105,14 @@ impl Config {
     /// The stems that the model estimates, in the order of its output.
     pub fn targets(&self) -> &[String] {
         self.stems.target.as_ref().map_or(&self.stems.names, std::slice::from_ref)
+    }
+
+    /// The length of the shortest training chunk, with the key that sets it.
+    fn shortest_chunk(&self) -> (&'static str, usize) {
+        match self.augmentations.chunk_size_augm {
+            true => ("augmentations.chunk_size_min", self.augmentations.chunk_size_min.max(1)),
+            false => ("audio.chunk_size", self.audio.chunk_size),
+        }
     }
 
     /// The lengths that `augmentations.chunk_size_augm` draws from.
@@ -162,6 +174,7 @@ impl Schema for Separation {
         let degrade = &mut config.degrade;
         (degrade.noise, degrade.rooms, degrade.room_probability) =
             (vec!["".into()], vec!["".into()], Some(0.0));
+        degrade.codec = Some(Codec::Mp3);
         (config.data.weights, config.cache.folder) = (vec![0.0], Some("".into()));
         config.augmentations.set_every_key();
         let (reverb, names) = (&mut config.reverb, vec![String::new()]);

@@ -27,11 +27,20 @@ pub(super) fn translate(layers: &mut [Layer], family: &Family) -> Result<BTreeSe
     };
     let last_with_stems = layers.iter().rposition(sets_stems);
     for (index, layer) in layers.iter_mut().enumerate() {
+        let section = if keys.layout == MsstLayout::NamedSection { kind } else { keys.section };
+        let mut upstream_origin = None;
         for entry in &mut layer.entries {
-            if let Some(argument) = entry.key.strip_prefix(&format!("{kind}.")) {
+            if let Some(argument) = entry.key.strip_prefix(&format!("{section}.")) {
                 entry.key = format!("model.{argument}");
+                upstream_origin = Some(format!("{}: {kind} in MSST", entry.origin));
             }
         }
+        if let Some(origin) = upstream_origin
+            .filter(|_| keys.always_recomputes && find(layer, &["batch.recompute"]).is_none())
+        {
+            layer.entries.push(Entry::new("batch.recompute", true, origin));
+        }
+        take_stem_names(layer, last_with_stems == Some(index))?;
         take_stem_count(layer, last_with_stems == Some(index))?;
         take_channels(layer, "model.stereo")?;
         take_channels(layer, "model.audio_channels")?;
@@ -72,16 +81,17 @@ pub(super) fn choose_type(layers: &mut [Layer], families: &[Family]) -> Option<E
             layer.entries.extract_if(.., |it| it.key == "model" && it.value.is_string()).last();
         let is_type =
             |entry: &Entry| ["model.type", "training.model_type"].contains(&entry.key.as_str());
-        let telling = families.iter().filter(|_| chosen.is_none()).find_map(|family| {
-            let telling = family.msst.map_or(&[][..], |keys| keys.telling);
+        let telling = families.iter().filter(|_| chosen.is_none()).rev().filter_map(|family| {
+            let keys = family.msst?;
             let is_telling = |entry: &&Entry| {
-                entry.key.strip_prefix("model.").is_some_and(|name| telling.contains(&name))
+                entry.key.split_once('.').is_some_and(|(section, name)| {
+                    section == keys.section && keys.telling.contains(&name)
+                })
             };
-            Some(Entry {
-                value: json!(family.name),
-                ..layer.entries.iter().find(is_telling)?.clone()
-            })
+            let found = Vec::from_iter(layer.entries.iter().filter(is_telling));
+            Some((found.len(), Entry { value: json!(family.name), ..(*found.first()?).clone() }))
         });
+        let telling = telling.max_by_key(|(count, _)| *count).map(|(_, entry)| entry);
         if let Some(entry) = key.clone().or(telling).filter(|_| !layer.entries.iter().any(is_type))
         {
             layer.entries.push(Entry { key: "model.type".into(), ..entry });
@@ -108,6 +118,26 @@ fn take(layer: &mut Layer, key: &str) -> Option<Entry> {
 
 fn list_len(entry: &Entry) -> Option<u64> {
     Some(coerce(&entry.value, &json!([""])).as_array()?.len() as u64)
+}
+
+/// Turns BandIt's `stems` into a stem count. They name its weights, so they must be the stems of the same layer.
+fn take_stem_names(layer: &mut Layer, is_final: bool) -> Result<()> {
+    let Some(stems) = take(layer, "model.stems") else { return Ok(()) };
+    let list = |entry: &Entry| coerce(&entry.value, &json!([""])).to_string().to_lowercase();
+    let (names, target) = (
+        find(layer, &["training.instruments", "stems.names"]),
+        find(layer, &["training.target_instrument", "stems.target"]),
+    );
+    let agrees = names.is_none_or(|names| list(names) == list(&stems))
+        || target.is_some_and(|target| list(target) == list(&stems));
+    if is_final && !agrees {
+        let Entry { value, origin, .. } = stems;
+        return Err(Error::Config(format!(
+            "the model's stems are {value} (from {origin}), but training.instruments differ; make them the same"
+        )));
+    }
+    layer.entries.push(Entry { key: "model.sources".into(), ..stems });
+    Ok(())
 }
 
 /// Removes MSST's stem count, which Consort derives from `stems`. A count that disagrees is an error, unless a

@@ -83,7 +83,8 @@ impl Config {
         let name = model.arguments.remove("type").unwrap_or_default();
         let keys = self.model.family.and_then(|family| family.msst).unwrap_or(MsstKeys::USUAL);
         let implied = (keys.export)(&mut model);
-        let mut placed = json!({ "model": model.arguments, "training": { "model_type": name } });
+        let mut placed =
+            json!({ keys.section: model.arguments, "training": { "model_type": name } });
         if keys.layout == MsstLayout::NamedSection {
             placed[name.as_str().unwrap_or_default()] =
                 std::mem::replace(&mut placed["model"], name.clone());

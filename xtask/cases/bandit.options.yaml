@@ -1,0 +1,6 @@
+audio: {chunk_size: 3000, num_channels: 2, sample_rate: 16000}
+training: {instruments: [a, b], target_instrument: null}
+inference: {batch_size: 1, num_overlap: 2}
+model:
+  {in_channel: 1, band_specs: musical, stems: [a, b], n_bands: 7, n_sqm_modules: 2, emb_dim: 12, rnn_dim: 10, mlp_dim: 20,
+   hop_length: 100, win_length: 220, rnn_type: LSTM, bidirectional: false, normalized: false, fs: 16000}
