@@ -25,7 +25,12 @@ def prepare(model_type: str) -> None:
 
 
 def use_reference_mamba() -> None:
-    for unused in "selective_scan_cuda", "mamba_ssm.modules.mamba3", "mamba_ssm.utils.generation", "mamba_ssm.utils.hf":
+    for unused in (
+        "selective_scan_cuda",
+        "mamba_ssm.modules.mamba3",
+        "mamba_ssm.utils.generation",
+        "mamba_ssm.utils.hf",
+    ):
         sys.modules[unused] = MagicMock(GenerationMixin=object)
     from mamba_ssm.modules import mamba2
     from mamba_ssm.modules.ssd_minimal import ssd_minimal_discrete
@@ -34,14 +39,18 @@ def use_reference_mamba() -> None:
     def scan(x: Any, dt: Any, rates: Any, b: Any, c: Any, **options: Any) -> Any:
         steps, dt = x.shape[1], softplus(dt + options["dt_bias"])
         operands = [x * dt[..., None], dt * rates, b, c]
-        padded = [pad(part, [0, 0] * (part.dim() - 2) + [0, -steps % CHUNK_STEPS]) for part in operands]
+        padded = [
+            pad(part, [0, 0] * (part.dim() - 2) + [0, -steps % CHUNK_STEPS]) for part in operands
+        ]
         return ssd_minimal_discrete(*padded, CHUNK_STEPS)[0][:, :steps] + options["D"][:, None] * x
 
     def norm(self: Any, x: Any) -> Any:
         return layer_norm.rms_norm_ref(x, self.weight, None, eps=self.eps)
 
     def gated_norm(self: Any, x: Any, z: Any) -> Any:
-        return layernorm_gated.rms_norm_ref(x, self.weight, None, z, self.eps, self.group_size, self.norm_before_gate)
+        return layernorm_gated.rms_norm_ref(
+            x, self.weight, None, z, self.eps, self.group_size, self.norm_before_gate
+        )
 
     mamba2.mamba_chunk_scan_combined = scan
     mamba2.Mamba2.use_mem_eff_path = property(lambda _: False, lambda *_: None)

@@ -133,7 +133,7 @@ fn every_recipe_is_refused_if_it_does_not_fit_and_is_told_what_does() {
         (Project::new(), "tiny.yaml --model mdx23c --data train --set batch.global=8", 8),
         (
             speech::project(),
-            "speech.toml --data clips --set model.depth=4 --set batch.frames=600",
+            "speech.toml --data clips --set model.depth=4 --set batch.frames=600 --set batch.passes=1",
             8,
         ),
         (vocoder, "vocoder.toml --data store --set batch.global=12", 12),

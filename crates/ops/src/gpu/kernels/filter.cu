@@ -39,13 +39,13 @@ struct Reach {
 
 // `weights` are `[taps, channels]`. Without a bias this is the adjoint, which reverses the taps.
 KERNEL filter_steps(IN input, IN weights, IN bias, OUT output, Reach reach, Index count) {
-    for_each(count, [&](Index i) {
-        Index row = i, channel = reach.channels.take(row);
-        float sum = bias ? bias[channel] : 0;
-        for (Index tap = 0; tap < reach.taps; tap++)
-            sum += weights[(bias ? tap : reach.taps - 1 - tap) * reach.channels.value + channel] * reach.read(input, row, channel, tap);
-        output[i] = sum;
-    });
+    Index index = blockIdx.x * THREADS + threadIdx.x, row = index;
+    if (index >= count) return;
+    Index channel = reach.channels.take(row);
+    float sum = bias ? bias[channel] : 0;
+    for (Index tap = 0; tap < reach.taps; tap++)
+        sum += weights[(bias ? tap : reach.taps - 1 - tap) * reach.channels.value + channel] * reach.read(input, row, channel, tap);
+    output[index] = sum;
 }
 
 // Each thread computes one element of `[bands of rows, taps + 1, channels]`. The extra tap is the bias.

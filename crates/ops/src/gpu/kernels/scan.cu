@@ -68,16 +68,16 @@ KERNEL head_slopes(IN input, IN gradient, IN of_x, IN of_b, IN of_c, IN step_siz
 
 // Sums the gradients of B and C over the heads, and adds the terms of `s = t`.
 KERNEL sum_heads(IN input, IN of_b, IN of_c, IN of_skips, IN step_sizes, OUT of_input, Scan scan, Index count) {
-    for_each(count, [&](Index row) {
-        Index i = scan.state_size.take(row), start = row * scan.heads.value;
-        float b = 0, c = 0, of_own_score = 0;
-        for (Index slot = start; slot < start + scan.heads.value; slot++) {
-            Index state = slot * scan.state_size.value + i;
-            b += of_b[state] * step_sizes[slot], c += of_c[state], of_own_score += of_skips[slot] * step_sizes[slot];
-        }
-        of_input[scan.b_of(row) + i] = b + of_own_score * input[scan.c_of(row) + i];
-        of_input[scan.c_of(row) + i] = c + of_own_score * input[scan.b_of(row) + i];
-    });
+    Index row = blockIdx.x * THREADS + threadIdx.x;
+    if (row >= count) return;
+    Index i = scan.state_size.take(row), start = row * scan.heads.value;
+    float b = 0, c = 0, of_own_score = 0;
+    for (Index slot = start; slot < start + scan.heads.value; slot++) {
+        Index state = slot * scan.state_size.value + i;
+        b += of_b[state] * step_sizes[slot], c += of_c[state], of_own_score += of_skips[slot] * step_sizes[slot];
+    }
+    of_input[scan.b_of(row) + i] = b + of_own_score * input[scan.c_of(row) + i];
+    of_input[scan.c_of(row) + i] = c + of_own_score * input[scan.b_of(row) + i];
 }
 
 // Sums `of_logs` over the later steps of each sequence and head, and replaces it with each row's share of the rates' gradient.

@@ -19,7 +19,7 @@ pub(crate) fn convolve(
     weight: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let (output, grid) = (gpu.output(input.shape())?, Grid::Elements(input.elem_count()));
+    let (output, grid) = (gpu.output(input.shape())?, Grid::Threads(input.elem_count()));
     launch!(gpu, FILTER::filter_steps(input, weight, bias, &output, &fields(reach)), grid)?;
     Ok(output)
 }

@@ -114,7 +114,7 @@ pub(crate) fn backward(
     launch!(
         gpu,
         SCAN::sum_heads(input, d_b, d_c, d_skips, steps, &d_input, fields),
-        Grid::Elements(shape.rows() * state_size)
+        Grid::Threads(shape.rows() * state_size)
     )?;
     launch!(
         gpu,
