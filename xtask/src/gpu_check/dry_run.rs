@@ -1,6 +1,9 @@
 //! Counts a step's launches, memory traffic and peak memory for each full-size model, on fake NVIDIA libraries.
 
-use std::{env, process::Command};
+use std::{
+    env,
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 use consort_ops::gpu;
@@ -15,19 +18,28 @@ use super::{
 
 /// Limits on a step's launches, GB moved and peak GiB. Counts are deterministic, so the limits hold on any machine.
 const LIMITS: &str = include_str!("limits.json");
+/// A count takes one core, and the memory of its model's weights.
+const AT_ONCE: usize = 2;
 
 /// Installs the fake libraries (the stand-ins), and counts each model's step in a process that loads them.
 pub(crate) fn count_all(json: bool) -> Result<()> {
     let folder = xtask_launcher::build_folder()?.join("gpu-check/stand-in");
     bundle::install_stand_ins(&folder)?;
     let cache = tempfile::tempdir()?;
-    let mut failed = Vec::new();
-    for name in names() {
+    let start = |name: &&str| {
         let mut command = Command::new(env::current_exe()?);
         command.args(["gpu-count", name]).args(json.then_some("--json"));
         command.env("LD_LIBRARY_PATH", &folder).env("XDG_CACHE_HOME", cache.path());
         command.envs([("STAND_IN_DRY", "1"), ("STAND_IN_MEMORY_MIB", "1000000")]);
-        failed.extend((!command.status()?.success()).then_some(name));
+        command.stdout(Stdio::piped()).spawn()
+    };
+    let mut failed = Vec::new();
+    for group in Vec::from_iter(names()).chunks(AT_ONCE) {
+        for (&name, child) in group.iter().zip(Vec::from_iter(group.iter().map(start))) {
+            let output = child?.wait_with_output()?;
+            print!("{}", String::from_utf8_lossy(&output.stdout));
+            failed.extend((!output.status.success()).then_some(name));
+        }
     }
     ensure!(failed.is_empty(), "counting failed for {}", failed.join(", "));
     Ok(())
