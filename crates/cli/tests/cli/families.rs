@@ -41,7 +41,7 @@ fn bandit_exports_upstreams_names_and_fine_tunes_by_the_stems_names() {
         scores.parse::<serde_json::Value>().unwrap()["metrics"]["sdr/low"].as_f64().unwrap()
     };
     assert_eq!(low("--set stems.target=low"), low(""));
-    assert_eq!(low("--set stems.names=low,High"), low(""));
+    assert_eq!(low("--set stems.names=High,low"), low(""));
     let line = format!(
         "train model.toml {SONGS} --init out.ckpt --out tuned --set stems.names=low,rest --set stems.rest=rest"
     );

@@ -287,7 +287,7 @@ fn an_error_names_its_layer_and_the_fix() {
             msst_with(&["optimizer.maximize=true"]),
             "optimizer.maximize (from --set) is not supported",
         ),
-        (msst_with(&["model.type=apollo", "model.sr=4"]), "Consort has: mdx23c"),
+        (msst_with(&["model.type=torchseg", "model.sr=4"]), "Consort has: mdx23c"),
         (msst_with(&["audio.chunk_size=16000"]), "use 15872 or 19968"),
         (msst_with(&["stems.target=drums"]), "must be one of: vocals, other"),
         (msst_with(&["stems.names=[a, ../b]"]), "cannot be a stem's file name"),

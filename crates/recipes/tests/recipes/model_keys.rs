@@ -62,8 +62,8 @@ fn errors_name_their_key_and_the_fix() {
         (ROFORMER, "model.stft_n_fft=4096", "adds up to 1025, but stft_n_fft gives 2049 bins"),
         (
             ROFORMER,
-            "model.use_pope=true",
-            "model.use_pope is true (from --set), which Consort lacks",
+            "model.stft_window_fn=hamming",
+            "model.stft_window_fn is \"hamming\" (from --set), which Consort lacks",
         ),
         (ROFORMER, "audio.chunk_size=2000", "need 2049 samples or more"),
         (&ROFORMER.replace("num_stems: 1", "num_stems: 3"), "model.depth=1", "give 1 to estimate"),

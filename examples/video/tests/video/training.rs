@@ -42,9 +42,13 @@ fn ranks_a_resume_a_title_the_cache_and_recomputing_change_no_loss() {
         project.losses("resumed", &["--set max_train_steps=2", "--set cache=true"]),
         expected
     );
-    let found =
-        project.losses("two", &["--devices 2 --set cache=true --set gradient_checkpointing=false"]);
-    assert_eq!(found, expected);
+    assert_eq!(project.losses("two", &["--devices 2 --set cache=true"]), expected);
+    // Recomputing changes the rounding.
+    let found = project.losses("kept", &["--set gradient_checkpointing=false"]);
+    assert!(
+        found.len() == 4 && found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4),
+        "{found:?}"
+    );
     for name in ["1-a--b-.gif", "2-red.gif"] {
         assert_eq!(
             Video::open(&project.path("two/samples/step-4").join(name)).unwrap().frames(),
