@@ -186,6 +186,7 @@ def failed_guides(consort: Path, scratch: Path) -> list[str]:
         folder = Path(shutil.copytree(inputs, scratch / page.stem))
         if not blocks or not run("".join(blocks), folder, variables):
             failed.append(f"{page.relative_to(ROOT)}: its commands fail, or it has none")
+        shutil.rmtree(folder)
     return failed
 
 

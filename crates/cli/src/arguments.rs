@@ -135,7 +135,14 @@ impl TrainingArguments {
         run: Option<&Path>,
         init: Option<&Path>,
     ) -> Result<Vec<Layer>> {
-        let preset = self.preset.as_deref().map(|name| session.recipes.preset(name)).transpose()?;
+        let resumed = run.filter(|run| {
+            CheckpointStore::of_run(run).steps().is_ok_and(|steps| !steps.is_empty())
+        });
+        let mut preset =
+            self.preset.as_deref().map(|name| session.recipes.preset(name)).transpose()?;
+        if let Some((preset, run)) = preset.as_mut().zip(resumed) {
+            keep_training_method(preset, Layer::file(&run.join("config.toml"))?);
+        }
         let flags = self.devices.flags().list("--data", "data.train", &self.data);
         let flags = flags.list("--valid", "data.valid", &self.valid);
         let configs = [&self.configs[..], &self.named_configs].concat();
@@ -150,9 +157,6 @@ impl TrainingArguments {
         {
             return Ok(layers);
         }
-        let resumed = run.filter(|run| {
-            CheckpointStore::of_run(run).steps().is_ok_and(|steps| !steps.is_empty())
-        });
         if let Some(run) = resumed.filter(|_| files.is_empty() && !sets(&layers, "data.train")) {
             layers.insert(0, Layer::file(&run.join("config.toml"))?);
         } else if let Some(init) = init {
@@ -169,6 +173,17 @@ impl TrainingArguments {
         }
         Ok(layers)
     }
+}
+
+/// Gives `preset` the optimizer, schedule, EMA and loss of the `saved` run, since a later release's preset may have others.
+fn keep_training_method(preset: &mut Layer, saved: Layer) {
+    let has_loss = preset.entries.iter().any(|entry| entry.key == "loss.names");
+    let is_kept = |key: &str| {
+        ["optimizer.", "schedule.", "ema."].iter().any(|section| key.starts_with(section))
+            || has_loss && key == "loss.names"
+    };
+    preset.entries.retain(|entry| !is_kept(&entry.key));
+    preset.entries.extend(saved.entries.into_iter().filter(|entry| is_kept(&entry.key)));
 }
 
 // The flags of a command that takes trained weights.

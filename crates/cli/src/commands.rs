@@ -41,6 +41,9 @@ pub(crate) enum Command {
         /// Also write the model's output audio, and the scores as results.txt, into this folder
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
+        /// Score in f32, bf16 and int8, and show what each costs in score and gains in time
+        #[arg(long, conflicts_with = "out")]
+        precisions: bool,
     },
     /// Export a model's weights and config in the format that its upstream project loads
     Export {
@@ -134,9 +137,13 @@ pub(crate) fn run(command: Command, session: &Session) -> Outcome {
             let resolved = job(&training.layers(session)?, Purpose::Training)?;
             session.show_as(resolved.to_string().trim_end(), resolved.settings())
         }
-        Command::Validate { model, valid, out } => {
+        Command::Validate { model, valid, out, precisions } => {
             let flags = Flags::default().list("--valid", "data.valid", &valid);
-            let Located { path, layers, .. } = model.locate_with_config(session, flags)?;
+            let located = model.locate_with_config(session, flags)?;
+            if precisions {
+                return Ok(crate::precisions::compare(&model, &located, session)?);
+            }
+            let Located { path, layers, .. } = located;
             let job = job(&layers, Purpose::Inference)?.into_config();
             session.show(
                 &job.validate(model.read(&path, job.about().prefers_average)?, out.as_deref())?,

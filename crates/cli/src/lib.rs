@@ -10,6 +10,7 @@ mod app;
 mod arguments;
 mod builtin;
 mod commands;
+mod precisions;
 mod session;
 
 pub use app::App;

@@ -57,7 +57,7 @@ pub use error::{Error, Result};
 pub use export::Export;
 pub use gpu_report::{GpuReport, KernelReport, LibraryReport};
 pub use memory::gpu_room_mib;
-pub use precision::inference_precision;
+pub use precision::InferencePrecision;
 pub use recipe::{About, Context, Mode, Recipe};
 pub use registry::{Job, Recipes};
 pub use replay::{Replay, ReplayOptions};

@@ -1,8 +1,10 @@
 //! Chooses the numeric precision for training, in agreement with all ranks, and for inference.
 
+use std::sync::Once;
+
 use candle_core::Device;
 use consort_dist::Collective;
-use consort_ops::Precision;
+use consort_ops::{PackedWeights, Packing, Parameters, Precision};
 use consort_train::{PrecisionChoice, gather};
 
 use crate::Result;
@@ -37,11 +39,45 @@ pub(crate) fn agreed(
     Ok(taken)
 }
 
-/// The precision for inference: `asked` if given, or else the `training` precision on a GPU and f32 on a CPU.
-pub fn inference_precision(
-    asked: Option<PrecisionChoice>,
-    training: PrecisionChoice,
-    device: &Device,
-) -> Precision {
-    asked.unwrap_or(if device.is_cpu() { PrecisionChoice::F32 } else { training }).on(device)
+/// How a model runs in inference: its precision, and on a CPU its weights packed in that precision.
+///
+/// The packed weights do not follow later training, so make a new value for each song or text.
+#[derive(Clone, Debug)]
+pub struct InferencePrecision {
+    precision: Precision,
+    packed: Option<PackedWeights>,
+}
+
+impl InferencePrecision {
+    /// `asked` if given, or else the `training` precision on a GPU and f32 on a CPU.
+    pub fn new(
+        asked: Option<PrecisionChoice>,
+        training: PrecisionChoice,
+        parameters: &Parameters,
+    ) -> Self {
+        let device = parameters.device();
+        let choice = asked.unwrap_or(if device.is_cpu() { PrecisionChoice::F32 } else { training });
+        let precision = choice.on(device);
+        let packing = match (choice, precision) {
+            (PrecisionChoice::Int8, _) if !device.is_cpu() => {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| {
+                    tracing::warn!("int8 is for CPUs, so the GPU runs in {precision}")
+                });
+                None
+            }
+            (PrecisionChoice::Int8, _) => Some(Packing::Int8),
+            (_, Precision::Bf16) if device.is_cpu() => Some(Packing::Bf16),
+            _ => None,
+        };
+        Self { precision, packed: packing.map(|packing| PackedWeights::new(parameters, packing)) }
+    }
+
+    /// Runs `work` in this precision.
+    pub fn scope<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.precision.scope(|| match &self.packed {
+            Some(weights) => weights.scope(work),
+            None => work(),
+        })
+    }
 }

@@ -56,7 +56,11 @@ impl Traced {
 
     /// Rounds the value and its gradient to `bfloat16` precision, only on a CPU under [`Precision::Bf16`].
     pub(crate) fn rounded(&self) -> Result<Self> {
-        let Some(isa) = rounding_isa(&self.value) else { return Ok(self.clone()) };
+        // Inference keeps nothing for a backward pass, so there rounding would only cost time.
+        let is_useful = |_: &Isa| self.tape().is_recording() || self.is_emulating_bf16();
+        let Some(isa) = rounding_isa(&self.value).filter(is_useful) else {
+            return Ok(self.clone());
+        };
         let (value, kept) = match self.kept() {
             Kept::Value(value) => round_and_keep(value, self.needs_gradient())?,
             recipe => (

@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Tensor};
 use crate::{
     cpu::Isa,
     gpu::{Family, Gpu},
-    refuse,
+    refuse, scoped,
 };
 
 /// Which implementation runs the ops. The default is the widest instruction set that the CPU supports.
@@ -44,18 +44,15 @@ impl Kernels {
 
     /// Runs `work` with this kernel set selected on this thread. Fails if the CPU cannot run it.
     pub fn scope<T>(self, work: impl FnOnce() -> T) -> Result<T> {
-        struct Restore(Option<Kernels>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CHOSEN.set(self.0);
-            }
-        }
-
         if Self::available().all(|kernels| kernels != self) {
             refuse!("this processor cannot run the {self} kernels");
         }
-        let _restore = Restore(CHOSEN.replace(Some(self)));
-        Ok(work())
+        Ok(self.known_scope(work))
+    }
+
+    /// Like [`Kernels::scope`], for a set that is known to be available.
+    pub(crate) fn known_scope<T>(self, work: impl FnOnce() -> T) -> T {
+        scoped::with(&CHOSEN, Some(self), work)
     }
 }
 

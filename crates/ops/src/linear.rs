@@ -9,7 +9,7 @@ use crate::{
     gpu::{self, Family},
     kept::Kept,
     kernels::Engine,
-    profile, refuse,
+    packed, profile, refuse,
 };
 
 /// The operations that [`grouped_linear`] fuses with its matrix product.
@@ -123,8 +123,10 @@ pub fn grouped_linear(
     let (output, backward): (_, Backward) = match engine {
         Engine::Cpu(isa) => {
             let layer = Linear { isa, input: input.detach(), weights, activation };
-            let (output, weights) =
-                (cpu::tensor(layer.forward(bias, residual)?, dims)?, layer.weights);
+            let store = packed::current().filter(|_| !tape.is_recording());
+            let copies = store.map_or(Ok(None), |store| store.of(isa, &layer.weights, rows))?;
+            let output = layer.forward(copies.as_deref(), [bias, residual])?;
+            let (output, weights) = (cpu::tensor(output, dims)?, layer.weights);
             let backward = move |kept: Kept, gradient: &Tensor, wanted: &[bool]| {
                 cpu_gradients(
                     &Linear { isa, input: kept.value()?, weights, activation },

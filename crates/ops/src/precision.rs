@@ -4,7 +4,7 @@ use std::{cell::Cell, fmt};
 
 use candle_core::Device;
 
-use crate::{Kernels, cpu, gpu};
+use crate::{Kernels, cpu, gpu, scoped};
 
 /// The format that kernels round matmul operands to. Weights, accumulators and all other ops stay
 /// in `f32`. So do Winograd convolutions, and the ops' reference implementations (`Kernels::Plain`).
@@ -34,14 +34,7 @@ impl Precision {
 
     /// Runs `work` with this precision selected on this thread. Ops called in `work` keep it for their backward pass.
     pub fn scope<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Restore(Precision);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CHOSEN.set(self.0);
-            }
-        }
-        let _restore = Restore(CHOSEN.replace(self));
-        work()
+        scoped::with(&CHOSEN, self, work)
     }
 
     /// Whether `device` runs this precision in hardware, faster than `f32`; always true for `F32`.

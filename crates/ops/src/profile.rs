@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{cpu, gpu, kernels::fast_path};
+use crate::{CoreTimes, core_times, cpu, gpu, kernels::fast_path};
 
 /// The timing of one call of an op.
 #[derive(Clone, Debug)]
@@ -23,6 +23,8 @@ pub struct OpTime {
     pub duration: Duration,
     /// The call's time excluding nested ops.
     pub own_duration: Duration,
+    /// The call's predicted time on other numbers of cores, excluding nested ops.
+    pub own_times: CoreTimes,
     /// The nominal FLOPs of the op's matrix products, or 0. A backward pass counts as twice its forward pass.
     pub flops: f64,
 }
@@ -33,8 +35,9 @@ pub struct Profiler(std::marker::PhantomData<*const ()>);
 
 #[derive(Default)]
 struct Recorder {
-    /// The ops in progress, innermost last. Until an op ends, its `duration` accumulates the time of its nested ops.
-    running: Vec<OpTime>,
+    /// The ops in progress, innermost last, with their starts. Until an op ends, its `duration` and `own_times`
+    /// accumulate the time of its nested ops.
+    running: Vec<(OpTime, CoreTimes)>,
     finished: Vec<OpTime>,
 }
 
@@ -46,6 +49,7 @@ impl Profiler {
     /// Starts profiling, and replaces any other profiler on this thread.
     pub fn start() -> Self {
         RECORDER.set(Some(Recorder::default()));
+        core_times::set_timed(true);
         Self(std::marker::PhantomData)
     }
 
@@ -64,6 +68,7 @@ impl Profiler {
 impl Drop for Profiler {
     fn drop(&mut self) {
         RECORDER.set(None);
+        core_times::set_timed(false);
     }
 }
 
@@ -72,7 +77,7 @@ pub(crate) struct Label(OpTime);
 
 impl Label {
     pub(crate) fn current() -> Option<Self> {
-        RECORDER.with_borrow(|recorder| recorder.as_ref()?.running.last().cloned().map(Self))
+        RECORDER.with_borrow(|recorder| Some(Self(recorder.as_ref()?.running.last()?.0.clone())))
     }
 
     pub(crate) fn time_backward(&self) -> Timer {
@@ -98,9 +103,10 @@ impl Timer {
             let Some(recorder) = recorder else { return };
             gpu::wait_for_gpus();
             let (dims, start, duration) = (dims.to_vec(), Instant::now(), Duration::ZERO);
-            let own_duration = duration;
-            let op = OpTime { name, dims, is_backward, start, duration, own_duration, flops };
-            recorder.running.push(op);
+            let (own_duration, own_times) = (duration, CoreTimes::default());
+            let op =
+                OpTime { name, dims, is_backward, start, duration, own_duration, own_times, flops };
+            recorder.running.push((op, CoreTimes::now()));
         });
         Self(())
     }
@@ -110,12 +116,15 @@ impl Drop for Timer {
     fn drop(&mut self) {
         RECORDER.with_borrow_mut(|recorder| {
             let Some(Recorder { running, finished }) = recorder else { return };
-            let Some(op) = running.pop() else { return };
+            let Some((op, start)) = running.pop() else { return };
             gpu::wait_for_gpus();
-            let duration = op.start.elapsed();
-            running.last_mut().into_iter().for_each(|outer| outer.duration += duration);
+            let (duration, times) = (op.start.elapsed(), CoreTimes::now() - start);
+            if let Some((outer, _)) = running.last_mut() {
+                (outer.duration, outer.own_times) =
+                    (outer.duration + duration, outer.own_times + times);
+            }
             let own_duration = duration.saturating_sub(op.duration);
-            finished.push(OpTime { duration, own_duration, ..op });
+            finished.push(OpTime { duration, own_duration, own_times: times - op.own_times, ..op });
         });
     }
 }

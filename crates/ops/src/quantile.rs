@@ -1,8 +1,8 @@
 //! Quantiles of grouped rows: the thresholds above which masked losses ignore errors.
 
 use candle_core::{DType, Result, Tensor};
-use rayon::prelude::*;
 
+use crate::tasks;
 use crate::{
     gpu::{self, Family, Gpu},
     profile, refuse,
@@ -53,7 +53,7 @@ pub fn quantile_limits(
         let members = numbers.chunks(width).zip(group_of).filter(|(_, id)| **id == Some(group));
         limit(Vec::from_iter(members.map(|(row, _)| row)).concat(), position)
     };
-    let limits: Vec<f32> = positions.par_iter().enumerate().map(limit_of).collect();
+    let limits = tasks::map(positions.iter().enumerate(), limit_of);
     let by_row = group_of.iter().map(|group| group.map_or(f32::INFINITY, |group| limits[group]));
     Tensor::from_iter(by_row, values.device())?.to_dtype(values.dtype())
 }

@@ -34,14 +34,16 @@ pub fn memory_trial<T: Task>(
         batch,
     );
     buffers.undo()?;
-    let mut gradient_bytes = 0;
+    let (mut gradient_bytes, mut optimizer_bytes) = (0, 0);
     loss.map_err(Error::Task)?.backward(|_, gradient| {
-        gradient_bytes += gradient.elem_count() * gradient.dtype().size_in_bytes();
+        let element_bytes = gradient.dtype().size_in_bytes();
+        gradient_bytes += gradient.elem_count() * element_bytes;
+        optimizer_bytes += settings.optimizer.state_len(gradient.dims()) * element_bytes;
         Ok(())
     })?;
     let averaged = parameters.iter().filter(|_| settings.ema.decay > 0.0);
     let average_bytes = averaged.map(|it| it.var.elem_count() * it.var.dtype().size_in_bytes());
-    let all_state = settings.optimizer.slots() * gradient_bytes + average_bytes.sum::<usize>();
+    let all_state = optimizer_bytes + average_bytes.sum::<usize>();
     let share =
         largest_share(parameters, world_size) as f64 / largest_share(parameters, 1).max(1) as f64;
     let state_bytes = (all_state as f64 * share) as usize;

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use consort_ops::{OpTime, Precision, Profiler};
+use consort_ops::{CoreTimes, OpTime, Precision, Profiler};
 use serde_json::{Value, json};
 
 use crate::{
@@ -35,6 +35,10 @@ pub struct Profile {
     pub ops: BTreeMap<&'static str, [OpCost; 2]>,
     /// The seconds spent outside any op, by phase of the step, such as `data` or `optimizer`.
     pub outside_ops: BTreeMap<&'static str, f64>,
+    /// The predicted time on other numbers of cores, of each op and of each phase outside ops. Empty on a GPU.
+    pub by_cores: BTreeMap<&'static str, CoreTimes>,
+    /// The number of cores that the kernels split their work for.
+    pub split_cores: usize,
     /// The measured peak FLOP/s of this rank's threads, if the rank runs CPU kernels.
     pub peak_flops: Option<f64>,
     /// The trace's file, if it could be written.
@@ -80,7 +84,8 @@ impl Profiling {
     }
 
     /// Adds a step. `laps` are its phases (data, forward and so on) in time order, and `ops` are the ops that it ran.
-    pub(crate) fn add(&mut self, step: u64, laps: &[Lap], ops: &[OpTime]) {
+    /// `clock` is the profiler's clock at the step's start.
+    pub(crate) fn add(&mut self, step: u64, mut clock: CoreTimes, laps: &[Lap], ops: &[OpTime]) {
         let (Some(first), Some(last)) = (laps.first(), laps.last()) else { return };
         let profile = &mut self.profile;
         // A warm-up step is kept until a later step replaces it, so that a short run has a profile too.
@@ -90,8 +95,16 @@ impl Profiling {
             self.spans.clear();
         }
         (profile.steps, profile.last_step) = (profile.steps + 1, step);
+        profile.split_cores = consort_ops::split_cores();
+        let mut add_times = |name, times| {
+            if self.precision.is_some() {
+                let sum = profile.by_cores.entry(name).or_default();
+                *sum = *sum + times;
+            }
+        };
         for lap in laps {
             *profile.outside_ops.entry(lap.phase.name()).or_default() += lap.secs();
+            add_times(lap.phase.name(), lap.clock - std::mem::replace(&mut clock, lap.clock));
         }
         for op in ops {
             let phase = laps.iter().find(|lap| op.start < lap.end).unwrap_or(last).phase;
@@ -108,6 +121,8 @@ impl Profiling {
                 flops: cost.flops + op.flops,
             };
             *profile.outside_ops.entry(phase.name()).or_default() -= secs;
+            add_times(op.name, op.own_times);
+            add_times(phase.name(), CoreTimes::default() - op.own_times);
         }
         if self.is_trace_complete {
             return;
@@ -119,7 +134,10 @@ impl Profiling {
         }
         for op in ops {
             let own_us = microseconds(op.own_duration);
-            let args = json!({ "dims": op.dims, "flops": op.flops, "own_us": own_us });
+            let [serial_us, longest_us] =
+                [op.own_times.serial_secs(), op.own_times.longest_task_secs()]
+                    .map(|secs| (1e6 * secs).round());
+            let args = json!({ "dims": op.dims, "flops": op.flops, "own_us": own_us, "serial_us": serial_us, "longest_tasks_us": longest_us });
             let category = if op.is_backward { "backward" } else { "forward" };
             self.span(op.name, category, op.start, op.duration, args);
         }
@@ -169,6 +187,14 @@ fn peak_flops(precision: Option<Precision>) -> Option<f64> {
     precision?.scope(Profiler::peak_flops)
 }
 
+fn row_name(op_or_phase: &str) -> String {
+    match op_or_phase {
+        "forward" | "backward" => format!("{op_or_phase}, between ops"),
+        "data" => "waiting for data".to_owned(),
+        _ => op_or_phase.to_owned(),
+    }
+}
+
 fn microseconds(duration: Duration) -> f64 {
     duration.as_nanos() as f64 / 1e3
 }
@@ -183,6 +209,41 @@ impl Profile {
     /// The floating-point operations of all matrix products in the timed steps.
     pub fn flops(&self) -> f64 {
         self.ops.values().flatten().map(|cost| cost.flops).sum()
+    }
+
+    /// The predicted duration of the timed steps on other numbers of cores.
+    pub fn core_times(&self) -> CoreTimes {
+        self.by_cores.values().fold(CoreTimes::default(), |sum, &times| sum + times)
+    }
+
+    /// The table of what limits a step on more cores, with the rows that would waste the most time first.
+    fn scaling_lines(&self) -> Vec<String> {
+        const ROWS: usize = 8;
+        let millis = |secs: f64| 1e3 * secs / self.steps as f64;
+        let row = |name: &str, times: &CoreTimes| {
+            let [one, serial, longest] =
+                [times.secs_on(1), times.serial_secs(), times.longest_task_secs()].map(millis);
+            let [two, some, many] = [2, 16, 64].map(|cores| millis(times.secs_on(cores)));
+            format!(
+                "{:24} {one:9.1} {serial:9.1} {longest:13.1} | {two:9.1} {some:9.1} {many:9.1}",
+                row_name(name)
+            )
+        };
+        let waste = |times: &CoreTimes| times.secs_on(16) - times.secs_on(1) / 16.0;
+        let mut parts = Vec::from_iter(&self.by_cores);
+        parts.sort_by(|a, b| waste(b.1).total_cmp(&waste(a.1)));
+        let (total, cores) = (self.core_times(), self.split_cores);
+        let [two, some, many] = [2, 16, 64].map(|cores| total.speed_up(cores));
+        let mut lines = vec![
+            format!(
+                "what limits more cores, in predicted ms, with work split for {cores} (runtime.split_cores):"
+            ),
+            format!("{:24}    1 core    serial longest tasks |   2 cores  16 cores  64 cores", ""),
+        ];
+        lines.extend(parts.into_iter().take(ROWS).map(|(name, times)| row(name, times)));
+        lines.push(row("step", &total));
+        lines.push(format!("{:58} | {two:9.2} {some:9.2} {many:9.2}", "predicted speed-up"));
+        lines
     }
 
     /// Formats `secs` as milliseconds per step and as a share of the total time.
@@ -222,12 +283,7 @@ impl fmt::Display for Profile {
         let mut phases = Vec::from_iter(&self.outside_ops);
         phases.sort_by(|a, b| b.1.total_cmp(a.1));
         for (&phase, &secs) in phases {
-            let name = match phase {
-                "forward" | "backward" => format!("{phase}, between ops"),
-                "data" => "waiting for data".to_owned(),
-                _ => phase.to_owned(),
-            };
-            line(format!("{name:24} {}", self.share(secs)))?;
+            line(format!("{:24} {}", row_name(phase), self.share(secs)))?;
         }
         let speed = self.flops() / self.secs();
         write!(
@@ -240,6 +296,9 @@ impl fmt::Display for Profile {
         if let Some(peak) = self.peak_flops {
             let share = 100.0 * speed / peak;
             write!(formatter, ", {share:.0}% of the measured peak of {:.1}", peak / 1e9)?;
+        }
+        if !self.by_cores.is_empty() {
+            write!(formatter, "\n{}", self.scaling_lines().join("\n"))?;
         }
         let Some(trace) = &self.trace else { return Ok(()) };
         write!(formatter, "\ntrace: {} (open it at ui.perfetto.dev)", trace.display())

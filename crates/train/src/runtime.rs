@@ -30,6 +30,9 @@ pub struct Runtime {
     pub memory_gb: Option<f64>,
     /// Whether training times each op and writes a trace. Not saved in the run's config.
     pub profile: bool,
+    /// Number of cores that the CPU kernels split their work for, from 1 to 1024, so that a profile can predict a
+    /// larger machine. Unset, `runtime.threads`. Not saved in the run's config.
+    pub split_cores: Option<usize>,
     /// Whether an output may replace any file, and not only Consort's earlier output for the same input. Inputs are never replaced.
     /// Not saved in the run's config.
     pub overwrite: bool,
@@ -61,7 +64,9 @@ impl Runtime {
                     "cannot start {threads} threads: {error}; lower runtime.threads"
                 ))
             })?;
-        pool.install(|| kernels.scope(job)).map_err(Error::from)?
+        let cores = self.split_cores.unwrap_or(threads);
+        pool.install(|| kernels.scope(|| consort_ops::split_for(cores, job)))
+            .map_err(Error::from)?
     }
 
     /// The device of this rank of `world`. After a restart of the job, that is the GPU that the rank had before.

@@ -5,7 +5,7 @@ use consort_ops::section;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    EmaSettings, OptimizerSettings, Result, ScheduleSettings,
+    EmaSettings, Error, OptimizerSettings, Result, ScheduleSettings,
     ranges::{self, COUNT, NOT_NEGATIVE},
 };
 
@@ -56,6 +56,8 @@ pub enum PrecisionChoice {
     Tf32,
     /// The inputs of matrix products are rounded to `bfloat16`; all else is single precision.
     Bf16,
+    /// For inference only: on a CPU, linear layers multiply in 8 bits. All else is as under `Auto`.
+    Int8,
     /// `Bf16` where the device makes it faster, and otherwise `F32`.
     Auto,
 }
@@ -67,7 +69,7 @@ impl PrecisionChoice {
         use consort_ops::Precision::{Bf16, F32, Tf32};
         match self {
             Self::Tf32 if Tf32.is_native(device) => Tf32,
-            Self::Bf16 | Self::Auto if Bf16.is_native(device) => Bf16,
+            Self::Bf16 | Self::Int8 | Self::Auto if Bf16.is_native(device) => Bf16,
             Self::Bf16 if device.is_cpu() => Bf16,
             _ => F32,
         }
@@ -107,6 +109,12 @@ impl Settings {
     /// Refuses the first value that is out of range.
     pub fn check(&self) -> Result<()> {
         let Self { train, optimizer, schedule, ema, validation, checkpoint } = self;
+        if train.precision == PrecisionChoice::Int8 {
+            let problem =
+                "cannot be int8, which is for inference only; use f32, tf32, bf16 or auto"
+                    .to_owned();
+            return Err(Error::Setting { key: "train.precision", problem });
+        }
         optimizer.check()?;
         schedule.check()?;
         ema.check()?;

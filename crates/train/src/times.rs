@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use consort_ops::CoreTimes;
 use serde::{Serialize, Serializer};
 
 /// The seconds that one rank has spent in each phase.
@@ -31,6 +32,8 @@ pub(crate) struct Lap {
     pub(crate) phase: Phase,
     pub(crate) start: Instant,
     pub(crate) end: Instant,
+    /// The lap's end on the profiler's clock.
+    pub(crate) clock: CoreTimes,
 }
 
 impl Lap {
@@ -88,7 +91,12 @@ impl Stopwatch {
     /// Attributes the time since the last lap to `phase`, and returns it in seconds.
     pub(crate) fn lap(&mut self, phase: Phase) -> f64 {
         let end = Instant::now();
-        let lap = Lap { phase, start: std::mem::replace(&mut self.last_lap, end), end };
+        let lap = Lap {
+            phase,
+            start: std::mem::replace(&mut self.last_lap, end),
+            end,
+            clock: CoreTimes::now(),
+        };
         self.add(phase, lap.secs());
         self.laps.iter_mut().for_each(|laps| laps.push(lap));
         lap.secs()
@@ -104,7 +112,8 @@ impl Stopwatch {
             let (start, end) =
                 ((last.end - Duration::from_secs_f64(secs)).max(last.start), last.end);
             last.end = start;
-            laps.push(Lap { phase: to, start, end });
+            let clock = last.clock;
+            laps.push(Lap { phase: to, start, end, clock });
         }
     }
 

@@ -3,10 +3,12 @@
 use std::{path::Path, process::Command};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 
-use super::Options;
-use crate::consort::{Binary, output_of};
+use super::{
+    Options,
+    step::{json_of, number},
+};
+use crate::consort::Binary;
 
 pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Result<()> {
     let data =
@@ -32,7 +34,5 @@ pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Resu
 }
 
 fn figure(command: &mut Command, pointer: &str) -> Result<f64> {
-    let result: Value =
-        serde_json::from_str(&output_of(command)?).context("no JSON was printed")?;
-    result.pointer(pointer).and_then(Value::as_f64).with_context(|| format!("{pointer} is missing"))
+    number(&json_of(command)?, pointer)
 }

@@ -1,5 +1,6 @@
 //! Benchmarks of real training runs, most against PyTorch. docs/internals/performance.md gives the methods.
 
+mod cores;
 pub(crate) mod devices;
 mod loader;
 mod overhead;
@@ -59,9 +60,12 @@ pub(crate) struct Options {
     /// Limit Consort and PyTorch to AVX2
     #[arg(long)]
     avx2: bool,
-    /// Train in bf16 in both Consort and PyTorch; separation stays in f32
+    /// Train in bf16 in both Consort and PyTorch
     #[arg(long)]
     bf16: bool,
+    /// Consort's precision for separation and speech synthesis; PyTorch stays in f32
+    #[arg(long, default_value = "f32", value_parser = ["f32", "bf16", "int8"])]
+    precision: String,
     /// Train the PyTorch model with torch.compile, which can take very long
     #[arg(long)]
     compile: bool,
@@ -76,8 +80,10 @@ enum Subject {
     Both,
     /// A training step's time and memory, against PyTorch
     Step,
-    /// The time and memory of separating 20 s of audio, against PyTorch
+    /// The time and memory of separating 20 s of audio, against PyTorch; for two families, also ONNX Runtime and OpenVINO
     Separation,
+    /// The predicted speed-up of a step and a separation on 2, 16 and 64 cores, and the measured one on 2
+    Cores,
     /// Two ranks against one, and an all-reduce against Gloo's
     Devices,
     /// The hub's load on up to 256 idle ranks, and a model of a step on up to 512 GPUs
@@ -105,7 +111,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             ensure!(options.configs.is_empty(), "--of gpu-counts takes no configs");
             return crate::gpu_check::dry_run::count_all(options.json);
         }
-        Subject::Both | Subject::Step | Subject::Separation => {
+        Subject::Both | Subject::Step | Subject::Separation | Subject::Cores => {
             &Vec::from_iter(crate::gpu_check::workload::with_presets().chain(["polarformer"]))
         }
         Subject::Scaling => return scaling::run(options),
@@ -138,7 +144,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         [(options.avx2, ", AVX2"), (options.bf16, ", bf16"), (options.compile, ", compiled")];
     let modes =
         String::from_iter(modes.into_iter().filter_map(|(is_on, mode)| is_on.then_some(mode)));
-    println!("threads {}, rounds {}{modes}", options.threads, options.rounds);
+    println!(
+        "threads {}, rounds {}{modes}, inference in {}",
+        options.threads, options.rounds, options.precision
+    );
     match options.of {
         Subject::Matching => return voice::matching(options),
         Subject::Pretraining => return pretraining::compare(&binary, options),
@@ -151,6 +160,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         println!("{}", config.file_name().unwrap_or_default().display());
         match options.of {
             Subject::Devices => devices::compare(&binary, config, options)?,
+            Subject::Cores => cores::predict(&binary, config, options)?,
             Subject::Loop => overhead::measure(&binary, config, options)?,
             Subject::Loader => loader::compare(&binary, config, options)?,
             Subject::Speech => speech::compare(&binary, config, options)?,
@@ -164,6 +174,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 _ => step::separations(config, options)?,
             };
             figures.show(work);
+            if *subject == Subject::Separation {
+                step::runtimes(config, options)?;
+            }
             results.push(figures);
         }
     }
@@ -204,9 +217,14 @@ impl Options {
 
     /// Runs a hidden `time-*` task of this program in a separate process. Returns its seconds and peak MiB.
     fn time_task(&self, task: &str, paths: &[&Path]) -> Result<[f64; 2]> {
+        figures_of(&mut self.task(task, paths)?)
+    }
+
+    fn task(&self, task: &str, paths: &[&Path]) -> Result<Command> {
         let mut xtask = Command::new(std::env::current_exe()?);
         // The `consort` binary sets this variable too.
-        figures_of(xtask.arg(task).args(paths).args(self.runtime()).env("CANDLE_NUM_THREADS", "1"))
+        xtask.arg(task).args(paths).args(self.runtime()).env("CANDLE_NUM_THREADS", "1");
+        Ok(xtask)
     }
 
     /// Runs `round` once for each of `--rounds`, and returns the median of each measurement.

@@ -66,9 +66,12 @@ impl Run {
                 None => thread::sleep(Duration::from_millis(100)),
             }
         };
-        let messages = fs::read_to_string(self.scratch.path().join("messages"))?;
-        ensure!(status.success(), "consort failed:\n{messages}");
+        ensure!(status.success(), "consort failed:\n{}", self.messages()?);
         Ok(self)
+    }
+
+    pub(super) fn messages(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.scratch.path().join("messages"))?)
     }
 
     pub(super) fn log(&self) -> String {
@@ -92,10 +95,10 @@ impl Run {
     }
 }
 
-/// Prints the time and this process's peak memory as JSON, as the scripts in xtask/peers do.
-pub(super) fn print_figures(seconds: f64) {
-    let peak_mib = resident_mib(std::process::id(), "VmHWM");
-    println!("{}", serde_json::json!({ "seconds": seconds, "peak_mib": peak_mib }));
+/// Prints `figures` and this process's peak memory as JSON, as the scripts in xtask/peers do.
+pub(super) fn print_figures(mut figures: Value) {
+    figures["peak_mib"] = resident_mib(std::process::id(), "VmHWM").into();
+    println!("{figures}");
 }
 
 /// A process's resident memory in MiB. `field` is `VmHWM` for the peak, or `VmRSS` for the current size.

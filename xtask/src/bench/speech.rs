@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use consort_data::write_wav;
 use consort_dist::Solo;
+use consort_job::InferencePrecision;
 use consort_models::{F5, Solver, Utterance};
 use consort_recipes::{
     config::{Layer, Schema},
@@ -48,7 +49,9 @@ pub(super) fn compare(binary: &Binary, config: &Path, options: &Options) -> Resu
     Figures(steps).show("step");
 
     let syntheses = options.alternate(|| {
-        let [our_secs, our_mib] = options.time_task("time-synthesis", &[config])?;
+        let precision = format!("synthesis.precision={}", options.precision);
+        let [our_secs, our_mib] =
+            figures_of(options.task("time-synthesis", &[config])?.arg(precision))?;
         let [secs, mib] = peer("speak", config, SOLVER.steps, options)?;
         Ok([our_secs, our_mib, secs, mib])
     })?;
@@ -65,10 +68,12 @@ pub(crate) fn time_synthesis(config: &Path, settings: &[String]) -> Result<()> {
     let utterance = Utterance::new(normal(FRAMES)?, vec![1; 2 * TOKENS], normal(2 * FRAMES)?);
     let seconds = config.runtime.run(&Solo, || {
         let (model, began) = (F5::new(config.network(), bands, 256, 0, device)?, Instant::now());
-        model.synthesize(&[utterance], &SOLVER)?;
+        let (asked, training) = (config.synthesis.precision, config.trainer.train.precision);
+        let precision = InferencePrecision::new(asked, training, model.parameters());
+        precision.scope(|| model.synthesize(&[utterance], &SOLVER))?;
         anyhow::Ok(began.elapsed().as_secs_f64())
     })?;
-    print_figures(seconds);
+    print_figures(serde_json::json!({ "seconds": seconds }));
     Ok(())
 }
 

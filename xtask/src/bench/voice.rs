@@ -68,7 +68,7 @@ pub(crate) fn time_matching([queries, pool, out]: [&Path; 3], settings: &[String
     let nearest =
         runtime.run(&Solo, || voice.nearest(&queries, NEIGHBOURS, &Solo, &mut || Ok(())))?;
     std::hint::black_box(voice.means(&nearest));
-    print_figures(began.elapsed().as_secs_f64());
+    print_figures(serde_json::json!({ "seconds": began.elapsed().as_secs_f64() }));
     Ok(fs::write(out, json!(nearest).to_string())?)
 }
 

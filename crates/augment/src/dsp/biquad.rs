@@ -4,10 +4,12 @@ use std::f64::consts::PI;
 
 use ndarray::Array2;
 
-use super::for_each_pair;
+use super::{for_each_pair, vectorized};
 
 /// Every this many samples, tiny filter states are set to zero before they become subnormal, which is slow.
 const FLUSH_EVERY: usize = 128;
+/// The sections that filter a block together, with their states in registers.
+const GROUP: usize = 4;
 
 /// A second-order section of an IIR filter.
 #[derive(Clone, Copy)]
@@ -65,23 +67,58 @@ impl Biquad {
 
 /// Filters each channel as if its first sample had always been the input, so that the audio starts without a click.
 pub(crate) fn filter(sections: &[Biquad], audio: &mut Array2<f32>) {
+    const UNCHANGED: Biquad = Biquad { b: [1.0, 0.0, 0.0], a: [0.0; 2] };
+    let mut sections = sections.to_vec();
+    sections.resize(sections.len().next_multiple_of(GROUP), UNCHANGED);
     for_each_pair(audio, |frames, _| {
         let mut level = frames[0].map(f64::from);
         let mut states: Vec<_> =
             sections.iter().map(|section| section.steady_state(&mut level)).collect();
-        for block in frames.chunks_mut(FLUSH_EVERY) {
-            for frame in block {
-                let mut x = frame.map(f64::from);
-                for (Biquad { b, a }, [first, second]) in sections.iter().zip(&mut states) {
-                    let y = [0, 1].map(|i| b[0] * x[i] + first[i]);
-                    *first = [0, 1].map(|i| (b[1] * x[i] + second[i]) - a[0] * y[i]);
-                    *second = [0, 1].map(|i| b[2] * x[i] - a[1] * y[i]);
-                    x = y;
+        let mut wide = [[0.0; 2]; FLUSH_EVERY];
+        vectorized(
+            #[inline(always)]
+            || {
+                for block in frames.chunks_mut(FLUSH_EVERY) {
+                    let wide = &mut wide[..block.len()];
+                    for (to, from) in wide.as_flattened_mut().iter_mut().zip(block.as_flattened()) {
+                        *to = f64::from(*from);
+                    }
+                    for (group, states) in
+                        sections.as_chunks().0.iter().zip(states.as_chunks_mut().0)
+                    {
+                        *states = run_group(group, *states, wide);
+                    }
+                    for (to, from) in block.as_flattened_mut().iter_mut().zip(wide.as_flattened()) {
+                        *to = *from as f32;
+                    }
+                    let values = states.as_flattened_mut().as_flattened_mut();
+                    values
+                        .iter_mut()
+                        .filter(|value| value.abs() < 1e-30)
+                        .for_each(|value| *value = 0.0);
                 }
-                *frame = x.map(|x| x as f32);
-            }
-            let values = states.as_flattened_mut().as_flattened_mut();
-            values.iter_mut().filter(|value| value.abs() < 1e-30).for_each(|value| *value = 0.0);
-        }
+            },
+        );
     });
+}
+
+#[inline(always)]
+fn run_group(
+    sections: &[Biquad; GROUP],
+    mut states: [[[f64; 2]; 2]; GROUP],
+    frames: &mut [[f64; 2]],
+) -> [[[f64; 2]; 2]; GROUP] {
+    for frame in frames {
+        let mut x = *frame;
+        for (Biquad { b, a }, [first, second]) in sections.iter().zip(&mut states) {
+            for side in 0..2 {
+                let y = b[0] * x[side] + first[side];
+                first[side] = (b[1] * x[side] + second[side]) - a[0] * y;
+                second[side] = b[2] * x[side] - a[1] * y;
+                x[side] = y;
+            }
+        }
+        *frame = x;
+    }
+    states
 }

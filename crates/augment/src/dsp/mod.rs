@@ -1,6 +1,7 @@
 //! Signal processing that several transforms share.
 
 pub(crate) mod biquad;
+mod paired_stft;
 pub(crate) mod sinc;
 pub(crate) mod vocoder;
 

@@ -20,10 +20,13 @@ const LANES: usize = 16;
 pub(crate) fn resample(audio: &mut Array2<f32>, step: f64, frames: usize) -> Array2<f32> {
     let kernels = Kernels::new(step.max(1.0));
     let mut result = Array2::zeros((audio.nrows(), frames));
-    let mut padded = vec![0.0; (frames as f64 * step) as usize + kernels.taps + 1];
-    for (source, target) in channels(audio).into_iter().zip(channels(&mut result)) {
-        copy_padded(source, 1 - (kernels.taps / 2) as isize, &mut padded);
-        Arch::new().dispatch(Interpolation { kernels: &kernels, step, padded: &padded, target });
+    let len = (frames as f64 * step) as usize + kernels.taps + 1;
+    let mut padded = [vec![0.0; len], vec![0.0; len]];
+    for (sources, targets) in channels(audio).chunks(2).zip(channels(&mut result).chunks_mut(2)) {
+        for (source, padded) in sources.iter().zip(&mut padded) {
+            copy_padded(source, 1 - (kernels.taps / 2) as isize, padded);
+        }
+        Arch::new().dispatch(Interpolation { kernels: &kernels, step, padded: &padded, targets });
     }
     result
 }
@@ -50,14 +53,15 @@ impl Kernels {
     }
 }
 
-struct Interpolation<'a> {
+/// Interpolates one or two channels, which share each position's kernel.
+struct Interpolation<'a, 'b> {
     kernels: &'a Kernels,
     step: f64,
-    padded: &'a [f32],
-    target: &'a mut [f32],
+    padded: &'a [Vec<f32>; 2],
+    targets: &'a mut [&'b mut [f32]],
 }
 
-impl WithSimd for Interpolation<'_> {
+impl WithSimd for Interpolation<'_, '_> {
     type Output = ();
 
     #[inline(always)]
@@ -67,20 +71,28 @@ impl WithSimd for Interpolation<'_> {
         let &Kernels { taps, phases, ref weights } = self.kernels;
         let (step, mut position) = ((self.step * ONE as f64) as u64, 0);
         let vectors = |floats| S::as_simd_f32s(floats).0.iter();
-        for sample in self.target {
+        for frame in 0..self.targets[0].len() {
             let phase = position % ONE * phases as u64;
             let (before, after) =
                 weights[(phase / ONE) as usize * taps..][..2 * taps].split_at(taps);
-            let source = &self.padded[(position / ONE) as usize..][..taps];
-            let (mut early, mut late) = (simd.splat_f32s(0.0), simd.splat_f32s(0.0));
-            for ((&x, &before), &after) in vectors(source).zip(vectors(before)).zip(vectors(after))
+            let start = (position / ONE) as usize;
+            let (left, right) =
+                (&self.padded[0][start..][..taps], &self.padded[1][start..][..taps]);
+            let blend = simd.splat_f32s((phase % ONE) as u32 as f32 / ONE as f32);
+            let mut sums = [simd.splat_f32s(0.0); 2];
+            for ((&left, &right), (&before, &after)) in
+                vectors(left).zip(vectors(right)).zip(vectors(before).zip(vectors(after)))
             {
-                early = simd.mul_add_e_f32s(x, before, early);
-                late = simd.mul_add_e_f32s(x, after, late);
+                let weight = simd.mul_add_e_f32s(blend, simd.sub_f32s(after, before), before);
+                sums = [
+                    simd.mul_add_e_f32s(left, weight, sums[0]),
+                    simd.mul_add_e_f32s(right, weight, sums[1]),
+                ];
             }
-            let blend = simd.splat_f32s((phase % ONE) as f32 / ONE as f32);
-            let sums = simd.mul_add_e_f32s(blend, simd.sub_f32s(late, early), early);
-            *sample = simd.reduce_sum_f32s(sums);
+            self.targets[0][frame] = simd.reduce_sum_f32s(sums[0]);
+            if let Some(target) = self.targets.get_mut(1) {
+                target[frame] = simd.reduce_sum_f32s(sums[1]);
+            }
             position += step;
         }
     }

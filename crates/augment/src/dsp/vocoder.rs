@@ -6,14 +6,11 @@
 //! are a pure delay instead, which keeps the attack's shape and timing. The second pass is one Griffin-Lim iteration:
 //! it combines the input's magnitudes with the phases of the draft's STFT.
 
-use std::f32::consts::TAU;
-use std::sync::Arc;
-
 use ndarray::Array2;
-use realfft::num_complex::Complex32;
-use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
+use rustfft::num_complex::Complex32;
 
-use super::{PLANNED, channels, copy_padded, energy, gain_between, vectorized};
+use super::paired_stft::{PairedStft, Spectrum};
+use super::{channels, energy, gain_between, vectorized};
 
 const WINDOW_SECS: f64 = 0.046;
 /// How many STFT frames overlap each sample.
@@ -23,8 +20,6 @@ const ONSET_RISE: f32 = 4.0;
 const ONSET_SHARE: f32 = 0.35;
 /// The bins between two local minima (valleys) form a peak if `mean power > PROMINENCE * valley power`.
 const PROMINENCE: f32 = 1.25;
-
-type Spectrum = Vec<Complex32>;
 
 /// Returns `frames` samples per channel, where sample `n` sounds like the input at `n * speed`.
 ///
@@ -39,16 +34,17 @@ pub(crate) fn stretch(
     if audio.is_empty() || result.is_empty() {
         return result;
     }
-    let mut draft = result.clone();
+    let mut draft = Array2::zeros(result.dim());
     let (sources, mut drafts) = (channels(audio), channels(&mut draft));
     let mut targets = channels(&mut result);
 
     let size = fast_size(WINDOW_SECS * sample_rate);
-    let (mut stft, bins) = (Stft::new(size), size / 2 + 1);
+    let (mut stft, bins) = (PairedStft::new(size, OVERLAP), size / 2 + 1);
     let mut phases = Phases::new(bins, speed);
     let (half, hop) = ((size / 2) as isize, (size / OVERLAP) as isize);
     // The second pass runs `OVERLAP - 1` frames behind, where the draft is complete, so keep the recent input spectra.
-    let mut recent = vec![vec![vec![Complex32::ZERO; bins]; sources.len()]; OVERLAP];
+    let mut spectra = vec![vec![Complex32::ZERO; bins]; sources.len().next_multiple_of(2)];
+    let mut recent = vec![spectra.clone(); OVERLAP];
     let mut agreement = vec![Complex32::ZERO; bins];
     let lag = size as isize - hop;
     vectorized(
@@ -58,10 +54,11 @@ pub(crate) fn stretch(
                 let from = ((start + half) as f64 * speed).round() as isize - half;
                 recent.rotate_right(1);
                 phases.begin_frame();
-                for (channel, source) in sources.iter().enumerate() {
-                    phases.add_earlier(&recent[1][channel], stft.analyse(source, from - hop));
-                    recent[0][channel].copy_from_slice(stft.analyse(source, from));
+                stft.analyse(&sources, from - hop, &mut spectra);
+                for (frame_before, hop_before) in recent[1].iter().zip(&spectra) {
+                    phases.add_earlier(frame_before, hop_before);
                 }
+                stft.analyse(&sources, from, &mut recent[0]);
                 let rotations = phases.rotations(&recent[0]);
                 stft.add_rotated(&recent[0], rotations, &mut drafts, start);
                 if start < 0 {
@@ -70,8 +67,9 @@ pub(crate) fn stretch(
 
                 let oldest = &recent[OVERLAP - 1];
                 agreement.fill(Complex32::ZERO);
-                for (draft, spectrum) in drafts.iter().zip(oldest) {
-                    add_correlation(&mut agreement, stft.analyse(draft, start - lag), spectrum);
+                stft.analyse(&drafts, start - lag, &mut spectra);
+                for (draft, spectrum) in spectra.iter().zip(oldest) {
+                    add_correlation(&mut agreement, draft, spectrum);
                 }
                 agreement.iter_mut().for_each(|bin| *bin = unit_phasor(*bin));
                 stft.add_rotated(oldest, &agreement, &mut targets, start - lag);
@@ -114,73 +112,6 @@ fn add_power(sums: &mut [f32], spectrum: &[Complex32]) {
     sums.iter_mut().zip(spectrum).for_each(|(sum, bin)| *sum += bin.norm_sqr());
 }
 
-/// The forward and inverse STFT of one Hann-windowed frame at a time.
-struct Stft {
-    forward: Arc<dyn RealToComplex<f32>>,
-    inverse: Arc<dyn ComplexToReal<f32>>,
-    window: Vec<f32>,
-    frame: Vec<f32>,
-    spectrum: Spectrum,
-    scratch: Spectrum,
-}
-
-impl Stft {
-    fn new(size: usize) -> Self {
-        let mut planner = RealFftPlanner::new();
-        let (forward, inverse) = (planner.plan_fft_forward(size), planner.plan_fft_inverse(size));
-        Self {
-            window: (0..size).map(|i| 0.5 - 0.5 * (TAU * i as f32 / size as f32).cos()).collect(),
-            frame: vec![0.0; size],
-            spectrum: forward.make_output_vec(),
-            scratch: vec![
-                Complex32::ZERO;
-                forward.get_scratch_len().max(inverse.get_scratch_len())
-            ],
-            forward,
-            inverse,
-        }
-    }
-
-    #[inline(always)]
-    fn analyse(&mut self, source: &[f32], start: isize) -> &[Complex32] {
-        let Self { frame, spectrum, scratch, .. } = self;
-        copy_padded(source, start, frame);
-        frame.iter_mut().zip(&self.window).for_each(|(sample, weight)| *sample *= weight);
-        self.forward.process_with_scratch(frame, spectrum, scratch).expect(PLANNED);
-        spectrum
-    }
-
-    /// Rotates each channel's spectrum, inverts it, and overlap-adds the frame to `targets` at `start`.
-    #[inline(always)]
-    fn add_rotated(
-        &mut self,
-        spectra: &[Spectrum],
-        rotations: &[Complex32],
-        targets: &mut [&mut [f32]],
-        start: isize,
-    ) {
-        let Self { frame, spectrum, scratch, .. } = self;
-        // Undoes the gain of the unnormalised FFT and of the overlapping squared Hann windows, whose mean is 3/8.
-        let scale = 8.0 / (3 * OVERLAP * frame.len()) as f32;
-        let (skipped, first) = (start.min(0).unsigned_abs(), start.max(0).unsigned_abs());
-        for (source, target) in spectra.iter().zip(targets) {
-            let Some(target) = target.get_mut(first..) else { continue };
-            for (bin, (value, rotation)) in spectrum.iter_mut().zip(source.iter().zip(rotations)) {
-                *bin = value * rotation;
-            }
-            // The DC and Nyquist bins are real, so they are not rotated.
-            for edge in [0, source.len() - 1] {
-                spectrum[edge] = source[edge].re.into();
-            }
-            self.inverse.process_with_scratch(spectrum, frame, scratch).expect(PLANNED);
-            let windowed = frame[skipped..].iter().zip(&self.window[skipped..]);
-            for (sum, (sample, weight)) in target.iter_mut().zip(windowed) {
-                *sum += sample * weight * scale;
-            }
-        }
-    }
-}
-
 /// Tracks the first pass's phase rotations from frame to frame. `drift` and the powers are summed over the channels.
 struct Phases {
     speed: f32,
@@ -192,7 +123,14 @@ struct Phases {
     earlier_power: Vec<f32>,
     /// The rotations that move this frame's onset to its stretched position.
     delay: Spectrum,
-    valleys: Vec<usize>,
+    /// The bins from one local minimum of the power up to the next are a *run*. This is each bin's run.
+    run_of: Vec<u32>,
+    /// Each run's first bin, and then the number of bins.
+    starts: Vec<u32>,
+    /// The sums of the power, the earlier power and the drift's two parts, from the start of a bin's run to that bin.
+    sums: Vec<[f32; 4]>,
+    /// Each run's summed drift, and which rotation its bins take.
+    choices: Vec<(Complex32, usize)>,
 }
 
 impl Phases {
@@ -204,7 +142,10 @@ impl Phases {
             power: vec![0.0; bins],
             earlier_power: vec![0.0; bins],
             delay: vec![Complex32::ONE; bins],
-            valleys: vec![0; bins + 1],
+            run_of: vec![0; bins],
+            starts: vec![0; bins + 1],
+            sums: vec![[0.0; 4]; bins],
+            choices: vec![(Complex32::ZERO, 0); bins],
         }
     }
 
@@ -228,31 +169,46 @@ impl Phases {
         self.drift.iter_mut().zip(&self.rotations).for_each(|(drift, rotation)| *drift *= rotation);
         let has_onset = self.find_onset(spectra);
 
-        // Find the power's local minima without branching, since they are too irregular for the branch predictor.
-        let mut count = 1;
-        for (before, power) in self.power.windows(3).enumerate() {
-            self.valleys[count] = before + 1;
+        // Nothing here branches on a run's length or kind, which are too irregular for the branch predictor.
+        let (bins, mut count) = (self.power.len(), 1);
+        for ((power, run), bin) in self.power.windows(3).zip(&mut self.run_of[1..]).zip(1..) {
+            self.starts[count] = bin;
             count += usize::from((power[1] < power[0]) & (power[1] <= power[2]));
+            *run = count as u32 - 1;
         }
-        self.valleys[count] = self.power.len();
-        for &[start, end] in self.valleys[..=count].array_windows() {
-            let (powers, drifts) = (&self.power[start..end], &self.drift[start..end]);
-            let (power, drift) = (powers.iter().zip(drifts))
-                .fold((0.0, Complex32::ZERO), |sums, bin| (sums.0 + bin.0, sums.1 + bin.1));
-            let valley = powers[0].min(powers[powers.len() - 1]);
-            let rotations = &mut self.rotations[start..end];
-            if has_onset && power > ONSET_RISE * self.earlier_power[start..end].iter().sum::<f32>()
-            {
-                rotations.copy_from_slice(&self.delay[start..end]);
-            } else if power > PROMINENCE * valley * powers.len() as f32 {
-                rotations.fill(unit_phasor(drift));
-            } else {
-                rotations
-                    .iter_mut()
-                    .zip(drifts)
-                    .for_each(|(bin, drift)| *bin = unit_phasor(*drift));
+        (self.starts[count], self.run_of[bins - 1]) = (bins as u32, count as u32 - 1);
+
+        for (sums, ((&power, &earlier), drift)) in
+            self.sums.iter_mut().zip(self.power.iter().zip(&self.earlier_power).zip(&self.drift))
+        {
+            *sums = [power, earlier, drift.re, drift.im];
+        }
+        let (mut total, mut last_run) = ([0f32; 4], 0);
+        for (sums, &run) in self.sums.iter_mut().zip(&self.run_of) {
+            let kept = u32::from(std::mem::replace(&mut last_run, run) == run).wrapping_neg();
+            for (total, sum) in total.iter_mut().zip(*sums) {
+                *total = f32::from_bits(total.to_bits() & kept) + sum;
             }
+            *sums = total;
         }
+        for (choice, &[start, end]) in
+            self.choices.iter_mut().zip(self.starts[..=count].array_windows())
+        {
+            let (first, last) = (start as usize, end as usize - 1);
+            let ([power, earlier, re, im], valley) =
+                (self.sums[last], self.power[first].min(self.power[last]));
+            let is_peak = power > PROMINENCE * valley * (end - start) as f32;
+            let is_onset = has_onset & (power > ONSET_RISE * earlier);
+            *choice = (Complex32::new(re, im), usize::from(is_peak).max(2 * usize::from(is_onset)));
+        }
+        let own = self.drift.iter().zip(&self.delay);
+        for ((rotation, &run), (&drift, &delay)) in
+            self.rotations.iter_mut().zip(&self.run_of).zip(own)
+        {
+            let (shared, kind) = self.choices[run as usize];
+            *rotation = [drift, shared, delay][kind];
+        }
+        self.rotations.iter_mut().for_each(|rotation| *rotation = unit_phasor(*rotation));
         &self.rotations
     }
 

@@ -29,7 +29,8 @@ fn traced_steps(spans: &[Value]) -> Vec<u64> {
 fn a_profile_accounts_for_the_steps_after_the_warm_up_and_changes_no_result() {
     let project = Project::new();
     train(&project, "plain", "--set train.steps=9");
-    let stderr = train(&project, "run", "--set train.steps=9 --profile");
+    let stderr =
+        train(&project, "run", "--set train.steps=9 --profile --set runtime.split_cores=64");
     assert_eq!(losses(&project, "run"), losses(&project, "plain"));
     assert!(!project.path("plain/profile").exists());
 
@@ -40,6 +41,18 @@ fn a_profile_accounts_for_the_steps_after_the_warm_up_and_changes_no_result() {
     for name in ["conv2d", "optimizer", "waiting for data", "of the measured peak"] {
         assert!(table.contains(name), "{table}");
     }
+
+    let speed_ups = table.split_once("predicted speed-up").expect(table).1.split_whitespace();
+    let speed_ups =
+        Vec::from_iter(speed_ups.skip(1).take(3).map(|cell| cell.parse::<f64>().unwrap()));
+    assert!(
+        table.contains("split for 64")
+            && speed_ups
+                .iter()
+                .zip([2.0, 16.0, 64.0])
+                .all(|(&found, most)| found > 0.0 && found <= most),
+        "{table}"
+    );
 
     let spans = spans(&project, "run/profile/rank-0.json");
     assert_eq!(traced_steps(&spans), [3, 4, 5, 6, 7]);
@@ -120,6 +133,23 @@ fn recomputing_runs_the_blocks_again_for_the_same_steps() {
     assert!(count("again", "--set model.use_torch_checkpoint=true") > count("kept", ""));
     let (again, kept) = (losses(&project, "again"), losses(&project, "kept"));
     assert!(again.iter().zip(&kept).all(|(a, b)| (a - b).abs() <= 1e-5 * b), "{again:?} {kept:?}");
+}
+
+#[test]
+fn validate_compares_the_inference_precisions_and_training_refuses_int8() {
+    let project = Project::new();
+    project.is_refused(&format!("{TRAIN} --set train.precision=int8"), &["for inference only"]);
+    train(&project, "run", "");
+    let json = |flags: &str| -> Value {
+        serde_json::from_str(
+            &project.succeed(&format!("validate run --valid valid --json {flags}")).stdout,
+        )
+        .unwrap()
+    };
+    let trials = json("--precisions");
+    assert_eq!(trials[0]["metrics"], json("")["metrics"]);
+    assert_eq!(trials[2]["metrics"], json("--set inference.precision=int8")["metrics"]);
+    assert_ne!(trials[0]["metrics"], trials[2]["metrics"]);
 }
 
 #[test]

@@ -137,6 +137,21 @@ fn a_new_learning_rate_is_used_whatever_the_plateaus_before() {
 }
 
 #[test]
+fn a_run_keeps_its_training_method_when_its_preset_has_another() {
+    let project = Project::new();
+    let line = "train --preset small --data train --set batch.global=1";
+    let earlier = "--set optimizer.name=adam --set optimizer.lr=0.002 --set schedule.name=plateau \
+                   --set schedule.warmup_steps=0 --set loss.names=[]";
+    project.succeed(&format!("{line} {earlier} --out whole --set train.steps=2"));
+    project.succeed(&format!("{line} {earlier} --out run --set train.steps=1"));
+    project.succeed(&format!("{line} --out run --set train.steps=2"));
+    let weights = |run: &str| {
+        project.files(&format!("{run}/checkpoints/step-2")).remove("model.safetensors").unwrap()
+    };
+    assert!(weights("run") == weights("whole"));
+}
+
+#[test]
 fn a_run_on_silence_stops() {
     let project = Project::new();
     for name in ["one/low", "one/high", "two/low", "two/high"] {

@@ -189,17 +189,17 @@ impl AudioFile {
     /// Decodes as much of `span` as the file has, in the file's own format. The span must begin within the file.
     fn decode(&self, span: Range<u64>) -> Result<Array2<f32>> {
         let frames = usize::try_from(span.end.min(self.frames()) - span.start);
-        let mut audio = self.silence(self.format().channels, frames.unwrap_or(usize::MAX))?;
-        let (path, output) = (&*self.path, audio.view_mut());
+        let (path, frames) = (&*self.path, frames.unwrap_or(usize::MAX));
+        let zeros = || self.silence(self.format().channels, frames);
         let decode = |source: &mut Source| match source.len == self.file_bytes {
-            true => self.timeline.decode(source, span.start, output),
+            true => self.timeline.decode(source, (span.start, frames), zeros),
             false => Err(ReadError::Changed),
         };
         let read = |file, track| with_source(file, track, decode).map_err(|it| it.in_file(path));
-        match &self.converted {
+        let audio = match &self.converted {
             Some(converted) => converted.with_copy(path, |copy| read(copy, 0)),
             None => read(open(path)?, self.track),
-        }?;
+        }??;
         self.check_finite(audio.view(), span.start)?;
         Ok(audio)
     }

@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ndarray::{ArrayViewMut2, s};
+use ndarray::{Array2, ArrayViewMut2, s};
 
 use super::codecs::{Codec, Decoder, Setup, sbr};
 use super::containers::{Contents, Ending, Packets};
@@ -110,21 +110,39 @@ impl Timeline {
     }
 
     /// Fills `output` with the frames from `first_frame` on. They must all lie within the file.
-    pub(super) fn decode(
+    ///
+    /// `zeros` allocates the result, unless the codec makes its own.
+    pub(super) fn decode<E>(
+        &self,
+        source: &mut Source,
+        (first_frame, frames): (u64, usize),
+        zeros: impl Fn() -> std::result::Result<Array2<f32>, E>,
+    ) -> Result<std::result::Result<Array2<f32>, E>> {
+        let contents = self.streams.is_empty().then(|| self.reopen(source, 0)).transpose()?;
+        if let Some(Contents::Pcm(pcm)) = &contents {
+            if pcm.measure(source).0 != self.frames {
+                return Err(ReadError::Changed);
+            } else if let Some(audio) = pcm.decode_short(source, first_frame, frames)? {
+                return Ok(Ok(audio));
+            }
+        }
+        let mut zeros = zeros();
+        let Ok(output) = zeros.as_mut().map(|zeros| zeros.view_mut()) else { return Ok(zeros) };
+        match contents {
+            None => self.decode_streams(source, first_frame, output),
+            Some(Contents::Pcm(pcm)) => pcm.decode(source, first_frame, output),
+            Some(Contents::Flac(mut flac)) => flac.decode(source, first_frame, self.frames, output),
+            Some(_) => Err(ReadError::Changed),
+        }?;
+        Ok(zeros)
+    }
+
+    fn decode_streams(
         &self,
         source: &mut Source,
         first_frame: u64,
         mut output: ArrayViewMut2<f32>,
     ) -> Result<()> {
-        if self.streams.is_empty() {
-            return match self.reopen(source, 0)? {
-                Contents::Pcm(pcm) if pcm.measure(source).0 == self.frames => {
-                    pcm.decode(source, first_frame, output)
-                }
-                Contents::Flac(mut flac) => flac.decode(source, first_frame, self.frames, output),
-                _ => Err(ReadError::Changed),
-            };
-        }
         let (end_frame, mut stream_start) = (first_frame + output.ncols() as u64, 0);
         for stream in self.streams.iter() {
             let stream_end = stream_start + (stream.kept.end - stream.kept.start);

@@ -220,6 +220,7 @@ pub(super) fn check_common(config: &impl JobConfig, trainer: &Settings) -> Resul
         within(key, values.get(key).and_then(|size| size.as_u64()).unwrap_or(1), 1..=1 << 16)?;
     }
     within("runtime.threads", runtime.threads.unwrap_or(1), 1..=1024)?;
+    within("runtime.split_cores", runtime.split_cores.unwrap_or(1), 1..=1024)?;
     within("runtime.memory_gb", runtime.memory_gb.unwrap_or(1.0), 0.001..=1e6)?;
     within("validation.share", trainer.validation.share.unwrap_or(0.0), 0.0..=0.99)?;
     if let Err(consort_dist::Error::Setting { key, problem }) = dist.check() {
@@ -236,6 +237,7 @@ pub(super) fn set_every_common_key(config: &mut impl JobConfig) {
     let (trainer, runtime, micro) = config.parts_mut();
     *micro = Some(Micro::Examples(0));
     (runtime.device, runtime.cards, runtime.threads) = (Some(DeviceKind::Cpu), vec![0], Some(0));
+    runtime.split_cores = Some(0);
     (runtime.kernels, runtime.memory_gb) = (Some(String::new()), Some(0.0));
     (trainer.train.freeze, trainer.validation.share) = (vec![String::new()], Some(0.0));
     let Settings { optimizer: o, schedule: s, .. } = trainer;
@@ -245,6 +247,7 @@ pub(super) fn set_every_common_key(config: &mut impl JobConfig) {
     [o.use_bias_correction, o.safeguard_warmup] = [Some(false); 2];
     [s.steps, s.cycles, s.step_size] = [Some(0); 3];
     (o.betas, o.ns_steps, o.adjust_lr_fn) = (Some([0.0; 2]), Some(0), Some(MuonScaling::Original));
+    (o.precondition_frequency, o.max_precond_dim) = (Some(0), Some(0));
     o.groups = vec![ParameterGroup::new("")];
     o.groups[0].weight_decay = Some(0.0);
 }

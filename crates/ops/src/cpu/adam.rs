@@ -1,7 +1,6 @@
 //! CPU kernel that fuses gradient scaling, the Adam step and the weight EMA into one pass over memory.
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -9,6 +8,7 @@ use super::{
     elementwise::TASK_LEN,
     isa::vectorized,
 };
+use crate::tasks;
 use crate::{AdamMoments, AdamStep};
 
 pub(crate) fn update(
@@ -21,11 +21,11 @@ pub(crate) fn update(
     let terms = Terms::of(step);
     let run = |changed: [&mut [f32]; 3], average: &mut [f32]| {
         read([gradient], |[gradient]| {
-            let [weight, first, second] = changed.map(|data| data.par_chunks_mut(TASK_LEN));
-            let blocks = (weight, first, second, gradient.par_chunks(TASK_LEN)).into_par_iter();
-            let mut averages = Vec::from_iter(average.chunks_mut(TASK_LEN));
-            averages.resize_with(blocks.len(), Default::default);
-            blocks.zip(averages).for_each(|((weight, first, second, gradient), average)| {
+            let [weight, first, second] = changed.map(|data| data.chunks_mut(TASK_LEN));
+            let blocks = weight.zip(gradient.chunks(TASK_LEN)).zip(first.zip(second));
+            let averages =
+                average.chunks_mut(TASK_LEN).chain(std::iter::repeat_with(Default::default));
+            tasks::map(blocks.zip(averages), |(((weight, gradient), (first, second)), average)| {
                 vectorized!(isa, |_| {
                     advance(weight, first, second, gradient, terms);
                     // Update the EMA now, while this block of weights is still in cache.

@@ -43,13 +43,11 @@ impl Packed {
     pub(crate) fn new(isa: Isa, values: &Tensor) -> Result<Self> {
         let pairs = read([values], |[values]| {
             fill_blocks(values.len().div_ceil(2), TASK_LEN, |start, block| {
-                let (whole, rest) = values[2 * start..].as_chunks::<2>();
-                vectorized!(isa, |_| for (to, &[first, second]) in block.iter_mut().zip(whole) {
-                    *to = pair(first, second);
-                });
-                if let Some(last) = block.get_mut(whole.len()) {
-                    *last = pair(rest[0], 0.0);
-                }
+                pair_neighbours(
+                    isa,
+                    &values[2 * start..values.len().min(2 * (start + block.len()))],
+                    block,
+                );
             })
         })?;
         Ok(Self { isa, pairs, shape: values.shape().clone() })
@@ -69,28 +67,47 @@ impl Packed {
     }
 }
 
+/// Fills `pairs` from adjacent `values`. An odd last value is paired with zero.
+fn pair_neighbours(isa: Isa, values: &[f32], pairs: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(native) = Native::of(isa) {
+        return native.pair_neighbours(values, pairs);
+    }
+    let (whole, rest) = values.as_chunks::<2>();
+    vectorized!(isa, |_| for (to, &[first, second]) in pairs.iter_mut().zip(whole) {
+        *to = pair(first, second);
+    });
+    rest.iter().for_each(|&last| pairs[whole.len()] = pair(last, 0.0));
+}
+
+/// Fills `pairs` from the same places of two lines.
+fn pair_across(isa: Isa, [firsts, seconds]: [&[f32]; 2], pairs: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(native) = Native::of(isa) {
+        return native.pair_across([firsts, seconds], pairs);
+    }
+    vectorized!(isa, |_| for (to, (&first, &second)) in
+        pairs.iter_mut().zip(firsts.iter().zip(seconds))
+    {
+        *to = pair(first, second);
+    });
+}
+
 /// Calls `work` with `matrix` packed as `bfloat16` pairs of adjacent columns. An odd last column is paired with zeros.
 pub(super) fn paired<T>(isa: Isa, matrix: Matrix, work: impl FnOnce(Matrix) -> T) -> T {
     let [rows, columns] = matrix.size();
     let half = columns.div_ceil(2);
     if matrix.has_contiguous_rows() {
         let mut pairs = Rows::new(rows, half, half);
-        vectorized!(isa, |_| for row in 0..rows {
-            let (to, (whole, rest)) = (pairs.row(row), matrix.row(row).as_chunks::<2>());
-            to.iter_mut().zip(whole).for_each(|(to, &[first, second])| *to = pair(first, second));
-            rest.iter().for_each(|&last| to[half - 1] = pair(last, 0.0));
-        });
+        (0..rows).for_each(|row| pair_neighbours(isa, matrix.row(row), pairs.row(row)));
         return work(pairs.matrix());
     }
     let (lines, mut pairs) = (matrix.transposed(), Rows::new(half, rows, rows));
-    vectorized!(isa, |_| for line in 0..half {
-        let firsts = pairs.row(line).iter_mut().zip(lines.row(2 * line));
-        if 2 * line + 1 < columns {
-            firsts.zip(lines.row(2 * line + 1)).for_each(|((to, &a), &b)| *to = pair(a, b));
-        } else {
-            firsts.for_each(|(to, &last)| *to = pair(last, 0.0));
-        }
-    });
+    let zeros = vec![0.0; if columns % 2 == 1 { rows } else { 0 }];
+    for line in 0..half {
+        let seconds = if 2 * line + 1 < columns { lines.row(2 * line + 1) } else { &zeros };
+        pair_across(isa, [lines.row(2 * line), seconds], pairs.row(line));
+    }
     work(pairs.matrix().transposed())
 }
 
@@ -130,21 +147,87 @@ pub(crate) fn is_faster() -> bool {
 #[cfg(target_arch = "x86_64")]
 mod native {
     use std::{
-        arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps},
+        arch::x86_64::{
+            __m512, __m512bh, _mm512_cvtne2ps_pbh, _mm512_dpbf16_ps, _mm512_permutexvar_epi16,
+        },
         mem::transmute,
+        sync::LazyLock,
     };
 
-    use pulp::{f32x16, x86::V4};
+    use pulp::{Simd, cast, f32x16, x86::V4};
 
     use super::Multiplier;
+    use crate::cpu::isa::{Isa, Vectors};
 
     /// Proof that the processor has `VDPBF16PS`.
     #[derive(Clone, Copy)]
-    pub(in crate::cpu) struct Native(());
+    pub(in crate::cpu) struct Native(V4);
 
     impl Native {
         pub(in crate::cpu) fn detect() -> Option<Self> {
-            (V4::is_available() && is_x86_feature_detected!("avx512bf16")).then_some(Self(()))
+            static FOUND: LazyLock<Option<Native>> = LazyLock::new(|| {
+                V4::try_new().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Native)
+            });
+            *FOUND
+        }
+
+        pub(super) fn of(isa: Isa) -> Option<Self> {
+            Self::detect().filter(|_| matches!(isa.vectors, Vectors::Avx512(_)))
+        }
+
+        pub(super) fn pair_across(self, [firsts, seconds]: [&[f32]; 2], pairs: &mut [f32]) {
+            const ORDER: [u16; 32] = [
+                0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11,
+                27, 12, 28, 13, 29, 14, 30, 15, 31,
+            ];
+            let simd = self.0;
+            Multiplier::vectorize(
+                self,
+                simd,
+                #[inline(always)]
+                || {
+                    for (to, (firsts, seconds)) in
+                        pairs.chunks_mut(16).zip(firsts.chunks(16).zip(seconds.chunks(16)))
+                    {
+                        let halves = self.convert([
+                            simd.partial_load_f32s(firsts),
+                            simd.partial_load_f32s(seconds),
+                        ]);
+                        // SAFETY: `simd` is the proof of the instruction.
+                        simd.partial_store_f32s(
+                            to,
+                            cast(unsafe { _mm512_permutexvar_epi16(cast(ORDER), cast(halves)) }),
+                        );
+                    }
+                },
+            );
+        }
+
+        /// The instruction flushes subnormal numbers to zero, as the product would.
+        pub(super) fn pair_neighbours(self, values: &[f32], pairs: &mut [f32]) {
+            let ((whole, rest), simd) = (values.as_chunks::<32>(), self.0);
+            let (whole_pairs, rest_pairs) = pairs.split_at_mut(16 * whole.len());
+            Multiplier::vectorize(
+                self,
+                simd,
+                #[inline(always)]
+                || {
+                    for (to, &from) in whole_pairs.as_chunks_mut::<16>().0.iter_mut().zip(whole) {
+                        *to = cast(self.convert(cast(from)));
+                    }
+                    if !rest.is_empty() {
+                        let (low, high) = rest.split_at(rest.len().min(16));
+                        let halves = [simd.partial_load_f32s(low), simd.partial_load_f32s(high)];
+                        simd.partial_store_f32s(rest_pairs, self.convert(halves));
+                    }
+                },
+            );
+        }
+
+        #[inline(always)]
+        fn convert(self, [low, high]: [f32x16; 2]) -> f32x16 {
+            // SAFETY: the types are both 64 plain bytes, and `self` is the proof of the instruction.
+            unsafe { transmute::<__m512bh, f32x16>(_mm512_cvtne2ps_pbh(cast(high), cast(low))) }
         }
     }
 

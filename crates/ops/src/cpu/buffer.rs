@@ -8,10 +8,10 @@ use std::{
 };
 
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor};
-use rayon::prelude::*;
 
 use super::{elementwise::TASK_LEN, isa::MAX_LANES, matrix::MatrixMut};
 use crate::refuse;
+use crate::tasks;
 
 /// Calls `work` with the elements of each tensor, in row-major order.
 pub(super) fn read<const N: usize, T>(
@@ -134,7 +134,7 @@ pub(super) fn fill_blocks(
     fill: impl Fn(usize, &mut [f32]) + Sync,
 ) -> Vec<f32> {
     let output = Output::new(len);
-    (0..len.div_ceil(block_len)).into_par_iter().for_each(|block| {
+    tasks::run(len.div_ceil(block_len), &|block| {
         let start = block * block_len;
         // SAFETY: blocks are disjoint.
         fill(start, unsafe { output.slice(start..len.min(start + block_len)) });

@@ -11,8 +11,9 @@ use super::{
     conv1d,
     elementwise::sum_parts,
     even_blocks, for_each_task,
+    grid::{Side, grid},
     isa::vectorized,
-    matmul::{Rows, TASK_COLUMNS, TASK_ROWS, multiply},
+    matmul::{PACKING_COST, Rows, STRIP, TASK_COLUMNS, TASK_ROWS, multiply},
     matrix::{Matrix, MatrixMut},
     summation_groups,
     tile::{Store, TILE_ROWS},
@@ -243,11 +244,21 @@ pub(crate) fn forward(
     tensor(output, &shape.out_dims())
 }
 
+/// The output channels. Each block of them gathers and packs the patches again.
+fn output_side(shape: &Geometry) -> Side {
+    Side {
+        len: shape.out_channels,
+        longest: TASK_ROWS,
+        unit: TILE_ROWS,
+        overhead: 3 * PACKING_COST,
+    }
+}
+
 fn convolve(isa: Isa, shape: &Geometry, input: &[f32], weight: Matrix, bias: &[f32]) -> Vec<f32> {
     let Geometry { batch, out_channels, .. } = *shape;
     let pitch = shape.out_pixels();
-    let pixel_blocks: Vec<_> = blocks(pitch, TASK_COLUMNS).collect();
-    let row_blocks = even_blocks(out_channels, TASK_ROWS, TILE_ROWS);
+    let pixels = Side { len: pitch, longest: TASK_COLUMNS, unit: STRIP, overhead: PACKING_COST };
+    let [row_blocks, pixel_blocks] = grid([output_side(shape), pixels], batch);
     let channel_blocks = shape.channel_blocks(PATCH_ROWS);
 
     let output = Output::new(batch * out_channels * pitch);
@@ -347,11 +358,13 @@ pub(crate) fn weight_gradient(
 fn correlate(isa: Isa, shape: &Geometry, input: &[f32], gradient: &[f32]) -> Vec<f32> {
     let (out_channels, pitch) = (shape.out_channels, shape.patch_len());
     let pixel_blocks: Vec<_> = blocks(shape.out_pixels(), TASK_COLUMNS).collect();
-    let row_blocks = even_blocks(out_channels, TASK_ROWS, TILE_ROWS);
+    let (longest, overhead) =
+        (TASK_COLUMNS.div_ceil(shape.taps()), PACKING_COST.div_ceil(shape.taps()));
+    let large_blocks = out_channels.div_ceil(TASK_ROWS) * shape.in_channels.div_ceil(longest);
+    let groups = summation_groups(shape.batch * pixel_blocks.len(), large_blocks);
     // With a multiple of 16 channels, a block's rows are a whole number of SIMD vectors.
-    let channel_blocks = even_blocks(shape.in_channels, TASK_COLUMNS.div_ceil(shape.taps()), 16);
-    let terms = shape.batch * pixel_blocks.len();
-    let groups = summation_groups(terms, row_blocks.len() * channel_blocks.len());
+    let channels = Side { len: shape.in_channels, longest, unit: 16, overhead };
+    let [row_blocks, channel_blocks] = grid([output_side(shape), channels], groups.len());
 
     let parts = Output::new(groups.len() * out_channels * pitch);
     for_each_task([groups.len(), row_blocks.len(), channel_blocks.len()], |[group, i, j]| {

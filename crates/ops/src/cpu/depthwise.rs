@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -12,6 +11,7 @@ use super::{
     isa::vectorized,
     lanes::{each_vector, sum_vectors},
 };
+use crate::tasks;
 
 /// The output steps for which kernel element `tap` reads the input rather than padding, and the first input step read.
 #[inline(always)]
@@ -70,7 +70,7 @@ pub(crate) fn weight_gradients(
             });
             (d_taps, d_bias)
         };
-        (0..channels).into_par_iter().map(sum_channel).unzip()
+        tasks::map(0..channels, sum_channel).into_iter().unzip()
     })?;
     Ok([tensor(d_taps.concat(), (channels, 1, taps))?, tensor(d_bias, channels)?])
 }

@@ -1,7 +1,6 @@
 //! CPU kernels for per-row L1 and L2 losses, and their gradients.
 
 use candle_core::{D, Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -10,6 +9,7 @@ use super::{
     isa::vectorized,
 };
 use crate::Distance;
+use crate::tasks;
 
 /// The operands of a loss. The backward pass recomputes the errors from them, which costs less than saving the errors.
 pub(crate) struct Errors {
@@ -37,7 +37,7 @@ pub(crate) fn means(isa: Isa, errors: &Errors) -> Result<Tensor> {
                 }
             })
         };
-        (0..rows * blocks).into_par_iter().map(sum_block).collect()
+        tasks::map_indices(rows * blocks, TASK_LEN.div_ceil(len), sum_block)
     })?;
     let mean = |sums: &[f32]| sums.iter().copied().map(f64::from).sum::<f64>() / len as f64;
     tensor(sums.chunks(blocks).map(|sums| mean(sums) as f32).collect(), rows)

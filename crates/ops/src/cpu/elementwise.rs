@@ -1,7 +1,6 @@
 //! Element-wise kernels and sums.
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -9,6 +8,7 @@ use super::{
     isa::vectorized,
     lanes::each_vector,
 };
+use crate::tasks;
 
 /// The elements that one task handles: enough to be worth waking a thread for.
 pub(super) const TASK_LEN: usize = 1 << 14;
@@ -62,7 +62,7 @@ pub(crate) fn sum_of_squares(isa: Isa, input: &Tensor) -> Result<f64> {
         let sum_block = |block: &[f32]| {
             vectorized!(isa, |_| lane_sum(block, block, |x, _| f64::from(x) * f64::from(x)))
         };
-        input.par_chunks(TASK_LEN).map(sum_block).collect::<Vec<f64>>().iter().sum()
+        tasks::map(input.chunks(TASK_LEN), sum_block).iter().sum()
     })
 }
 

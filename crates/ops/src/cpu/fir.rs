@@ -1,10 +1,10 @@
 //! CPU kernel for FIR filtering, by FFT overlap-save.
 
 use candle_core::{D, Result, Tensor};
-use rayon::prelude::*;
 use realfft::RealFftPlanner;
 
 use super::buffer::{read, tensor};
+use crate::tasks;
 
 const PLANNED: &str = "the plan made these buffers";
 
@@ -32,9 +32,9 @@ pub(crate) fn convolve(signal: &Tensor, taps: &[f32], delay: usize, len: usize) 
     };
     let (mut output, step) = (vec![0.0; signal.elem_count() / samples * len], n_fft - history);
     read([signal], |[signal]| {
-        output.par_chunks_mut(len).zip(signal.par_chunks(samples)).for_each(|(filtered, row)| {
-            let blocks = filtered.par_chunks_mut(step).enumerate();
-            blocks.for_each(|(index, block)| fill_block(row, delay + index * step, block));
+        tasks::map(output.chunks_mut(len).zip(signal.chunks(samples)), |(filtered, row)| {
+            let blocks = filtered.chunks_mut(step).enumerate();
+            tasks::map(blocks, |(index, block)| fill_block(row, delay + index * step, block));
         });
     })?;
     tensor(output, [&signal.dims()[..signal.rank() - 1], &[len]].concat())

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -14,6 +13,7 @@ use super::{
     lanes::{Lanes, each_vector},
     norm::{MomentGradient, SUM_LEN, each_part, moments},
 };
+use crate::tasks;
 
 /// The arguments of one `gated_norm` call.
 pub(crate) struct GatedNorm {
@@ -72,7 +72,7 @@ impl GatedNorm {
                     });
                     [centre, rstd]
                 };
-                input.par_chunks(input.len() / batch).enumerate().map(finish_example).collect()
+                tasks::map(input.chunks(input.len() / batch).enumerate(), finish_example)
             },
         )?;
         // SAFETY: the examples cover every plane.
@@ -111,7 +111,7 @@ impl GatedNorm {
                     });
                     shares
                 };
-                kept.par_iter().enumerate().map(differentiate_example).collect::<Vec<_>>()
+                tasks::map(kept.iter().enumerate(), differentiate_example)
             },
         )?;
 

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 use pulp::Simd;
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -15,6 +14,7 @@ use super::{
     isa::vectorized,
     lanes::{each_vector, sum_vectors},
 };
+use crate::tasks;
 
 /// The shape of the pools: each row is cut into segments of `widths` features, and a pool is one segment of
 /// `rows` consecutive rows. If `rows > 1`, there is only one segment.
@@ -66,12 +66,13 @@ impl LayerNorm {
             return Vec::new();
         }
         let (count, features) = (self.input.elem_count() / self.features(), self.features());
-        let per_row = (0..count).into_par_iter().with_min_len(TASK_LEN.div_ceil(features));
-        let per_row = per_row.map(|row| measure(row / rows, row * features..(row + 1) * features));
+        let per_row = tasks::map_indices(count, TASK_LEN.div_ceil(features), |row| {
+            measure(row / rows, row * features..(row + 1) * features)
+        });
         let mean = |pool: &[[f64; 2]]| {
             [0, 1].map(|part| pool.iter().map(|row| row[part]).sum::<f64>() / rows as f64)
         };
-        per_row.collect::<Vec<_>>().chunks(rows).map(mean).collect()
+        per_row.chunks(rows).map(mean).collect()
     }
 
     #[inline(always)]

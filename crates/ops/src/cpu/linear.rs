@@ -1,7 +1,7 @@
 //! CPU kernels for grouped linear layers, run as one set of tasks. The input activation, bias and
 //! residual are applied to each block while it is in cache.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use candle_core::{D, Result, Tensor};
 
@@ -9,13 +9,15 @@ use super::{
     Isa,
     activation::{Function, with_function},
     blocks,
-    buffer::{Output, Scratch, read_all, tensor},
+    buffer::{Output, Scratch, read, read_all, tensor},
     elementwise::sum_parts,
     even_blocks, for_each_task,
+    grid::{Side, grid},
     isa::vectorized,
     lanes::each_vector,
-    matmul::{BAND_ROWS, DEPTH, Packed, TASK_COLUMNS},
+    matmul::{BAND_ROWS, DEPTH, PACKING_COST, Packed, TASK_COLUMNS},
     matrix::{Matrix, MatrixMut},
+    packed::PackedWeight,
     prefetch::Upcoming,
     summation_groups,
     tile::{Store, TILE_ROWS},
@@ -73,37 +75,75 @@ impl Linear {
         })
     }
 
+    /// Any `packed` copies take the place of the weights. `addends` are the bias and the residual.
     pub(crate) fn forward(
         &self,
-        bias: Option<&Tensor>,
-        residual: Option<&Tensor>,
+        packed: Option<&[Arc<PackedWeight>]>,
+        addends: [Option<&Tensor>; 2],
     ) -> Result<Vec<f32>> {
         let (isa, (groups, [rows, inputs, outputs])) = (self.isa, self.layout()?);
-        self.read([bias, residual], |[input, bias, residual], weights| {
+        self.read(addends, |[input, bias, residual], weights| {
             let input = Matrix::new(input, [rows, inputs], inputs);
+            let finish = |[row, column]: [usize; 2], mut block: MatrixMut| {
+                let width = block.size()[1];
+                for (terms, pitch) in [(bias, 0), (residual, outputs)] {
+                    vectorized!(isa, |simd| {
+                        for index in 0..if terms.is_empty() { 0 } else { block.size()[0] } {
+                            let terms = &terms[(row + index) * pitch + column..][..width];
+                            let sums = block.row(index);
+                            each_vector!(simd, width, |at| at.add_to(sums, at.load(terms)));
+                        }
+                    });
+                }
+            };
+            if let Some(packed) = packed {
+                return self.multiply_packed(input, (&groups, packed), finish);
+            }
             let factors = groups.iter().zip(weights).map(|(group, weight)| {
                 [input.block(0..rows, group.inputs.clone()), group.weight(weight).transposed()]
             });
             let read =
                 (!residual.is_empty()).then(|| Matrix::new(residual, [rows, outputs], outputs));
-            side_by_side(
-                isa,
-                factors.collect(),
-                (self.activation, read),
-                |[row, column], mut block| {
-                    let width = block.size()[1];
-                    for (terms, pitch) in [(bias, 0), (residual, outputs)] {
-                        vectorized!(isa, |simd| {
-                            for index in 0..if terms.is_empty() { 0 } else { block.size()[0] } {
-                                let terms = &terms[(row + index) * pitch + column..][..width];
-                                let sums = block.row(index);
-                                each_vector!(simd, width, |at| at.add_to(sums, at.load(terms)));
-                            }
-                        });
-                    }
-                },
-            )
+            side_by_side(isa, factors.collect(), (self.activation, read), finish)
         })
+    }
+
+    /// Like [`side_by_side`], for packed weights. Each task converts its rows of the input once, for several panels.
+    fn multiply_packed(
+        &self,
+        input: Matrix,
+        (groups, packed): (&[Group], &[Arc<PackedWeight>]),
+        finish: impl Fn([usize; 2], MatrixMut) + Sync,
+    ) -> Vec<f32> {
+        const TASK_PANELS: usize = 8;
+        let (rows, width) = (input.size()[0], groups.iter().map(|group| group.outputs.len()).sum());
+        let parts = Vec::from_iter(groups.iter().zip(packed).flat_map(|(group, weight)| {
+            even_blocks(weight.columns.len(), TASK_PANELS, 1)
+                .into_iter()
+                .map(move |panels| (group, weight, panels))
+        }));
+        let bands = Vec::from_iter(blocks(rows, BAND_ROWS));
+        let output = Output::new(rows * width);
+        for_each_task([1, parts.len(), bands.len()], |[_, part, band]| {
+            let ((group, weight, panels), band) = (&parts[part], &bands[band]);
+            let (first, end) =
+                (weight.columns[panels.start].start, weight.columns[panels.end - 1].end);
+            let offset = band.start * width + group.outputs.start + first;
+            // SAFETY: each task has its own block.
+            let result = unsafe { output.matrix(offset, [band.len(), end - first], width) };
+            activated(
+                self.isa,
+                self.activation,
+                input.block(band.clone(), group.inputs.clone()),
+                |left| {
+                    weight.multiply(left, panels.clone(), result, |column, block| {
+                        finish([band.start, group.outputs.start + column], block)
+                    });
+                },
+            );
+        });
+        // SAFETY: the tasks cover the output.
+        unsafe { output.into_vec() }
     }
 
     pub(crate) fn input_gradient(&self, gradient: &Tensor) -> Result<Tensor> {
@@ -158,14 +198,22 @@ impl Linear {
         let (isa, inputs, outputs) =
             (self.isa, self.input.dim(D::Minus1)?, gradient.dim(D::Minus1)?);
         let (rows, mut tasks) = (self.input.elem_count() / inputs, Vec::new());
+        let longest = 2 * TASK_COLUMNS;
+        let large_blocks = groups.iter().map(|group| {
+            group.outputs.len().div_ceil(longest) * group.inputs.len().div_ceil(TASK_COLUMNS)
+        });
+        let terms = even_blocks(rows, DEPTH + DEPTH / 8, 1);
+        let runs = summation_groups(terms.len(), large_blocks.sum());
         for (index, group) in groups.iter().enumerate() {
-            for out_block in even_blocks(group.outputs.len(), 2 * TASK_COLUMNS, BAND_ROWS) {
-                let in_blocks = even_blocks(group.inputs.len(), TASK_COLUMNS, isa.tile_columns());
-                tasks.extend(in_blocks.into_iter().map(|ins| (index, out_block.clone(), ins)));
+            // Here the input is the right operand, so each block of outputs applies its activation.
+            let ins = columns_side(isa, group.inputs.len(), self.activation);
+            let outs = Side { len: group.outputs.len(), longest, unit: 2 * TILE_ROWS, ..ins };
+            let [out_blocks, in_blocks] =
+                grid([outs, Side { overhead: PACKING_COST, ..ins }], runs.len() * groups.len());
+            for out_block in out_blocks {
+                tasks.extend(in_blocks.iter().map(|ins| (index, out_block.clone(), ins.clone())));
             }
         }
-        let terms = even_blocks(rows, DEPTH + DEPTH / 8, 1);
-        let runs = summation_groups(terms.len(), tasks.len());
         let parts = groups
             .iter()
             .map(|group| Output::new(runs.len() * group.outputs.len() * group.inputs.len()));
@@ -224,6 +272,28 @@ impl Linear {
     }
 }
 
+/// `left · right`. A transposed view is read in place.
+pub(crate) fn product(isa: Isa, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    let [stored_left, stored_right] = [left, right]
+        .map(|factor| if factor.is_contiguous() { Ok(factor.clone()) } else { factor.t() });
+    let (stored, size) = ([stored_left?, stored_right?], (left.dims2()?.0, right.dims2()?.1));
+    let elements = read(stored.each_ref(), |data| {
+        let factors = [0, 1].map(|side| {
+            let size = [0, 1].map(|axis| stored[side].dims()[axis]);
+            let matrix = Matrix::new(data[side], size, size[1]);
+            if [left, right][side].is_contiguous() { matrix } else { matrix.transposed() }
+        });
+        side_by_side(isa, vec![factors], (Activation::Identity, None), |_, _| {})
+    })?;
+    tensor(elements, size)
+}
+
+/// The columns of a result. Each block of them reads the whole left operand, and applies its activation.
+fn columns_side(isa: Isa, len: usize, activation: Activation) -> Side {
+    let overhead = PACKING_COST * if activation == Activation::Identity { 1 } else { 3 };
+    Side { len, longest: TASK_COLUMNS, unit: isa.tile_columns(), overhead }
+}
+
 /// Calls `work` with `activation(input)`.
 fn activated<T>(
     isa: Isa,
@@ -255,19 +325,22 @@ fn side_by_side(
     (left_activation, read): (Activation, Option<Matrix>),
     finish: impl Fn([usize; 2], MatrixMut) + Sync,
 ) -> Vec<f32> {
-    const TASKS_PER_THREAD: usize = 8;
     let (rows, mut width, mut column_blocks) = (factors[0][0].size()[0], 0, Vec::new());
+    let widest = factors.iter().map(|[_, right]| right.size()[1]).max().unwrap_or(1);
+    let [row_blocks, widest_blocks] = grid(
+        [
+            Side { len: rows, longest: 16 * BAND_ROWS, unit: TILE_ROWS, overhead: PACKING_COST },
+            columns_side(isa, widest, left_activation),
+        ],
+        factors.iter().map(|[_, right]| right.size()[1]).sum::<usize>() / widest,
+    );
     for [left, right] in &factors {
         let [depth, columns] = right.size();
-        for block in even_blocks(columns, TASK_COLUMNS, isa.tile_columns()) {
+        for block in even_blocks(columns, widest_blocks[0].len(), isa.tile_columns()) {
             column_blocks.push((*left, right.block(0..depth, block.clone()), width + block.start));
         }
         width += columns;
     }
-    // Each task repacks its right operand, which costs as much as multiplying a few rows, so `height` has a minimum.
-    let wanted = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(column_blocks.len());
-    let height = rows.div_ceil(wanted).clamp(4 * BAND_ROWS, 16 * BAND_ROWS);
-    let row_blocks = even_blocks(rows, height, TILE_ROWS);
 
     let output = Output::new(rows * width);
     for_each_task([1, row_blocks.len(), column_blocks.len()], |[_, i, j]| {

@@ -22,6 +22,8 @@ pub(super) const TASK_COLUMNS: usize = 256;
 pub(super) const DEPTH: usize = 256;
 /// The rows in a *band*: the part of the left operand that is packed and multiplied at a time.
 pub(super) const BAND_ROWS: usize = 8 * TILE_ROWS;
+/// Packing an operand takes about as long as multiplying this many rows or columns by it.
+pub(super) const PACKING_COST: usize = 16;
 /// A number of columns that is a multiple of the register tile's width on every instruction set.
 pub(super) const STRIP: usize = 64;
 
@@ -79,7 +81,14 @@ impl Packed {
         }
     }
 
-    fn by_tiles(&self, left: Matrix, mut result: MatrixMut, store: Store, upcoming: &[Line]) {
+    /// Like [`Packed::multiply_fetching`], for a `left` that already holds pairs under `Bf16`.
+    pub(super) fn by_tiles(
+        &self,
+        left: Matrix,
+        mut result: MatrixMut,
+        store: Store,
+        upcoming: &[Line],
+    ) {
         let (isa, [depth, width], rows) = (self.isa, self.size, left.size()[0]);
         assert!(left.size()[1] == depth && result.size() == [rows, width]);
         let (passes, pitch) = (passes(depth).count(), width.next_multiple_of(isa.tile_columns()));

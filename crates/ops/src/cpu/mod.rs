@@ -21,6 +21,8 @@ pub(crate) mod dropout;
 pub(crate) mod elementwise;
 pub(crate) mod fir;
 pub(crate) mod gated_norm;
+mod grid;
+mod int8;
 mod isa;
 mod lanes;
 pub(crate) mod layer_norm;
@@ -30,6 +32,7 @@ mod matmul;
 mod matrix;
 pub(crate) mod neighbors;
 pub(crate) mod norm;
+pub(crate) mod packed;
 pub(crate) mod polar;
 mod prefetch;
 pub(crate) mod prelu;
@@ -44,9 +47,8 @@ mod winograd;
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 pub(crate) use self::{buffer::tensor, isa::Isa, tile::peak_flops};
+use crate::tasks;
 
 /// Cuts `0..len` into consecutive ranges of at most `size`.
 fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
@@ -61,11 +63,9 @@ fn even_blocks(len: usize, size: usize, unit: usize) -> Vec<Range<usize>> {
 /// Runs `task` on every triple of indices below `counts`, in parallel.
 fn for_each_task(counts: [usize; 3], task: impl Fn([usize; 3]) + Sync) {
     let [outer, middle, inner] = counts;
-    // One rayon job per task, so that no thread is left with a long queue of them at the end.
-    (0..outer * middle * inner)
-        .into_par_iter()
-        .with_max_len(1)
-        .for_each(|index| task([index / inner / middle, index / inner % middle, index % inner]));
+    tasks::run(outer * middle * inner, &|index| {
+        task([index / inner / middle, index / inner % middle, index % inner])
+    });
 }
 
 /// Runs `task` on every row of `width` elements, or on pieces of long ones, in parallel.
@@ -82,6 +82,9 @@ fn for_each_row_piece(rows: usize, width: usize, task: impl Fn(usize, Range<usiz
 fn summation_groups(terms: usize, other_tasks: usize) -> Vec<Range<usize>> {
     const WANTED_TASKS: usize = 16;
     const MIN_TERMS: usize = 4;
+    // Partial sums of this many terms cost next to nothing, so a long sum aims for four times the tasks.
+    const MANY_TERMS: usize = 16;
     let groups = WANTED_TASKS.div_ceil(other_tasks);
-    even_blocks(terms, terms.div_ceil(groups).max(MIN_TERMS), 1)
+    let groups = (terms / MANY_TERMS).clamp(groups, 4 * groups).min(terms.div_ceil(MIN_TERMS));
+    (0..groups).map(|group| terms * group / groups..terms * (group + 1) / groups).collect()
 }

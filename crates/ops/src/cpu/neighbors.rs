@@ -2,8 +2,6 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use rayon::prelude::*;
-
 use super::{
     Isa, even_blocks,
     isa::vectorized,
@@ -13,6 +11,7 @@ use super::{
     prefetch::Upcoming,
 };
 use crate::neighbors::{Best, Neighbor, inverse_norm};
+use crate::tasks;
 
 pub(crate) fn scan(
     isa: Isa,
@@ -26,16 +25,16 @@ pub(crate) fn scan(
         return;
     }
     let queries = Matrix::new(queries, [count, features], features).transposed();
-    let panels = even_blocks(count, TASK_COLUMNS, isa.tile_columns()).into_par_iter();
-    let panels: Vec<_> = panels
-        .map(|range| (Packed::new(isa, queries.block(0..features, range.clone())), range))
-        .collect();
+    let panels = even_blocks(count, TASK_COLUMNS, isa.tile_columns());
+    let panels = tasks::map(panels, |range| {
+        (Packed::new(isa, queries.block(0..features, range.clone())), range)
+    });
     let blocks = Vec::from_iter(runs.iter().flat_map(|&(first, rows)| {
         (first..).step_by(TASK_ROWS).zip(rows.chunks(TASK_ROWS * features))
     }));
     let best = || best.lock().unwrap_or_else(PoisonError::into_inner);
 
-    blocks.par_iter().enumerate().for_each(|(index, &(first, values))| {
+    tasks::map(blocks.iter().enumerate(), |(index, &(first, values))| {
         let rows = Matrix::new(values, [values.len() / features, features], features);
         let mut factors = [0.0; TASK_ROWS];
         vectorized!(isa, |simd| for (row, factor) in values.chunks(features).zip(&mut factors) {

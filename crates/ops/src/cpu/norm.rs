@@ -5,17 +5,18 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
     activation::{Affine, Function, apply, with_function},
     blocks,
     buffer::{Output, read, tensor},
+    elementwise::TASK_LEN,
     isa::vectorized,
     lanes::{Lanes, each_vector, sum_vectors},
 };
 use crate::Activation;
+use crate::tasks;
 
 /// How many elements are summed in `f32` before the partial sum is added in `f64`.
 pub(super) const SUM_LEN: usize = 2048;
@@ -28,9 +29,7 @@ pub(super) fn each_part<T: Send>(
 ) -> Vec<T> {
     const CACHED: usize = 1 << 17;
     match count * len > CACHED {
-        true => {
-            (0..count).into_par_iter().with_min_len((CACHED / 8).div_ceil(len)).map(work).collect()
-        }
+        true => tasks::map_indices(count, TASK_LEN.div_ceil(len), work),
         false => (0..count).map(work).collect(),
     }
 }
@@ -124,6 +123,10 @@ impl Norm {
         }
     }
 
+    fn pools_per_task(&self) -> usize {
+        TASK_LEN.div_ceil(self.input.elem_count() / self.pools())
+    }
+
     /// `[planes per pool, elements per plane]`.
     fn pool_size(&self) -> [usize; 2] {
         let planes = self.input.dims()[0] * self.channels();
@@ -182,7 +185,7 @@ pub(crate) fn forward(norm: &Norm, fixed: Option<[Tensor; 2]>) -> Result<(Tensor
             });
             (mean, variance)
         };
-        (0..norm.pools()).into_par_iter().map(normalise_pool).unzip()
+        tasks::map_indices(norm.pools(), norm.pools_per_task(), normalise_pool).into_iter().unzip()
     })?;
     // SAFETY: the pools cover every plane.
     let output = tensor(unsafe { output.into_vec() }, norm.input.shape())?;
@@ -220,7 +223,7 @@ pub(crate) fn backward(
             });
             shares
         };
-        (0..norm.pools()).into_par_iter().map(differentiate_pool).collect::<Vec<_>>()
+        tasks::map_indices(norm.pools(), norm.pools_per_task(), differentiate_pool)
     })?;
 
     let [mut d_weight, mut d_bias] = [(); 2].map(|()| vec![0.0; norm.channels()]);

@@ -4,7 +4,6 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -18,9 +17,10 @@ use super::{
     matrix::Matrix,
     prefetch::Upcoming,
     sequences::Sequences,
-    tile::{Store, TILE_ROWS},
+    tile::Store,
 };
 use crate::Activation;
+use crate::tasks;
 
 /// How a step's four gates change the state.
 #[derive(Clone, Copy, PartialEq)]
@@ -105,11 +105,10 @@ impl Recurrent {
                 (group, Packed::new(self.isa, if is_forward { block.transposed() } else { block }))
             }))
         };
-        let (packed, count) =
-            (weights.par_iter().map(pack).collect::<Vec<_>>(), self.shape.count());
-        let at_once = rayon::current_num_threads().div_ceil(weights.len());
+        let (packed, count) = (tasks::map(weights, pack), self.shape.count());
+        let at_once = tasks::split_cores().div_ceil(weights.len());
         let parts = count.div_ceil(BAND_ROWS).next_multiple_of(at_once);
-        let blocks = even_blocks(count, count.div_ceil(parts), TILE_ROWS);
+        let blocks = even_blocks(count, count.div_ceil(parts), 2);
         for_each_task([1, weights.len(), blocks.len()], |[_, direction, block]| {
             task(direction, blocks[block].clone(), &packed[direction]);
         });

@@ -7,7 +7,6 @@
 use std::{f64::consts::TAU, ops::Range, sync::Arc};
 
 use candle_core::{D, Result, Shape, Tensor};
-use rayon::prelude::*;
 use rustfft::{Fft, FftPlanner, num_complex::Complex32};
 
 use super::{
@@ -18,6 +17,7 @@ use super::{
     stft::mirrored,
 };
 use crate::Resolutions;
+use crate::tasks;
 
 const TASK_FRAMES: usize = 128;
 
@@ -31,7 +31,7 @@ pub(crate) fn measure(
     let (samples, hop) = (estimate.dim(D::Minus1)?, resolutions.hop_samples);
     let (frames, longest) = (1 + samples / hop, resolutions.longest_fft());
     let transforms = Transform::plan(resolutions, frames);
-    let tasks = Vec::from_iter(blocks(frames, TASK_FRAMES));
+    let frame_blocks = Vec::from_iter(blocks(frames, TASK_FRAMES));
     let span_of = |task: &Range<usize>| task.start * hop..(task.end - 1) * hop + longest;
     let source = |place: usize| mirrored(place, longest / 2, samples);
 
@@ -47,14 +47,13 @@ pub(crate) fn measure(
     let means: Vec<f32> = read([estimate, target], |both| {
         let measure_row = |(row, row_grads): (usize, &mut [f32])| {
             let pair = both.map(|x| &x[row * samples..][..samples]);
-            let parts: Vec<_> =
-                tasks.par_iter().with_max_len(1).map(|task| measure_task(pair, task)).collect();
-            for (task, (_, grads)) in tasks.iter().zip(&parts) {
+            let parts = tasks::map(&frame_blocks, |task| measure_task(pair, task));
+            for (task, (_, grads)) in frame_blocks.iter().zip(&parts) {
                 span_of(task).zip(grads).for_each(|(at, grad)| row_grads[source(at)] += grad);
             }
             parts.iter().map(|(mean, _)| mean).sum::<f64>() as f32
         };
-        rows.into_par_iter().enumerate().map(measure_row).collect()
+        tasks::map(rows.into_iter().enumerate(), measure_row)
     })?;
     let count = means.len();
     Ok((tensor(means, count)?, all_grads))
@@ -63,8 +62,8 @@ pub(crate) fn measure(
 /// Scales the per-row gradients from [`measure`] in place, to give the gradient of the estimate.
 pub(crate) fn gradient(mut grads: Vec<f32>, d_means: &Tensor, shape: Shape) -> Result<Tensor> {
     read([d_means], |[factors]| {
-        let rows = grads.par_chunks_mut(shape.elem_count() / factors.len()).zip(factors);
-        rows.for_each(|(row, factor)| row.iter_mut().for_each(|grad| *grad *= factor));
+        let rows = grads.chunks_mut(shape.elem_count() / factors.len()).zip(factors);
+        tasks::map(rows, |(row, factor)| row.iter_mut().for_each(|grad| *grad *= factor));
     })?;
     tensor(grads, shape)
 }

@@ -7,6 +7,8 @@ use candle_core::{Result, Tensor};
 use realfft::{ComplexToReal, RealFftPlanner, RealToComplex, num_complex::Complex};
 
 use super::buffer::{fill_blocks, read, tensor};
+use super::elementwise::TASK_LEN;
+use crate::tasks;
 
 /// The sizes, window and FFT plans of one transform.
 #[derive(Clone)]
@@ -101,6 +103,10 @@ impl Framing {
         1 + samples / self.hop
     }
 
+    fn task_frames(&self) -> usize {
+        (4 * TASK_LEN).div_ceil(self.n_fft)
+    }
+
     fn weight(&self, weights: BinWeights, bin: usize) -> f32 {
         if bin == 0 || bin == self.n_fft / 2 { weights.outer } else { weights.inner }
     }
@@ -118,23 +124,33 @@ impl Framing {
             fill_blocks(rows * 2 * plane, 2 * plane, |start, spectrogram| {
                 let mut padded = vec![0.0; samples + self.n_fft];
                 pad(&signals[start / (2 * plane) * samples..][..samples], &mut padded);
-                let fft = &self.to_spectrum;
-                let (mut frame, mut spectrum) = (fft.make_input_vec(), fft.make_output_vec());
-                let mut scratch = fft.make_scratch_vec();
-
-                let (real, imaginary) = spectrogram.split_at_mut(plane);
-                let lines = real.chunks_mut(self.bins).zip(imaginary.chunks_mut(self.bins));
-                for (index, (real, imaginary)) in lines.enumerate() {
-                    let tapered = padded[index * self.hop..].iter().zip(&self.window);
-                    frame.iter_mut().zip(tapered).for_each(|(y, (x, taper))| *y = x * taper);
-                    fft.process_with_scratch(&mut frame, &mut spectrum, &mut scratch)
-                        .expect("the plan made these buffers");
-                    let parts = real.iter_mut().zip(imaginary).zip(&spectrum);
-                    for (bin, ((real, imaginary), value)) in parts.enumerate() {
-                        let value = value * self.weight(weights, bin);
-                        (*real, *imaginary) = (value.re, value.im);
-                    }
-                }
+                let ((real, imaginary), task_len) =
+                    (spectrogram.split_at_mut(plane), self.task_frames() * self.bins);
+                let parts = real.chunks_mut(task_len).zip(imaginary.chunks_mut(task_len));
+                tasks::map(
+                    (0..).step_by(self.task_frames()).zip(parts),
+                    |(first, (real, imaginary))| {
+                        let fft = &self.to_spectrum;
+                        let (mut frame, mut spectrum) =
+                            (fft.make_input_vec(), fft.make_output_vec());
+                        let mut scratch = fft.make_scratch_vec();
+                        let lines = real.chunks_mut(self.bins).zip(imaginary.chunks_mut(self.bins));
+                        for (index, (real, imaginary)) in (first..).zip(lines) {
+                            let tapered = padded[index * self.hop..].iter().zip(&self.window);
+                            frame
+                                .iter_mut()
+                                .zip(tapered)
+                                .for_each(|(y, (x, taper))| *y = x * taper);
+                            fft.process_with_scratch(&mut frame, &mut spectrum, &mut scratch)
+                                .expect("the plan made these buffers");
+                            let parts = real.iter_mut().zip(imaginary).zip(&spectrum);
+                            for (bin, ((real, imaginary), value)) in parts.enumerate() {
+                                let value = value * self.weight(weights, bin);
+                                (*real, *imaginary) = (value.re, value.im);
+                            }
+                        }
+                    },
+                );
             })
         })?;
         tensor(spectrograms, (rows, 2, self.frames(samples), self.bins))
@@ -151,31 +167,44 @@ impl Framing {
         let (rows, plane) = (spectrograms.dim(0)?, self.frames(samples) * self.bins);
         let signals = read([spectrograms], |[spectrograms]| {
             fill_blocks(rows * samples, samples, |start, signal| {
+                let (real, imaginary) =
+                    spectrograms[start / samples * 2 * plane..][..2 * plane].split_at(plane);
+                let task_len = self.task_frames() * self.bins;
+                let parts = tasks::map(
+                    real.chunks(task_len).zip(imaginary.chunks(task_len)),
+                    |(real, imaginary)| self.overlap_add(real, imaginary, weights),
+                );
                 let mut padded = vec![0.0; samples + self.n_fft];
-                let fft = &self.to_frame;
-                let (mut spectrum, mut frame) = (fft.make_input_vec(), fft.make_output_vec());
-                let mut scratch = fft.make_scratch_vec();
-
-                let spectrogram = &spectrograms[start / samples * 2 * plane..][..2 * plane];
-                let (real, imaginary) = spectrogram.split_at(plane);
-                let lines = real.chunks(self.bins).zip(imaginary.chunks(self.bins));
-                for (index, (real, imaginary)) in lines.enumerate() {
-                    let parts = spectrum.iter_mut().zip(real).zip(imaginary);
-                    for (bin, ((value, &real), &imaginary)) in parts.enumerate() {
-                        *value = Complex::new(real, imaginary) * self.weight(weights, bin);
-                    }
-                    spectrum[self.bins..].fill(Complex::default());
-                    // The inverse real FFT needs real DC and Nyquist bins.
-                    (spectrum[0].im, spectrum[self.n_fft / 2].im) = (0.0, 0.0);
-                    fft.process_with_scratch(&mut spectrum, &mut frame, &mut scratch)
-                        .expect("the plan made these buffers");
-                    let sums = padded[index * self.hop..].iter_mut();
-                    sums.zip(&frame).zip(&self.window).for_each(|((y, x), taper)| *y += x * taper);
+                for (start, part) in (0..).step_by(self.task_frames() * self.hop).zip(parts) {
+                    padded[start..].iter_mut().zip(part).for_each(|(sum, term)| *sum += term);
                 }
                 unpad(&padded, signal);
             })
         })?;
         tensor(signals, (rows, samples))
+    }
+
+    /// The signal of some consecutive frames.
+    fn overlap_add(&self, real: &[f32], imaginary: &[f32], weights: BinWeights) -> Vec<f32> {
+        let mut signal = vec![0.0; (real.len() / self.bins - 1) * self.hop + self.n_fft];
+        let fft = &self.to_frame;
+        let (mut spectrum, mut frame) = (fft.make_input_vec(), fft.make_output_vec());
+        let mut scratch = fft.make_scratch_vec();
+        let lines = real.chunks(self.bins).zip(imaginary.chunks(self.bins));
+        for (index, (real, imaginary)) in lines.enumerate() {
+            let parts = spectrum.iter_mut().zip(real).zip(imaginary);
+            for (bin, ((value, &real), &imaginary)) in parts.enumerate() {
+                *value = Complex::new(real, imaginary) * self.weight(weights, bin);
+            }
+            spectrum[self.bins..].fill(Complex::default());
+            // The inverse real FFT needs real DC and Nyquist bins.
+            (spectrum[0].im, spectrum[self.n_fft / 2].im) = (0.0, 0.0);
+            fft.process_with_scratch(&mut spectrum, &mut frame, &mut scratch)
+                .expect("the plan made these buffers");
+            let sums = signal[index * self.hop..].iter_mut();
+            sums.zip(&frame).zip(&self.window).for_each(|((y, x), taper)| *y += x * taper);
+        }
+        signal
     }
 }
 

@@ -3,7 +3,6 @@
 use std::ops::{Add, Div, Mul, Sub};
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::{
     Isa,
@@ -11,6 +10,7 @@ use super::{
     elementwise::TASK_LEN,
     isa::{MAX_LANES, vectorized},
 };
+use crate::tasks;
 use crate::{Elements, UpdateRule, update::sealed::Sealed};
 
 pub(crate) fn run<const CHANGED: usize, const READ: usize, const SUMS: usize>(
@@ -22,16 +22,16 @@ pub(crate) fn run<const CHANGED: usize, const READ: usize, const SUMS: usize>(
     let mut parts = Vec::new();
     read(sources, |sources| {
         modify_all(&changed, Vec::new(), &mut |mut rests| {
-            let mut tasks = Vec::new();
+            let mut pieces = Vec::new();
             for block in super::blocks(rests[0].len(), TASK_LEN) {
                 let changed = std::array::from_fn(|index| {
                     rests[index].split_off_mut(..block.len()).unwrap_or_default()
                 });
-                tasks.push((changed, sources.map(|source| &source[block.clone()])));
+                pieces.push((changed, sources.map(|source| &source[block.clone()])));
             }
-            parts = (tasks.into_par_iter())
-                .map(|(changed, sources)| vectorized!(isa, |_| run_block(rule, changed, sources)))
-                .collect();
+            parts = tasks::map(pieces, |(changed, sources)| {
+                vectorized!(isa, |_| run_block(rule, changed, sources))
+            });
         })
     })??;
     Ok(std::array::from_fn(|term| parts.iter().map(|part: &[f64; SUMS]| part[term]).sum()))

@@ -8,6 +8,7 @@ mod gpu;
 mod layer_cases;
 mod loss_cases;
 mod neighbors;
+mod packed;
 mod parameters;
 mod precision;
 mod recomputing;

@@ -34,7 +34,7 @@ pub(super) fn examine(task: &Training, audit: &mut Audit) -> Result<()> {
     if let Ok(example) = mixtures.example(Key::new(config.trainer.train.seed, 1, 0)) {
         let on_stems = mixtures.augmenter.on_stems.iter().map(|(stem, it)| (stem.as_str(), it));
         for (stem, effects) in on_stems.chain([(MIXTURE, &mixtures.augmenter.on_mixture)]) {
-            add_undrawn(effects, stem, &example.value.mixture, &mut audit.costs);
+            add_undrawn(effects, stem, &example.value.mixture().into_owned(), &mut audit.costs);
         }
     }
     let (tracks, layout) = (mixtures.songs.tracks(), config.data.layout);

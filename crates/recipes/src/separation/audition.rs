@@ -110,7 +110,8 @@ pub fn augment(config: &Config, out: &Path, options: &AugmentOptions) -> Result<
         let (before, after) =
             (mixtures.make(key, &Augmenter::default())?, mixtures.make(key, &mixtures.augmenter)?);
         for (mix, outputs) in [(&before.value, plain), (&after.value, varied)] {
-            let mut pairs = outputs.iter().zip(mix.targets.iter().chain([&mix.mixture]));
+            let mixture = mix.mixture().into_owned();
+            let mut pairs = outputs.iter().zip(mix.targets.iter().chain([&mixture]));
             pairs.try_for_each(|(output, audio)| output.write_wav(audio.view(), rate))?;
         }
         record(slot, claims, after.origin)

@@ -63,16 +63,17 @@ impl DrawLog {
         Ok(())
     }
 
-    pub(super) fn apply_effects(
+    /// `audio` is called only if an effect is drawn.
+    pub(super) fn apply_effects<'a>(
         &mut self,
         effects: &Pipeline,
         subject: &str,
         key: Key,
-        audio: &mut Array2<f32>,
+        audio: impl FnOnce() -> &'a mut Array2<f32>,
     ) -> Result<()> {
         let draw = effects.draw(key.stage("effects").value());
         if draw.applied().next().is_some() {
-            effects.apply_timed(&draw, audio, &mut |stage, _| Monitor::lap(stage, subject))?;
+            effects.apply_timed(&draw, audio(), &mut |stage, _| Monitor::lap(stage, subject))?;
             self.add(subject, draw);
         }
         Ok(())
@@ -134,7 +135,7 @@ impl Augmenter {
         audio: &mut Array2<f32>,
         log: &mut DrawLog,
     ) -> Result<()> {
-        self.on_stems.get(stem).map_or(Ok(()), |it| log.apply_effects(it, stem, key, audio))
+        self.on_stems.get(stem).map_or(Ok(()), |it| log.apply_effects(it, stem, key, || audio))
     }
 
     pub(super) fn set_loudness(

@@ -3,15 +3,29 @@
 use candle_core::{Device, Tensor};
 use consort_job::Result;
 use consort_ops::gpu;
-use ndarray::Array2;
+use ndarray::{Array2, CowArray, Ix2};
 
 /// A mixture and its target stems, each `[channels, samples]`.
 #[derive(Clone)]
 pub struct Mix {
-    pub(super) mixture: Array2<f32>,
+    /// `None` if it is the sum of the targets, which is then written straight into the batch.
+    pub(super) mixture: Option<Array2<f32>>,
     pub(super) targets: Vec<Array2<f32>>,
     /// Whether the song has each target stem. Empty in layouts where a missing stem counts as silence.
     pub(super) is_present: Vec<bool>,
+}
+
+impl Mix {
+    pub(super) fn mixture(&self) -> CowArray<'_, f32, Ix2> {
+        self.mixture.as_ref().map_or_else(|| sum(&self.targets).into(), CowArray::from)
+    }
+}
+
+pub(super) fn sum(stems: &[Array2<f32>]) -> Array2<f32> {
+    match stems {
+        [first, second, rest @ ..] => rest.iter().fold(first + second, |sum, stem| sum + stem),
+        _ => stems[0].clone(),
+    }
 }
 
 /// Mixtures `[examples, channels, samples]` and targets `[examples, stems, channels, samples]`.
@@ -33,7 +47,7 @@ impl Batch {
         device: &Device,
     ) -> Result<Self> {
         let (count, stems, (channels, samples)) =
-            (mixes.len(), mixes[0].targets.len(), mixes[0].mixture.dim());
+            (mixes.len(), mixes[0].targets.len(), mixes[0].targets[0].dim());
         let [mut mixtures, mut targets] =
             [1, stems].map(|planes| Vec::with_capacity(count * planes * channels * samples));
         let is_present = mixes.iter().flat_map(|mix| mix.is_present.iter().copied()).collect();
@@ -51,8 +65,12 @@ impl Batch {
 pub(super) fn stack(mixes: Vec<Mix>, normalizes: bool, [mixtures, targets]: [&mut Vec<f32>; 2]) {
     let starts = (mixtures.len(), targets.len());
     for mix in mixes {
-        append(mixtures, &mix.mixture);
+        let start = targets.len();
         mix.targets.iter().for_each(|target| append(targets, target));
+        match &mix.mixture {
+            Some(mixture) => append(mixtures, mixture),
+            None => append_sum(mixtures, &targets[start..], mix.targets[0].len()),
+        }
     }
     if normalizes {
         normalize(&mut mixtures[starts.0..], &mut targets[starts.1..]);
@@ -69,6 +87,18 @@ fn normalize(mixtures: &mut [f32], targets: &mut [f32]) {
     if std > SILENT_STD {
         let (mean, gain) = (mean as f32, std.recip() as f32);
         mixtures.iter_mut().chain(targets).for_each(|sample| *sample = (*sample - mean) * gain);
+    }
+}
+
+/// Appends the sum of `stems`, each of `len` samples, in the order of [`sum`].
+fn append_sum(samples: &mut Vec<f32>, stems: &[f32], len: usize) {
+    let (start, mut stems) = (samples.len(), stems.chunks_exact(len));
+    match (stems.next().unwrap_or_default(), stems.next()) {
+        (first, Some(second)) => samples.extend(first.iter().zip(second).map(|(a, b)| a + b)),
+        (only, None) => samples.extend_from_slice(only),
+    }
+    for stem in stems {
+        samples[start..].iter_mut().zip(stem).for_each(|(sum, sample)| *sum += sample);
     }
 }
 

@@ -67,7 +67,7 @@ impl Batches {
     fn stacked(&self, micro_batches: Vec<Vec<Mix>>) -> Result<Step> {
         let (count, stems) =
             (micro_batches.iter().map(Vec::len).sum(), self.config.targets().len());
-        let (channels, samples) = micro_batches[0][0].mixture.dim();
+        let (channels, samples) = micro_batches[0][0].targets[0].dim();
         let [mut mixtures, mut targets] =
             [1, stems].map(|planes| Vec::with_capacity(count * planes * channels * samples));
         for mixes in micro_batches {

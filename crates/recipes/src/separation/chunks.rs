@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use consort_job::Result;
 use consort_models::Blend;
-use ndarray::{Array1, Array2, Array3, Array4, ArrayView2, Axis, Zip, s};
+use ndarray::{Array1, Array2, Array3, ArrayView2, Axis, Zip, s};
 
 /// How a song is split into chunks.
 #[derive(Clone, Copy)]
@@ -93,13 +93,12 @@ impl Blender {
 
     /// Returns the stems `[stems, channels, samples]` of `span`, which must not be empty.
     ///
-    /// `read` returns a span of the song. `separate` maps `[batch, channels, samples]` to `[batch, stems, channels,
-    /// samples]`.
+    /// `read` returns a span of the song. `separate` maps `[batch, channels, samples]` to each chunk's stems.
     pub(super) fn stems(
         &mut self,
         span: Range<usize>,
         read: &mut dyn FnMut(Range<usize>) -> Result<Array2<f32>>,
-        separate: &dyn Fn(Array3<f32>) -> Result<Array4<f32>>,
+        separate: &dyn Fn(Array3<f32>) -> Result<Vec<Array3<f32>>>,
     ) -> Result<Array3<f32>> {
         let Chunking { samples, batch_size, .. } = self.chunking;
         let (step, len) = (self.chunking.step(), self.padded_len());
@@ -127,7 +126,7 @@ impl Blender {
                 let silence = lead.saturating_sub(start);
                 place.slice_mut(s![.., silence..silence + chunk.ncols()]).assign(&chunk);
             }
-            for (estimate, &start) in separate(batch)?.outer_iter().zip(starts) {
+            for (estimate, &start) in separate(batch)?.iter().zip(starts) {
                 let window = self.chunking.window(start > 0, start + step < len);
                 let kept = start.max(first)..len.min(start + samples);
                 let [from, to] =
@@ -217,15 +216,19 @@ mod tests {
     }
 
     /// A test model whose output depends on each sample's position, and on the far end of the chunk.
-    fn reverse(batch: Array3<f32>) -> Result<Array4<f32>> {
-        Ok(batch.slice_move(s![.., .., ..; -1]).insert_axis(Axis(1)))
+    fn reverse(batch: Array3<f32>) -> Result<Vec<Array3<f32>>> {
+        unchanged(batch.slice_move(s![.., .., ..; -1]))
+    }
+
+    fn unchanged(batch: Array3<f32>) -> Result<Vec<Array3<f32>>> {
+        Ok(batch.outer_iter().map(|chunk| chunk.insert_axis(Axis(0)).to_owned()).collect())
     }
 
     fn blended(
         chunking: Chunking,
         song: &Array2<f32>,
         spans: impl Iterator<Item = Range<usize>>,
-        separate: &dyn Fn(Array3<f32>) -> Result<Array4<f32>>,
+        separate: &dyn Fn(Array3<f32>) -> Result<Vec<Array3<f32>>>,
     ) -> Array2<f32> {
         let mut blender = Blender::new(chunking, (1, 2, song.ncols()));
         let mut stem = Array2::zeros(song.dim());
@@ -282,7 +285,7 @@ mod tests {
         });
         for (len, chunking) in cases().chain(triangles) {
             let song = song(len);
-            let stem = blended(chunking, &song, spans(len, 64), &|it| Ok(it.insert_axis(Axis(1))));
+            let stem = blended(chunking, &song, spans(len, 64), &unchanged);
             let is_same = stem.iter().zip(&song).all(|(a, b)| (a - b).abs() < 1e-4);
             assert!(is_same, "{len} samples, overlap {}", chunking.overlap);
         }

@@ -14,7 +14,7 @@ use ndarray::{Array2, s};
 use super::{
     Config,
     augmenter::{Augmenter, DrawLog},
-    batch::{Batch, Mix},
+    batch::{Batch, Mix, sum},
     sources,
     storage::Storage,
 };
@@ -70,18 +70,20 @@ impl Mixtures {
             _ => self.of_stems(key, augmenter, &mut log)?,
         };
         if let Some(degrader) = &augmenter.degrader {
-            mixture = degrader.apply(key.stage("degrade"), &mut targets[0], &mut log)?;
+            mixture = Some(degrader.apply(key.stage("degrade"), &mut targets[0], &mut log)?);
         }
-        log.apply_effects(&augmenter.on_mixture, MIXTURE, key.stage(MIXTURE), &mut mixture)?;
+        log.apply_effects(&augmenter.on_mixture, MIXTURE, key.stage(MIXTURE), || {
+            mixture.get_or_insert_with(|| sum(&targets))
+        })?;
         if let Some(samples) = augmenter.chunk_size(key.step()) {
-            for audio in targets.iter_mut().chain([&mut mixture]) {
+            for audio in targets.iter_mut().chain(&mut mixture) {
                 audio.slice_collapse(s![.., ..samples]);
             }
             log.add("all", format!("cut to {samples} samples"));
         }
         let origin = log.text();
         Monitor::lap(MIXING, "");
-        let audio_secs = Some(mixture.ncols() as f64 / f64::from(self.config.audio.sample_rate));
+        let audio_secs = Some(targets[0].ncols() as f64 / f64::from(self.config.audio.sample_rate));
         Ok(Example { value: Mix { mixture, targets, is_present }, origin, audio_secs })
     }
 
@@ -141,10 +143,8 @@ impl Mixtures {
             stems.push(audio);
             Monitor::lap(MIXING, "");
         }
-        let mixture = mixture.unwrap_or_else(|| match &stems[..] {
-            [first, second, rest @ ..] => rest.iter().fold(first + second, |sum, stem| sum + stem),
-            _ => stems[0].clone(),
-        });
+        let mixture =
+            mixture.or_else(|| (self.config.targets() != self.stems).then(|| sum(&stems)));
         let targets =
             self.stems.iter().zip(stems).filter(|(stem, _)| self.config.targets().contains(stem));
         let targets = targets.map(|(_, audio)| audio).collect();
@@ -191,12 +191,12 @@ impl Mixtures {
             wet.assign(&dry);
         }
         Monitor::lap(MIXING, "");
-        Ok((wet, vec![dry], Vec::new()))
+        Ok((Some(wet), vec![dry], Vec::new()))
     }
 }
 
-/// A mixture, its targets, and whether the song has each target.
-type Mixed = (Array2<f32>, Vec<Array2<f32>>, Vec<bool>);
+/// A mixture unless it is the targets' sum, the targets, and whether the song has each target.
+type Mixed = (Option<Array2<f32>>, Vec<Array2<f32>>, Vec<bool>);
 
 impl Examples for Mixtures {
     type Value = Mix;
@@ -231,7 +231,8 @@ impl Examples for Mixtures {
         Batch::of(mixes, keys[0].slot(), self.config.batch.normalize, device)
     }
 
-    fn sounds(&self, Mix { mixture, targets, .. }: &Mix) -> Result<Vec<Clip>> {
+    fn sounds(&self, mix: &Mix) -> Result<Vec<Clip>> {
+        let (mixture, targets) = (&mix.mixture().into_owned(), &mix.targets);
         let names = self.config.targets().iter().map(String::as_str).chain([MIXTURE]);
         let clip = |(name, audio): (_, &Array2<f32>)| {
             let channels = audio.outer_iter().map(|row| row.to_vec()).collect();

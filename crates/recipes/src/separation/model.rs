@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use candle_core::{DType, Device, Tensor};
 use consort_data::AudioFormat;
-use consort_job::{Error, Result, Trained, config::Schema, gpu_room_mib, inference_precision};
+use consort_job::{Error, InferencePrecision, Result, Trained, config::Schema, gpu_room_mib};
 use consort_models::{Separator, SeparatorShape, StemWeights};
 use consort_ops::gpu;
 use ndarray::{Array3, ArrayView2, s};
@@ -13,6 +13,8 @@ use super::{Config, Separation, adversary::drop_discriminators, bag::Bag, stream
 
 /// A batch of this many samples, 48 s at 44.1 kHz, saturates any GPU. A larger one only uses more memory.
 const FULL_BATCH_SAMPLES: usize = 1 << 21;
+/// The cores that one chunk keeps busy. With more, several chunks are separated at once.
+const CORES_PER_CHUNK: usize = 4;
 /// The fraction of free GPU memory that a batch may use. Other programs may need the rest later.
 const BATCH_SHARE: f64 = 0.5;
 
@@ -141,12 +143,20 @@ impl Model {
         Ok(stems)
     }
 
-    /// Runs the network on `[chunks, channels, samples]`, in the inference precision.
-    pub(super) fn separate_chunks(&self, chunks: &Tensor) -> Result<Tensor> {
+    /// The precision for one song.
+    pub(super) fn precision(&self) -> InferencePrecision {
         let Config { inference, trainer, .. } = &self.config;
-        let precision =
-            inference_precision(inference.precision, trainer.train.precision, self.device());
-        Ok(precision.scope(|| self.network.separate(chunks))?)
+        InferencePrecision::new(
+            inference.precision,
+            trainer.train.precision,
+            self.network.parameters(),
+        )
+    }
+
+    /// How many single chunks of `samples` a CPU separates at once. Each has its own forward pass, so the number changes no bit.
+    pub(super) fn chunks_at_once(&self, samples: usize) -> usize {
+        let most = if self.device().is_cpu() { FULL_BATCH_SAMPLES / samples } else { 1 };
+        (consort_ops::split_cores() / CORES_PER_CHUNK).min(most).max(1)
     }
 
     /// `inference.batch_size`, or else a size that fills the GPU, measured from the memory use of one chunk.
@@ -161,7 +171,8 @@ impl Model {
             return Ok(1);
         };
         let samples = inference.chunk_size.unwrap_or(audio.chunk_size);
-        self.separate_chunks(&Tensor::zeros((1, audio.channels, samples), DType::F32, device)?)?;
+        let silence = Tensor::zeros((1, audio.channels, samples), DType::F32, device)?;
+        self.precision().scope(|| self.network.separate(&silence))?;
         let chunk_bytes =
             gpu::memory(device).map_or(0, |memory| memory.peak.saturating_sub(idle.used));
         let fitting =

@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, ops::Range};
 
 use candle_core::Tensor;
-use consort_job::{Error, Result};
-use ndarray::{Array2, Array3, Array4, ArrayView2, Axis, s};
+use consort_job::{Error, InferencePrecision, Result};
+use ndarray::{Array2, Array3, Array4, ArrayView2, ArrayView3, Axis, s};
 
 use super::{
     Model,
@@ -23,6 +23,9 @@ pub(super) type Read<'a> = dyn FnMut(Range<usize>) -> Result<Array2<f32>> + 'a;
 pub(super) struct SongStream<'a> {
     model: &'a Model,
     chunking: Chunking,
+    /// The chunks in one forward pass. A CPU may run several passes at once.
+    pass_size: usize,
+    precision: InferencePrecision,
     frames: usize,
     level: Option<Level>,
 }
@@ -30,10 +33,14 @@ pub(super) struct SongStream<'a> {
 impl<'a> SongStream<'a> {
     /// Prepares the separation. With `inference.normalize`, this reads the whole song once.
     pub(super) fn new(model: &'a Model, frames: usize, read: &mut Read) -> Result<Self> {
-        let chunking = chunking(model, model.inference_batch_size()?);
+        let pass_size = model.inference_batch_size()?;
+        let mut chunking = chunking(model, pass_size);
+        if pass_size == 1 {
+            chunking.batch_size = model.chunks_at_once(chunking.samples);
+        }
         let level =
             model.config().inference.normalize.then(|| Level::of(frames, read)).transpose()?;
-        Ok(Self { model, chunking, frames, level })
+        Ok(Self { model, chunking, pass_size, precision: model.precision(), frames, level })
     }
 
     /// The length of the blocks that [`SongStream::run`] outputs.
@@ -94,7 +101,9 @@ impl<'a> SongStream<'a> {
         next: &mut dyn FnMut() -> Result<Option<Array2<f32>>>,
         sink: &mut dyn FnMut(Array3<f32>) -> Result<()>,
     ) -> Result<()> {
-        let stream = SongStream { model, chunking: chunking(model, 1), frames: 0, level: None };
+        let (chunking, precision) = (chunking(model, 1), model.precision());
+        let stream =
+            SongStream { model, chunking, pass_size: 1, precision, frames: 0, level: None };
         let (stems, channels) = (model.config().targets().len(), model.config().audio.channels);
         let (samples, step) = (stream.chunking.samples, stream.chunking.step());
         let (mut song, mut has_ended) = (Recent::new(channels), false);
@@ -120,22 +129,30 @@ impl<'a> SongStream<'a> {
         }
     }
 
-    /// Separates a batch of chunks. Overlap-add is linear, so test-time augmentation can be averaged here, per chunk.
-    fn estimate(&self, batch: Array3<f32>) -> Result<Array4<f32>> {
-        let mut stems = self.forward(&batch)?;
+    /// Separates a batch of chunks, and returns each one's stems.
+    fn estimate(&self, batch: Array3<f32>) -> Result<Vec<Array3<f32>>> {
+        let passes = Vec::from_iter(batch.axis_chunks_iter(Axis(0), self.pass_size));
+        let stems = consort_ops::side_by_side(passes, |chunks| {
+            Ok(Vec::from_iter(self.averaged(chunks)?.outer_iter().map(|stems| stems.to_owned())))
+        });
+        Ok(stems.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    }
+
+    /// Overlap-add is linear, so test-time augmentation can be averaged here, per chunk.
+    fn averaged(&self, batch: ArrayView3<f32>) -> Result<Array4<f32>> {
+        let mut stems = self.forward(batch)?;
         if self.model.config().inference.tta {
-            let swapped = batch.slice(s![.., ..; -1, ..]).as_standard_layout().into_owned();
-            stems += &self.forward(&swapped)?.slice(s![.., .., ..; -1, ..]);
-            stems -= &self.forward(&-batch)?;
+            stems += &self.forward(batch.slice(s![.., ..; -1, ..]))?.slice(s![.., .., ..; -1, ..]);
+            stems -= &self.forward((-&batch).view())?;
             stems /= 3.0;
         }
         Ok(stems)
     }
 
-    fn forward(&self, batch: &Array3<f32>) -> Result<Array4<f32>> {
+    fn forward(&self, batch: ArrayView3<f32>) -> Result<Array4<f32>> {
         let samples = Vec::from_iter(batch.as_standard_layout().iter().copied());
         let stems = Tensor::from_vec(samples, batch.dim(), self.model.device())?;
-        let stems = self.model.separate_chunks(&stems)?;
+        let stems = self.precision.scope(|| self.model.network().separate(&stems))?;
         let (examples, channels, samples) = batch.dim();
         let expected = [examples, self.model.config().targets().len(), channels, samples];
         if stems.dims() != expected {

@@ -129,7 +129,8 @@ section! {
         vocoder: Option<PathBuf> = None,
         /// Number of validation clips synthesised for the report, from 0 to 8.
         samples: usize = 2,
-        /// Inference precision: `f32`, `tf32`, `bf16` or `auto`. Unset, `train.precision` on a GPU and `f32` on a CPU.
+        /// Inference precision: `f32`, `tf32`, `bf16`, `auto`, or `int8` (for CPUs). Unset, `train.precision` on a GPU
+        /// and `f32` on a CPU.
         precision: Option<consort_train::PrecisionChoice> = None,
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{Device, Tensor};
 use consort_data::AudioFormat;
-use consort_job::{Error, Result, Trained, config::Schema, inference_precision};
+use consort_job::{Error, InferencePrecision, Result, Trained, config::Schema};
 use consort_models::{F5, LogMel, Utterance};
 use consort_ops::Tape;
 
@@ -60,16 +60,24 @@ impl Model {
         &self.network
     }
 
-    /// Generates the mel frames that follow the prompt, in the inference precision.
+    /// The precision for one text.
+    pub(super) fn precision(&self) -> InferencePrecision {
+        let Config { synthesis, trainer, .. } = &self.config;
+        InferencePrecision::new(
+            synthesis.precision,
+            trainer.train.precision,
+            self.network.parameters(),
+        )
+    }
+
+    /// Generates the mel frames that follow the prompt.
     pub(super) fn synthesize(
         &self,
         utterance: Utterance,
-        solver: &consort_models::Solver,
+        precision: &InferencePrecision,
     ) -> Result<Tensor> {
-        let (Config { synthesis, trainer, .. }, device) =
-            (&self.config, self.network.parameters().device());
-        let precision = inference_precision(synthesis.precision, trainer.train.precision, device);
-        Ok(precision.scope(|| self.network.synthesize(&[utterance], solver))?.remove(0))
+        let solver = self.config.synthesis.solver();
+        Ok(precision.scope(|| self.network.synthesize(&[utterance], &solver))?.remove(0))
     }
 
     /// The audio format of the model's input and output.

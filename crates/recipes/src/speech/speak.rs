@@ -132,6 +132,7 @@ fn speak_in_parts(
     }
 
     let (mut speech, overlap) = (Vec::new(), (settings.cross_fade_secs * rate) as usize);
+    let precision = model.precision();
     for (index, piece) in pieces.iter().enumerate() {
         tracing::info!("speaking {} of {}: {piece}", index + 1, pieces.len());
         let text = model.vocabulary().ids(&tokens(&format!("{}{piece}", prompt.text)));
@@ -142,7 +143,7 @@ fn speak_in_parts(
             (known + new.min(MAX_SECS * rate / hop) as usize).max(known.max(text.len()) + 1);
         let noise = noise(Key::new(settings.seed, 0, index).value(), frames, config.audio.n_mels)?;
         let utterance = Utterance::new(prompt.mel.clone(), text, noise);
-        let audio = vocoder.decode(&model.synthesize(utterance, &settings.solver())?)?;
+        let audio = vocoder.decode(&model.synthesize(utterance, &precision)?)?;
         if !audio.iter().all(|sample| sample.is_finite()) {
             return Err(Error::Failed("the speech is not finite; lower synthesis.guidance".into()));
         }

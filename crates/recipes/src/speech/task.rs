@@ -108,7 +108,12 @@ impl Validation for Synthesis {
     fn score(&self, item: usize) -> Result<Metrics> {
         let example = self.validation_example(item)?;
         let flow = self.valid.collate(vec![example], &[], self.parameters().device())?.flow;
-        let sum = F5::loss_sum(&self.model.network().predict(&Tape::inference(), &flow)?, &flow)?;
+        let predict = || self.model.network().predict(&Tape::inference(), &flow);
+        let velocity = match self.model.config.synthesis.precision {
+            Some(_) => self.model.precision().scope(predict),
+            None => predict(),
+        };
+        let sum = F5::loss_sum(&velocity?, &flow)?;
         let mean = f64::from(sum.detach().to_scalar::<f32>()?) / flow.span_frames() as f64;
         Ok([("loss".into(), mean)].into())
     }
@@ -120,7 +125,7 @@ impl Validation for Synthesis {
             let Flow { mel, noise, clip, .. } = self.validation_example(item)?;
             let prompt = mel.narrow(0, 0, ((1.0 - MIN_SPAN) * clip.frames as f64) as usize)?;
             let utterance = Utterance::new(prompt.clone(), clip.text, noise);
-            let rest = self.model.synthesize(utterance, &synthesis.solver())?;
+            let rest = self.model.synthesize(utterance, &self.model.precision())?;
             let spoken = Tensor::cat(&[prompt, rest.to_device(&Device::Cpu)?], 0)?;
             for (kind, mel) in [("spoken", spoken), ("original", mel)] {
                 let name = format!("{}/{kind}", self.name(item));

@@ -61,6 +61,23 @@ fn a_long_file_gives_the_stems_of_the_whole_song_at_any_batch_size() {
 }
 
 #[test]
+fn separating_several_chunks_at_once_changes_no_bit_in_any_precision() {
+    let song = noise(9, 70_001);
+    let stems = ["f32", "bf16", "int8"].map(|precision| {
+        let model = model(&format!("inference.bigshifts=2 inference.precision={precision}"));
+        let [one, many] = [1, 24]
+            .map(|cores| consort_ops::split_for(cores, || model.separate(song.view()).unwrap()));
+        assert!(one == many, "{precision}");
+        one
+    });
+    let norm = |audio: &Array3<f32>| audio.pow2().sum().sqrt();
+    for rounded in &stems[1..] {
+        let error = norm(&(rounded - &stems[0])) / norm(&stems[0]);
+        assert!(error > 1e-5 && error < 0.05, "{error}");
+    }
+}
+
+#[test]
 fn test_time_augmentation_is_the_mean_of_three_separations() {
     let (song, plain) = (noise(1, 20_000), model(""));
     let swapped = plain.separate(song.slice(s![..;-1, ..])).unwrap().slice_move(s![.., ..;-1, ..]);

@@ -6,7 +6,7 @@ use consort_ops::{AdamMoments, AdamQueue, AdamStep, Average};
 use super::{Decay, Method, OptimizerSettings, Slots, Update};
 use crate::Result;
 
-/// Adam's hyperparameters, which RAdam, Prodigy and Muon reuse.
+/// Adam's hyperparameters, which RAdam, Prodigy, Muon and SOAP reuse.
 pub(super) struct Adam {
     pub(super) betas: [f64; 2],
     pub(super) eps: f64,

@@ -8,6 +8,7 @@ mod radam;
 mod rmsprop;
 mod settings;
 mod sgd;
+mod soap;
 mod state;
 
 use candle_core::{Tensor, Var};
@@ -21,6 +22,7 @@ use self::{
     radam::RAdam,
     rmsprop::RmsProp,
     sgd::Sgd,
+    soap::Soap,
     state::{Slots, State},
 };
 pub use self::{
@@ -98,6 +100,7 @@ impl OptimizerSettings {
             OptimizerName::RAdam => Box::new(RAdam(Adam::new(self))),
             OptimizerName::RmsProp => Box::new(RmsProp::new(self)),
             OptimizerName::Muon => Box::new(Muon::new(self)),
+            OptimizerName::Soap => Box::new(Soap::new(self)),
             OptimizerName::Prodigy => return Ok(Box::new(Prodigy::new(self, groups))),
         };
         Ok(Box::new(PerParameter { method, groups, state: State::new(self.name) }))
@@ -200,10 +203,10 @@ struct Decay {
 
 impl Decay {
     fn new(settings: &OptimizerSettings) -> Self {
-        use OptimizerName::{AdamW, Muon, Prodigy};
-        let is_decoupled = matches!(settings.name, AdamW | Muon | Prodigy);
+        use OptimizerName::{AdamW, Muon, Prodigy, Soap};
+        let is_decoupled = matches!(settings.name, AdamW | Muon | Prodigy | Soap);
         Self {
-            amount: settings.weight_decay.unwrap_or(if settings.name == AdamW {
+            amount: settings.weight_decay.unwrap_or(if matches!(settings.name, AdamW | Soap) {
                 0.01
             } else {
                 0.0

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::ParameterGroup;
+use super::{ParameterGroup, Soap};
 use crate::{
     Error, Result,
     ranges::{self, BELOW_ONE, COUNT, NOT_NEGATIVE, POSITIVE, Range},
@@ -14,19 +14,19 @@ use crate::{
 section! {
     /// The `optimizer` section. An unset key has the default of the optimizer's reference implementation.
     OptimizerSettings {
-        /// Optimizer: `adam`, `adamw`, `sgd`, `radam`, `rmsprop`, `prodigy` or `muon`.
+        /// Optimizer: `adam`, `adamw`, `sgd`, `radam`, `rmsprop`, `prodigy`, `muon` or `soap`.
         name: OptimizerName = OptimizerName::Adam,
         /// Base learning rate, which the schedule scales; 0 or more. For Prodigy, use 1.
         lr: f64 = 1e-4,
         /// Gradient clipping: the maximum L2 norm of all gradients together; 0 for no clipping.
         grad_clip: f64 = 0.0,
-        /// Weight decay, 0 or more. Unset, 0.01 for AdamW and 0 for the other optimizers.
+        /// Weight decay, 0 or more. Unset, 0.01 for AdamW and SOAP, and 0 for the other optimizers.
         weight_decay: Option<f64> = None,
         /// Adam, RAdam and Prodigy: whether weight decay shrinks the weights directly, as in AdamW, instead of adding
         /// to the gradient. Unset, true only for Prodigy.
         decoupled_weight_decay: Option<bool> = None,
-        /// Adam, AdamW, RAdam, Prodigy and Muon: decay rates of the first and second moments, each at least 0 and below
-        /// 1. Unset, `[0.9, 0.999]`, or `[0.9, 0.95]` for Muon's AdamW.
+        /// Adam, AdamW, RAdam, Prodigy, Muon and SOAP: decay rates of the first and second moments, each at least 0 and
+        /// below 1. Unset, `[0.9, 0.999]`, or `[0.9, 0.95]` for Muon's AdamW and `[0.95, 0.95]` for SOAP.
         betas: Option<[f64; 2]> = None,
         /// Epsilon in the update's denominator, above 0; not for SGD. Unset, 1e-8, or 1e-10 for Muon's AdamW.
         eps: Option<f64> = None,
@@ -58,6 +58,10 @@ section! {
         adamw_lr: Option<f64> = None,
         /// Muon: weight decay of the vectors and scalars, which AdamW updates; 0 or more. Unset, `weight_decay`.
         adamw_weight_decay: Option<f64> = None,
+        /// SOAP: steps between updates of the eigenbases, at least 1. Unset, 10.
+        precondition_frequency: Option<u64> = None,
+        /// SOAP: longest side of a matrix that is preconditioned, from 1 to 16384. Unset, 1024.
+        max_precond_dim: Option<usize> = None,
         /// Parameter groups, each with a name `pattern` and its own `lr_factor` or `weight_decay`. A parameter belongs
         /// to the first group that matches.
         groups: Vec<ParameterGroup> = Vec::new(),
@@ -83,6 +87,8 @@ pub enum OptimizerName {
     Prodigy,
     /// Orthogonalised momentum for matrices and convolution kernels, and AdamW for the rest.
     Muon,
+    /// Adam in the eigenbasis of each matrix's gradient statistics, and AdamW for the rest.
+    Soap,
 }
 
 impl fmt::Display for OptimizerName {
@@ -103,21 +109,27 @@ pub enum MuonScaling {
 }
 
 impl OptimizerSettings {
-    /// The minimum number of state tensors that the optimizer keeps for each weight.
-    pub(crate) fn slots(&self) -> usize {
+    /// The minimum number of values that the optimizer keeps for a weight of shape `dims`.
+    pub(crate) fn state_len(&self, dims: &[usize]) -> usize {
         let momentum = usize::from(self.momentum.is_some_and(|momentum| momentum > 0.0));
-        match self.name {
-            OptimizerName::Adam | OptimizerName::AdamW | OptimizerName::RAdam => 2,
+        let slots = match self.name {
+            OptimizerName::Adam
+            | OptimizerName::AdamW
+            | OptimizerName::RAdam
+            | OptimizerName::Soap => 2,
             OptimizerName::Sgd => momentum,
             OptimizerName::RmsProp => 1 + momentum + usize::from(self.centered == Some(true)),
             OptimizerName::Prodigy => 4,
             OptimizerName::Muon => 1,
-        }
+        };
+        let squares = (self.name == OptimizerName::Soap).then(|| Soap::new(self).squares_len(dims));
+        slots * dims.iter().product::<usize>() + squares.unwrap_or(0)
     }
 
     /// Refuses a key that the chosen optimizer does not read, or a value that is out of range.
     pub fn check(&self) -> Result<()> {
         const ITERATIONS: Range = (|value| (1.0..100.0).contains(&value), "from 1 to 99");
+        const SIDE: Range = (|value| (1.0..=16384.0).contains(&value), "from 1 to 16384");
         self.check_read()?;
         ranges::check([
             ("optimizer.lr", Some(self.lr), NOT_NEGATIVE),
@@ -133,6 +145,12 @@ impl OptimizerSettings {
             ("optimizer.growth_rate", self.growth_rate, COUNT),
             ("optimizer.beta3", self.beta3, BELOW_ONE),
             ("optimizer.ns_steps", self.ns_steps.map(|steps| steps as f64), ITERATIONS),
+            (
+                "optimizer.precondition_frequency",
+                self.precondition_frequency.map(|steps| steps as f64),
+                COUNT,
+            ),
+            ("optimizer.max_precond_dim", self.max_precond_dim.map(|size| size as f64), SIDE),
             ("optimizer.adamw_lr", self.adamw_lr, NOT_NEGATIVE),
             ("optimizer.adamw_weight_decay", self.adamw_weight_decay, NOT_NEGATIVE),
         ])?;
@@ -150,12 +168,16 @@ impl OptimizerSettings {
     }
 
     fn check_read(&self) -> Result<()> {
-        use OptimizerName::{Adam, AdamW, Muon, Prodigy, RAdam, RmsProp, Sgd};
+        use OptimizerName::{Adam, AdamW, Muon, Prodigy, RAdam, RmsProp, Sgd, Soap};
         let is_decoupling_set = self.decoupled_weight_decay.is_some();
         let keys: &[(_, _, &[_])] = &[
             ("optimizer.decoupled_weight_decay", is_decoupling_set, &[Adam, RAdam, Prodigy]),
-            ("optimizer.betas", self.betas.is_some(), &[Adam, AdamW, RAdam, Prodigy, Muon]),
-            ("optimizer.eps", self.eps.is_some(), &[Adam, AdamW, RAdam, RmsProp, Prodigy, Muon]),
+            ("optimizer.betas", self.betas.is_some(), &[Adam, AdamW, RAdam, Prodigy, Muon, Soap]),
+            (
+                "optimizer.eps",
+                self.eps.is_some(),
+                &[Adam, AdamW, RAdam, RmsProp, Prodigy, Muon, Soap],
+            ),
             ("optimizer.momentum", self.momentum.is_some(), &[Sgd, RmsProp, Muon]),
             ("optimizer.nesterov", self.nesterov.is_some(), &[Sgd, Muon]),
             ("optimizer.alpha", self.alpha.is_some(), &[RmsProp]),
@@ -170,6 +192,8 @@ impl OptimizerSettings {
             ("optimizer.adjust_lr_fn", self.adjust_lr_fn.is_some(), &[Muon]),
             ("optimizer.adamw_lr", self.adamw_lr.is_some(), &[Muon]),
             ("optimizer.adamw_weight_decay", self.adamw_weight_decay.is_some(), &[Muon]),
+            ("optimizer.precondition_frequency", self.precondition_frequency.is_some(), &[Soap]),
+            ("optimizer.max_precond_dim", self.max_precond_dim.is_some(), &[Soap]),
         ];
         ranges::check_read(self.name, keys)
     }

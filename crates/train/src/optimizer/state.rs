@@ -76,13 +76,15 @@ impl State {
                 continue;
             };
             let (slots, weight) = (restored.of(name), &parameter.var);
+            let square = super::soap::square_dims(slot, weight);
+            let expected = square.as_ref().map_or(weight.dims(), |dims| dims);
             if slot == UPDATES {
                 slots.updates = value.to_dtype(DType::I64)?.to_scalar::<i64>()?.max(0) as u64;
-            } else if value.dims() == weight.dims() {
+            } else if value.dims() == expected {
                 let value = value.detach().to_dtype(weight.dtype())?.to_device(weight.device())?;
                 slots.tensors.insert(slot.to_owned(), Var::from_tensor(&value)?);
             } else {
-                let (found, expected) = (value.dims(), weight.dims());
+                let found = value.dims();
                 let problem = format!(
                     "the saved optimizer state is for a different model: {key} has shape \
                      {found:?}, but the parameter has {expected:?}"

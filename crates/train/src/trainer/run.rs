@@ -10,7 +10,7 @@ use std::{
 };
 
 use consort_dist::{Collective, StopSignal, StopSignals, SumOrder};
-use consort_ops::Profiler;
+use consort_ops::{CoreTimes, Profiler};
 
 use super::{Trainer, loaded::Loaded, update::Update};
 use crate::{
@@ -202,6 +202,7 @@ impl<'a, T: Task> Run<'a, T> {
         self.stopwatch.lap(Phase::Other);
         let started = Instant::now();
         let profiler = self.profiling.is_some().then(Profiler::start);
+        let clock = CoreTimes::now();
         self.stopwatch.laps = profiler.is_some().then(Vec::new);
         let mut record = StepRecord { step, ..StepRecord::default() };
         let (micro_batches, order) = self.load(batches, &mut record)?;
@@ -221,7 +222,12 @@ impl<'a, T: Task> Run<'a, T> {
         (record.seconds, record.time) =
             (started.elapsed().as_secs_f64(), self.stopwatch.take_recent());
         if let Some((profiling, mut profiler)) = self.profiling.as_mut().zip(profiler) {
-            profiling.add(step, &self.stopwatch.laps.take().unwrap_or_default(), &profiler.take());
+            profiling.add(
+                step,
+                clock,
+                &self.stopwatch.laps.take().unwrap_or_default(),
+                &profiler.take(),
+            );
         }
         self.add_rank_times(&mut record, micro_batches.len())?;
         Ok(record)

@@ -74,9 +74,14 @@ fn build(keys: Value, parameters: &Parameters) -> Result<Box<dyn Optimizer>> {
     serde_json::from_value::<OptimizerSettings>(keys).unwrap().build(parameters)
 }
 
+fn all_optimizers() -> impl Iterator<Item = OptimizerSettings> {
+    let soap = json!({"name": "soap", "lr": 0.01, "precondition_frequency": 2});
+    record().optimizers.into_iter().chain([serde_json::from_value(soap).unwrap()])
+}
+
 #[test]
 fn neither_restoring_nor_the_thread_count_changes_a_bit() {
-    for settings in record().optimizers {
+    for settings in all_optimizers() {
         let run = |threads, is_restored: bool| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
             pool.install(|| {
@@ -99,7 +104,7 @@ fn neither_restoring_nor_the_thread_count_changes_a_bit() {
 
 #[test]
 fn every_optimizer_resumes_from_a_checkpoint_exactly() {
-    for optimizer in record().optimizers.into_iter().filter(|case| case.groups.is_empty()) {
+    for optimizer in all_optimizers().filter(|case| case.groups.is_empty()) {
         let [whole, broken] = [&[6][..], &[3, 6]].map(|stops| {
             let (run, mut task) = (tempdir().unwrap(), Regression::new());
             for &steps in stops {
@@ -158,7 +163,7 @@ fn unused_and_invalid_settings_are_refused() {
 
 #[test]
 fn the_first_group_wins_and_a_factor_of_zero_freezes_it() {
-    for name in ["adam", "adamw", "sgd", "radam", "rmsprop", "prodigy", "muon"] {
+    for name in ["adam", "adamw", "sgd", "radam", "rmsprop", "prodigy", "muon", "soap"] {
         let groups = json!([{"pattern": "tall", "lr_factor": 0}, {"pattern": "*a*"}]);
         let (parameters, before) = (layers(9), layers(9).weights());
         let keys = json!({"name": name, "weight_decay": 0.1, "groups": groups});
@@ -168,6 +173,46 @@ fn the_first_group_wins_and_a_factor_of_zero_freezes_it() {
             assert_eq!(distance == 0.0, key == "tall", "{name}: {key}");
         }
     }
+}
+
+#[test]
+fn soap_without_a_preconditioner_is_adamw() {
+    let [soap, adamw] = [
+        json!({"name": "soap", "max_precond_dim": 1}),
+        json!({"name": "adamw", "betas": [0.95, 0.95]}),
+    ]
+    .map(|keys| {
+        let parameters = layers(9);
+        let mut optimizer = build(keys, &parameters).unwrap();
+        (1..=12).for_each(|number| step(number, &parameters, &mut optimizer, 0.01));
+        values(&parameters.weights())
+    });
+    assert!(soap.iter().zip(&adamw).all(|(soap, adamw)| (soap - adamw).abs() < 1e-5));
+}
+
+#[test]
+fn soap_is_adam_in_the_basis_of_the_gradients_singular_vectors() {
+    // The target has singular values 0.9 and 0.3, and singular vectors that are turned by two angles.
+    let rotated = |[a, b]: [f32; 2]| {
+        let ((s, c), (t, d)) = (0.4f32.sin_cos(), 1.1f32.sin_cos());
+        [c * a * d + s * b * t, c * a * t - s * b * d, s * a * d - c * b * t, s * a * t + c * b * d]
+    };
+    let train = |keys: Value, shape: Vec<usize>, target: &[f32]| {
+        let parameters = model(&[("weight".to_owned(), shape)].into(), std::iter::repeat(0.0));
+        let mut optimizer = build(keys, &parameters).unwrap();
+        (0..25).for_each(|_| step_towards(target, &parameters, &mut optimizer, 0.005, ""));
+        values(&parameters.weights())
+    };
+    // A large `eps` keeps Adam from magnifying the rounding off the diagonal.
+    let keys = json!({"name": "soap", "eps": 0.05});
+    let diagonal = train(keys.clone(), vec![2], &[0.9, 0.3]);
+    let found = train(keys, vec![2, 2], &rotated([0.9, 0.3]));
+    let expected = rotated([diagonal[0], diagonal[1]]);
+    assert!(
+        diagonal[1] > 0.05
+            && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.02 * diagonal[1]),
+        "{found:?} {expected:?}"
+    );
 }
 
 #[test]

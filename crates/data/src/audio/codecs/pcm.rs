@@ -1,6 +1,6 @@
 //! Converts uncompressed samples straight from a file's bytes to a `[channels, frames]` array.
 
-use ndarray::ArrayViewMut2;
+use ndarray::{Array2, ArrayViewMut2};
 
 use crate::AudioFormat;
 use crate::audio::error::{ReadError, Result};
@@ -89,6 +89,26 @@ impl Pcm {
         (available.min(declared), available < declared)
     }
 
+    /// Decodes a short span into a new array, which saves zeroing it first. `None` for a long span.
+    pub(in crate::audio) fn decode_short(
+        &self,
+        source: &mut Source,
+        first_frame: u64,
+        frames: usize,
+    ) -> Result<Option<Array2<f32>>> {
+        let (channels, frame_bytes) = (self.format.channels, self.frame_bytes());
+        if frames > KEPT_BUFFER_BYTES / frame_bytes {
+            return Ok(None);
+        }
+        let bytes = source
+            .bytes(self.offset + first_frame * frame_bytes as u64, (frames * frame_bytes) as u64)?;
+        let mut samples = Vec::with_capacity(channels * frames);
+        self.encoding.convert_into(self.endian, bytes, NewRows { samples: &mut samples, channels });
+        Array2::from_shape_vec((channels, frames), samples)
+            .map(Some)
+            .map_err(|_| ReadError::Changed)
+    }
+
     pub(in crate::audio) fn decode(
         &self,
         source: &mut Source,
@@ -116,52 +136,81 @@ impl Pcm {
 impl Encoding {
     /// Converts interleaved samples into one row for each channel.
     pub(in crate::audio) fn convert(self, endian: Endian, bytes: &[u8], rows: &mut [&mut [f32]]) {
+        self.convert_into(endian, bytes, rows);
+    }
+
+    fn convert_into(self, endian: Endian, bytes: &[u8], rows: impl Rows) {
         use Encoding::*;
         use Endian::*;
         let from_16 = |sample: i16| f32::from(sample) / 32_768.0;
         let from_32 = |sample: i32| sample as f32 / 2_147_483_648.0;
         match (self, endian) {
-            (U8, _) => unpack(bytes, rows, |[byte]| (f32::from(byte) - 128.0) / 128.0),
-            (I8, _) => unpack(bytes, rows, |[byte]| f32::from(byte as i8) / 128.0),
-            (I16, Little) => unpack(bytes, rows, |it| from_16(i16::from_le_bytes(it))),
-            (I16, Big) => unpack(bytes, rows, |it| from_16(i16::from_be_bytes(it))),
+            (U8, _) => rows.unpack(bytes, |[byte]| (f32::from(byte) - 128.0) / 128.0),
+            (I8, _) => rows.unpack(bytes, |[byte]| f32::from(byte as i8) / 128.0),
+            (I16, Little) => rows.unpack(bytes, |it| from_16(i16::from_le_bytes(it))),
+            (I16, Big) => rows.unpack(bytes, |it| from_16(i16::from_be_bytes(it))),
             (I24, Little) => {
-                unpack(bytes, rows, |[a, b, c]| from_32(i32::from_le_bytes([0, a, b, c])))
+                rows.unpack(bytes, |[a, b, c]| from_32(i32::from_le_bytes([0, a, b, c])))
             }
-            (I24, Big) => {
-                unpack(bytes, rows, |[a, b, c]| from_32(i32::from_be_bytes([a, b, c, 0])))
-            }
-            (I32, Little) => unpack(bytes, rows, |it| from_32(i32::from_le_bytes(it))),
-            (I32, Big) => unpack(bytes, rows, |it| from_32(i32::from_be_bytes(it))),
-            (F32, Little) => unpack(bytes, rows, f32::from_le_bytes),
-            (F32, Big) => unpack(bytes, rows, f32::from_be_bytes),
-            (F64, Little) => unpack(bytes, rows, |it| f64::from_le_bytes(it) as f32),
-            (F64, Big) => unpack(bytes, rows, |it| f64::from_be_bytes(it) as f32),
-            (ALaw, _) => unpack(bytes, rows, |[byte]| from_16(expand_a_law(byte))),
-            (MuLaw, _) => unpack(bytes, rows, |[byte]| from_16(expand_mu_law(byte))),
+            (I24, Big) => rows.unpack(bytes, |[a, b, c]| from_32(i32::from_be_bytes([a, b, c, 0]))),
+            (I32, Little) => rows.unpack(bytes, |it| from_32(i32::from_le_bytes(it))),
+            (I32, Big) => rows.unpack(bytes, |it| from_32(i32::from_be_bytes(it))),
+            (F32, Little) => rows.unpack(bytes, f32::from_le_bytes),
+            (F32, Big) => rows.unpack(bytes, f32::from_be_bytes),
+            (F64, Little) => rows.unpack(bytes, |it| f64::from_le_bytes(it) as f32),
+            (F64, Big) => rows.unpack(bytes, |it| f64::from_be_bytes(it) as f32),
+            (ALaw, _) => rows.unpack(bytes, |[byte]| from_16(expand_a_law(byte))),
+            (MuLaw, _) => rows.unpack(bytes, |[byte]| from_16(expand_mu_law(byte))),
         }
     }
 }
 
-/// Deinterleaves samples into `rows`. Mono and stereo get fixed strides so that they vectorise.
-fn unpack<const BYTES: usize>(
-    bytes: &[u8],
-    rows: &mut [&mut [f32]],
-    convert: impl Fn([u8; BYTES]) -> f32,
-) {
-    let (samples, channels) = (bytes.as_chunks::<BYTES>().0, rows.len());
-    match rows {
-        [mono] => mono.iter_mut().zip(samples).for_each(|(to, from)| *to = convert(*from)),
-        [left, right] => {
-            let pairs = left.iter_mut().zip(right.iter_mut());
-            for ((left, right), frame) in pairs.zip(samples.as_chunks::<2>().0) {
-                (*left, *right) = (convert(frame[0]), convert(frame[1]));
+/// Where deinterleaved samples go. Mono and stereo get fixed strides so that they vectorise.
+trait Rows {
+    fn unpack<const BYTES: usize>(self, bytes: &[u8], convert: impl Fn([u8; BYTES]) -> f32);
+}
+
+/// Rows that are appended to `samples`, one after another.
+struct NewRows<'a> {
+    samples: &'a mut Vec<f32>,
+    channels: usize,
+}
+
+impl Rows for NewRows<'_> {
+    fn unpack<const BYTES: usize>(self, bytes: &[u8], convert: impl Fn([u8; BYTES]) -> f32) {
+        let (from, to) = (bytes.as_chunks::<BYTES>().0, self.samples);
+        match self.channels {
+            1 => to.extend(from.iter().map(|sample| convert(*sample))),
+            2 => {
+                let frames = from.as_chunks::<2>().0.iter();
+                to.extend(frames.clone().map(|frame| convert(frame[0])));
+                to.extend(frames.map(|frame| convert(frame[1])));
+            }
+            channels => {
+                for channel in 0..channels {
+                    to.extend(from.chunks_exact(channels).map(|frame| convert(frame[channel])));
+                }
             }
         }
-        _ => {
-            for (channel, row) in rows.iter_mut().enumerate() {
-                let frames = row.iter_mut().zip(samples.chunks_exact(channels));
-                frames.for_each(|(to, frame)| *to = convert(frame[channel]));
+    }
+}
+
+impl Rows for &mut [&mut [f32]] {
+    fn unpack<const BYTES: usize>(self, bytes: &[u8], convert: impl Fn([u8; BYTES]) -> f32) {
+        let (samples, channels) = (bytes.as_chunks::<BYTES>().0, self.len());
+        match self {
+            [mono] => mono.iter_mut().zip(samples).for_each(|(to, from)| *to = convert(*from)),
+            [left, right] => {
+                let pairs = left.iter_mut().zip(right.iter_mut());
+                for ((left, right), frame) in pairs.zip(samples.as_chunks::<2>().0) {
+                    (*left, *right) = (convert(frame[0]), convert(frame[1]));
+                }
+            }
+            _ => {
+                for (channel, row) in self.iter_mut().enumerate() {
+                    let frames = row.iter_mut().zip(samples.chunks_exact(channels));
+                    frames.for_each(|(to, frame)| *to = convert(frame[channel]));
+                }
             }
         }
     }

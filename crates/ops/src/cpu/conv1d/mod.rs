@@ -171,8 +171,7 @@ fn products<'a>(
         (patches.size(), right(0).size()[1], patches.layout.groups);
     let column_blocks = even_blocks(width, TASK_COLUMNS, isa.tile_columns());
     // The row blocks depend on the thread count, but the result does not: no dot product is split between tasks.
-    let wanted =
-        (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(groups * column_blocks.len());
+    let wanted = (TASKS_PER_THREAD * crate::split_cores()).div_ceil(groups * column_blocks.len());
     let height = rows.div_ceil(wanted).clamp(8 * BAND_ROWS, 16 * BAND_ROWS);
     let (row_blocks, passes) = (even_blocks(rows, height, TILE_ROWS), even_blocks(depth, DEPTH, 2));
 

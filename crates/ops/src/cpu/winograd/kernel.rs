@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::{
-    Direction, Layout, STRIP,
+    Direction, Layout,
     transforms::{self, Cells, map_tile},
 };
 use crate::cpu::{
@@ -14,6 +12,7 @@ use crate::cpu::{
     isa::{MAX_LANES, vectorized},
     matrix::{Matrix, MatrixMut, copy},
 };
+use crate::tasks;
 
 pub(super) const TAPS: usize = 9;
 
@@ -41,8 +40,8 @@ pub(super) fn transform(
     isa: Isa,
     direction: Direction,
     weight: &[f32],
-    inputs: usize,
-    outputs: usize,
+    [inputs, outputs]: [usize; 2],
+    strip_width: usize,
 ) -> Vec<Strip> {
     let transform_strip = |channels: Range<usize>| {
         let layout = Layout { rows: inputs, channels: channels.len() };
@@ -87,7 +86,7 @@ pub(super) fn transform(
         });
         Strip { channels, layout, points }
     };
-    blocks(outputs, STRIP).collect::<Vec<_>>().into_par_iter().map(transform_strip).collect()
+    tasks::map(blocks(outputs, strip_width), transform_strip)
 }
 
 /// Turns sums in the transformed domain into `result`, a block `[outputs, inputs * TAPS]` of the

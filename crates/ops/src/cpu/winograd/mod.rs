@@ -9,28 +9,28 @@ mod kernel;
 mod tiles;
 mod transforms;
 
-use std::ops::Range;
-
-use rayon::prelude::*;
-
-use self::tiles::{Images, Region};
+use self::tiles::{Images, REGION_TILES, Region};
 use super::{
     Isa,
     buffer::{Output, Scratch},
     conv::Geometry,
     elementwise::sum_parts,
-    even_blocks, for_each_task,
+    for_each_task,
+    grid::{Side, grid},
     isa::MAX_LANES,
     matrix::{Matrix, MatrixMut},
     summation_groups,
     tile::{Store, multiply_tiles},
 };
+use crate::tasks;
 
 const POINTS: usize = 36;
 /// The transformed kernels are stored in *strips* of this many output channels: the width of a matmul register tile.
 const STRIP: usize = 64;
 /// One task computes the weight gradient for up to this many input channels and this many output channels.
 const GRADIENT_BLOCK: usize = 128;
+/// Transforming a channel takes about as long as its products with this many channels.
+const TRANSFORM_COST: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
@@ -97,16 +97,25 @@ pub(super) fn convolve(
     };
     let inputs = Images { isa, size: shape.in_size, channels: in_channels };
     let outputs = Images { channels: out_channels, ..inputs };
-    let strips = kernel::transform(isa, direction, weight, in_channels, out_channels);
-    let regions = Region::covering(shape.batch, shape.in_size);
+    // Too few regions for the cores are halved, and then share out narrower strips. No tile's result changes.
+    let (wanted, mut strip_width) = (3 * crate::split_cores(), STRIP);
+    let mut regions = Region::covering(shape.batch, shape.in_size, REGION_TILES);
+    if regions.len() < wanted / 2 {
+        (regions, strip_width) =
+            (Region::covering(shape.batch, shape.in_size, REGION_TILES / 2), STRIP / 2);
+    }
+    let strips =
+        kernel::transform(isa, direction, weight, [in_channels, out_channels], strip_width);
+    let shares =
+        Vec::from_iter(strips.chunks(strips.len().div_ceil((wanted / 2).div_ceil(regions.len()))));
 
     let output = Output::new(shape.out_dims()[0] * out_channels * inputs.plane_len());
-    for_each_task([1, 1, regions.len()], |[_, _, region]| {
+    for_each_task([1, shares.len(), regions.len()], |[_, share, region]| {
         let region = &regions[region];
         let tiles_layout = region.layout(in_channels);
         let mut tiles = Scratch::new(tiles_layout.len());
         inputs.transform_inputs(input, region, 0..in_channels, &mut tiles);
-        for strip in &strips {
+        for strip in shares[share] {
             let sums_layout = region.layout(strip.channels.len());
             let mut sums = Scratch::new(sums_layout.len());
             for point in 0..POINTS {
@@ -114,14 +123,14 @@ pub(super) fn convolve(
                     (tiles_layout.exact(&tiles, point), sums_layout.padded_mut(&mut sums, point));
                 multiply_tiles(isa, tiles, strip.matrix(point), sums, Store::Overwrite);
             }
-            // SAFETY: each task has its own region.
+            // SAFETY: each task has its own channels of its region.
             unsafe {
                 outputs.restore_outputs(&sums, region, strip.channels.clone(), bias, &output)
             };
         }
     });
     // Scratch buffers are recycled per thread, so drop the strips on rayon's threads, which allocated them.
-    strips.into_par_iter().for_each(drop);
+    tasks::map(strips, drop);
     // SAFETY: the regions cover every pixel of every example, and the strips cover every channel.
     unsafe { output.into_vec() }
 }
@@ -135,10 +144,12 @@ pub(super) fn weight_gradient(
     let Geometry { in_channels, out_channels, .. } = *shape;
     let inputs = Images { isa, size: shape.in_size, channels: in_channels };
     let outputs = Images { channels: out_channels, ..inputs };
-    let regions = Region::covering(shape.batch, shape.in_size);
-    let [in_blocks, out_blocks]: [Vec<Range<usize>>; 2] =
-        [in_channels, out_channels].map(|channels| even_blocks(channels, GRADIENT_BLOCK, STRIP));
-    let groups = summation_groups(regions.len(), in_blocks.len() * out_blocks.len());
+    let regions = Region::covering(shape.batch, shape.in_size, REGION_TILES);
+    let large_blocks = in_channels.div_ceil(GRADIENT_BLOCK) * out_channels.div_ceil(GRADIENT_BLOCK);
+    let groups = summation_groups(regions.len(), large_blocks);
+    let side = |len, unit| Side { len, longest: GRADIENT_BLOCK, unit, overhead: TRANSFORM_COST };
+    let [in_blocks, out_blocks] =
+        grid([side(in_channels, MAX_LANES), side(out_channels, STRIP)], groups.len());
 
     let pitch = shape.patch_len();
     let parts = Output::new(groups.len() * out_channels * pitch);

@@ -17,7 +17,7 @@ use crate::cpu::{
 /// The side of an output tile.
 const SIDE: usize = 4;
 /// The number of tiles in a region, chosen so that they and their transforms about fill a core's L2 cache.
-const REGION_TILES: usize = 64;
+pub(super) const REGION_TILES: usize = 64;
 const REGION_COLUMNS: usize = 32;
 
 /// A rectangle of tiles in one example.
@@ -28,10 +28,10 @@ pub(super) struct Region {
 }
 
 impl Region {
-    pub(super) fn covering(batch: usize, [height, width]: [usize; 2]) -> Vec<Self> {
+    /// Regions of up to `tiles` tiles, which is at least [`REGION_COLUMNS`].
+    pub(super) fn covering(batch: usize, [height, width]: [usize; 2], tiles: usize) -> Vec<Self> {
         let column_blocks = even_blocks(width.div_ceil(SIDE), REGION_COLUMNS, 2);
-        let row_blocks =
-            even_blocks(height.div_ceil(SIDE), REGION_TILES / column_blocks[0].len(), 1);
+        let row_blocks = even_blocks(height.div_ceil(SIDE), tiles / column_blocks[0].len(), 1);
         let mut regions = Vec::new();
         for example in 0..batch {
             for rows in &row_blocks {

@@ -23,7 +23,8 @@ section! {
         tta: bool = false,
         /// Number of evenly spaced circular shifts of the song whose outputs are averaged, from 1 (no shift) to 100.
         bigshifts: usize = 1,
-        /// Inference precision: `f32`, `tf32`, `bf16` or `auto`. Unset, `train.precision` on a GPU and `f32` on a CPU.
+        /// Inference precision: `f32`, `tf32`, `bf16`, `auto`, or `int8` (for CPUs). Unset, `train.precision` on a GPU
+        /// and `f32` on a CPU.
         precision: Option<PrecisionChoice> = None,
     }
 }

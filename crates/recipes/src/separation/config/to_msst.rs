@@ -115,7 +115,10 @@ impl Config {
         let mut keys = section(ours, "optimizer", "optimizer");
         keys.retain(|key, _| !NOT_ARGUMENTS.iter().any(|name| *key == format!("optimizer.{name}")));
         match optimizer.name {
-            OptimizerName::Sgd => keys = Keys::from([("training.optimizer".into(), json!("adam"))]),
+            // MSST has neither.
+            OptimizerName::Sgd | OptimizerName::Soap => {
+                keys = Keys::from([("training.optimizer".into(), json!("adam"))])
+            }
             OptimizerName::Prodigy => {
                 let decoupling = keys.remove("optimizer.decoupled_weight_decay");
                 keys.extend(decoupling.map(|value| ("optimizer.decouple".into(), value)));
