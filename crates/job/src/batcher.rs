@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    mem::take,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -26,14 +27,36 @@ pub(crate) struct Batcher<E: Examples> {
     pub(crate) pending: Mutex<HashMap<Key, Slot<E::Value>>>,
 }
 
-/// A partly loaded micro-batch (its keys and the examples loaded so far), and one example's index in it.
-type Slot<T> = (Arc<Mutex<Vec<(Key, Option<Example<T>>)>>>, usize);
+/// A partly loaded micro-batch, and one example's index in it.
+type Slot<T> = (Arc<Mutex<Draft<T>>>, usize);
+
+pub(crate) struct Draft<T> {
+    keys: Vec<Key>,
+    /// The examples that are ready, but wait for one before them.
+    early: HashMap<usize, Example<T>>,
+    /// The examples that have been gathered, in order.
+    values: Vec<T>,
+    origins: Vec<String>,
+    audio_secs: Option<f64>,
+}
+
+impl<T> Draft<T> {
+    fn new(keys: &[Key]) -> Self {
+        Self {
+            keys: keys.into(),
+            early: HashMap::new(),
+            values: Vec::new(),
+            origins: Vec::new(),
+            audio_secs: Some(0.0),
+        }
+    }
+}
 
 impl<E: Examples> Sampler for Batcher<E> {
     fn plan(&self, step: u64) -> Plan {
         let (plan, mut pending) = (self.sampler.plan(step), lock(&self.pending));
         for keys in plan.share(self.rank, self.world_size) {
-            let draft = Arc::new(Mutex::new(Vec::from_iter(keys.iter().map(|&key| (key, None)))));
+            let draft = Arc::new(Mutex::new(Draft::new(keys)));
             pending.extend(keys.iter().zip(0..).map(|(&key, index)| (key, (draft.clone(), index))));
         }
         plan
@@ -54,17 +77,21 @@ impl<E: Examples> Dataset for Batcher<E> {
         let (draft, index) = lock(&self.pending).remove(&key).ok_or_else(|| {
             Error::Failed("the sampler gave a key twice; give each key its own slot".into())
         })?;
-        lock(&draft)[index].1 = Some(example);
-        let Some(complete) = Arc::into_inner(draft) else { return Ok(None) };
-        let (keys, examples): (Vec<_>, Vec<_>) =
-            lock(&complete).drain(..).filter_map(|(key, example)| Some((key, example?))).unzip();
-        let audio_secs = examples.iter().map(|example| example.audio_secs).sum();
-        let (values, origins) =
-            examples.into_iter().map(|example| (example.value, example.origin)).unzip();
-        let batch = Monitor::stage("batching", None, || {
-            self.examples.collate(values, &keys, &self.device)
-        })?;
-        Ok(Some(MicroBatch { batch, origins, audio_secs }))
+        let mut guard = lock(&draft);
+        let Draft { keys, early, values, origins, audio_secs } = &mut *guard;
+        early.insert(index, example);
+        Monitor::stage("batching", None, || {
+            while let Some(example) = early.remove(&origins.len()) {
+                self.examples.gather(values, example.value, keys.len());
+                origins.push(example.origin);
+                *audio_secs = audio_secs.zip(example.audio_secs).map(|(sum, secs)| sum + secs);
+            }
+            if origins.len() < keys.len() {
+                return Ok(None);
+            }
+            let batch = self.examples.collate(take(values), keys, &self.device)?;
+            Ok(Some(MicroBatch { batch, origins: take(origins), audio_secs: *audio_secs }))
+        })
     }
 }
 

@@ -37,6 +37,13 @@ pub trait Examples: Send + Sync + 'static {
     /// Loads an example from the item at index `key.item()`. Derive all randomness from `key`, which acts as its seed.
     fn example(&self, key: Key) -> Result<Example<Self::Value>>;
 
+    /// Adds the next of a micro-batch's `count` examples to the `values` that [`Examples::collate`] will get.
+    ///
+    /// It is called as soon as the example is ready, so large examples may be merged here while they are in cache.
+    fn gather(&self, values: &mut Vec<Self::Value>, value: Self::Value, _count: usize) {
+        values.push(value);
+    }
+
     /// Joins the examples of `keys` into a micro-batch on `device`.
     fn collate(
         &self,

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use ndarray::Array2;
 
-use super::{for_each_pair, vectorized};
+use super::for_each_pair;
 
 /// Every this many samples, tiny filter states are set to zero before they become subnormal, which is slow.
 const FLUSH_EVERY: usize = 128;
@@ -75,34 +75,24 @@ pub(crate) fn filter(sections: &[Biquad], audio: &mut Array2<f32>) {
         let mut states: Vec<_> =
             sections.iter().map(|section| section.steady_state(&mut level)).collect();
         let mut wide = [[0.0; 2]; FLUSH_EVERY];
-        vectorized(
-            #[inline(always)]
-            || {
-                for block in frames.chunks_mut(FLUSH_EVERY) {
-                    let wide = &mut wide[..block.len()];
-                    for (to, from) in wide.as_flattened_mut().iter_mut().zip(block.as_flattened()) {
-                        *to = f64::from(*from);
-                    }
-                    for (group, states) in
-                        sections.as_chunks().0.iter().zip(states.as_chunks_mut().0)
-                    {
-                        *states = run_group(group, *states, wide);
-                    }
-                    for (to, from) in block.as_flattened_mut().iter_mut().zip(wide.as_flattened()) {
-                        *to = *from as f32;
-                    }
-                    let values = states.as_flattened_mut().as_flattened_mut();
-                    values
-                        .iter_mut()
-                        .filter(|value| value.abs() < 1e-30)
-                        .for_each(|value| *value = 0.0);
-                }
-            },
-        );
+
+        for block in frames.chunks_mut(FLUSH_EVERY) {
+            let wide = &mut wide[..block.len()];
+            for (to, from) in wide.as_flattened_mut().iter_mut().zip(block.as_flattened()) {
+                *to = f64::from(*from);
+            }
+            for (group, states) in sections.as_chunks().0.iter().zip(states.as_chunks_mut().0) {
+                *states = run_group(group, *states, wide);
+            }
+            for (to, from) in block.as_flattened_mut().iter_mut().zip(wide.as_flattened()) {
+                *to = *from as f32;
+            }
+            let values = states.as_flattened_mut().as_flattened_mut();
+            values.iter_mut().filter(|value| value.abs() < 1e-30).for_each(|value| *value = 0.0);
+        }
     });
 }
 
-#[inline(always)]
 fn run_group(
     sections: &[Biquad; GROUP],
     mut states: [[[f64; 2]; 2]; GROUP],

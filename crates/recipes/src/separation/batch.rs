@@ -1,7 +1,7 @@
 //! A separation example, and collating examples into the tensors of a micro-batch.
 
 use candle_core::{Device, Tensor};
-use consort_job::Result;
+use consort_job::{Error, Result};
 use consort_ops::gpu;
 use ndarray::{Array2, CowArray, Ix2};
 
@@ -13,6 +13,30 @@ pub struct Mix {
     pub(super) targets: Vec<Array2<f32>>,
     /// Whether the song has each target stem. Empty in layouts where a missing stem counts as silence.
     pub(super) is_present: Vec<bool>,
+    /// The examples of a micro-batch so far, if this value only stands for those.
+    pub(super) stack: Option<Stack>,
+}
+
+/// The samples of consecutive examples, laid out as in a [`Batch`].
+#[derive(Clone)]
+pub(super) struct Stack {
+    samples: [Vec<f32>; 2],
+    /// `[stems, channels, samples]`
+    shape: [usize; 3],
+}
+
+/// Copies `mix` into the one value of `mixes`, which has room for `count` examples. Freeing each example at once lets
+/// the next one be decoded into memory that is still in cache.
+pub(super) fn gather(mixes: &mut Vec<Mix>, mix: Mix, count: usize) {
+    if mixes.is_empty() {
+        let (stems, (channels, len)) = (mix.targets.len(), mix.targets[0].dim());
+        let samples = [1, stems].map(|planes| Vec::with_capacity(count * planes * channels * len));
+        let stack = Some(Stack { samples, shape: [stems, channels, len] });
+        mixes.push(Mix { mixture: None, targets: Vec::new(), is_present: Vec::new(), stack });
+    }
+    let Mix { is_present, stack: Some(Stack { samples, .. }), .. } = &mut mixes[0] else { return };
+    is_present.extend(&mix.is_present);
+    stack(vec![mix], false, samples.each_mut());
 }
 
 impl Mix {
@@ -46,12 +70,19 @@ impl Batch {
         normalizes: bool,
         device: &Device,
     ) -> Result<Self> {
-        let (count, stems, (channels, samples)) =
-            (mixes.len(), mixes[0].targets.len(), mixes[0].targets[0].dim());
-        let [mut mixtures, mut targets] =
-            [1, stems].map(|planes| Vec::with_capacity(count * planes * channels * samples));
-        let is_present = mixes.iter().flat_map(|mix| mix.is_present.iter().copied()).collect();
-        stack(mixes, normalizes, [&mut mixtures, &mut targets]);
+        let (count, mut gathered) = (mixes.len(), Vec::new());
+        for mix in mixes {
+            if mix.stack.is_some() { gathered.push(mix) } else { gather(&mut gathered, mix, count) }
+        }
+        let Some(Mix { is_present, stack: Some(stack), .. }) = gathered.pop() else {
+            return Err(Error::Failed("a micro-batch has no example".into()));
+        };
+        let Stack { samples: [mut mixtures, mut targets], shape: [stems, channels, samples] } =
+            stack;
+        let count = mixtures.len() / (channels * samples);
+        if normalizes {
+            normalize(&mut mixtures, &mut targets);
+        }
         let upload = |samples, dims: &[usize]| {
             gpu::upload(&Tensor::from_vec(samples, dims, &Device::Cpu)?, device)
         };

@@ -14,7 +14,7 @@ use ndarray::{Array2, s};
 use super::{
     Config,
     augmenter::{Augmenter, DrawLog},
-    batch::{Batch, Mix, sum},
+    batch::{Batch, Mix, gather, sum},
     sources,
     storage::Storage,
 };
@@ -84,7 +84,7 @@ impl Mixtures {
         let origin = log.text();
         Monitor::lap(MIXING, "");
         let audio_secs = Some(targets[0].ncols() as f64 / f64::from(self.config.audio.sample_rate));
-        Ok(Example { value: Mix { mixture, targets, is_present }, origin, audio_secs })
+        Ok(Example { value: Mix { mixture, targets, is_present, stack: None }, origin, audio_secs })
     }
 
     fn silence(&self) -> Array2<f32> {
@@ -225,6 +225,10 @@ impl Examples for Mixtures {
             made = self.make(key.stage("again").index(attempt), &self.augmenter);
         }
         made
+    }
+
+    fn gather(&self, mixes: &mut Vec<Mix>, mix: Mix, count: usize) {
+        gather(mixes, mix, count);
     }
 
     fn collate(&self, mixes: Vec<Mix>, keys: &[Key], device: &Device) -> Result<Batch> {
