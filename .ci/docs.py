@@ -37,7 +37,7 @@ consort() {
         *--preset*) tiny="audio.chunk_size=16384 batch.global=2 inference.num_overlap=1" ;;
         "train --out"*) tiny="train.steps=3" ;;
         store*) tiny="encoder.layer=1" ;;
-        speak*) tiny="synthesis.steps=2 synthesis.vocoder=none" ;;
+        speak* | edit*) tiny="synthesis.steps=2 synthesis.vocoder=none" ;;
         *) tiny="" ;;
     esac
     [ "$1" != train ] || tiny="train.steps=2 $tiny"
@@ -106,6 +106,7 @@ def write_inputs(folder: Path) -> None:
     ]
     names += [f"guitar-songs/one/{stem}.wav" for stem in ["vocals", "guitar", "other"]]
     names += ["song.flac", "album/live/One.wav", "me.wav", "noise/hum.wav", "rooms/hall.wav"]
+    names += ["anna.flac", "ben.flac", *(f"recordings/{number}.wav" for number in range(12))]
     speakers = [f"speech/{part}/{name}" for part in ["train", "valid"] for name in "ab"]
     classes = [f"{part}/{name}" for part in ["sounds", "others"] for name in ["low", "high"]]
     names += [f"daw/{song}/{song} - {part}.wav" for song in "ab" for part in ["Vox", "BV", "Kick"]]
@@ -133,6 +134,7 @@ def write_inputs(folder: Path) -> None:
         write_tone(folder / name, 0.05 + 0.02 * index)
     for name in ["metadata.csv", "valid.csv", "few.csv"]:
         (folder / "voice" / name).write_text("".join(f"wavs/{n}.wav|{TEXT}\n" for n in range(2)))
+    (folder / "lines.txt").write_text("Hello.\nAll is said.\n")
     for name, song in [("train.csv", songs[0]), ("valid.csv", songs[2])]:
         rows = "".join(f"{song},{stem},{song}/{stem}.wav\n" for stem in ["vocals", "other"])
         (folder / name).write_text("song,stem,path\n" + rows)
@@ -165,6 +167,8 @@ def failed_guides(consort: Path, scratch: Path) -> list[str]:
     write_inputs(inputs)
     encoder = ROOT / "crates/recipes/tests/recipes/fixtures/wav2vec2"
     shutil.copytree(encoder, cached_model(hub, "facebook/wav2vec2-base-960h"))
+    for size in ["base", "small"]:
+        shutil.copytree(encoder.with_name("whisper"), cached_model(hub, f"openai/whisper-{size}"))
     variables = {
         "CONSORT": str(consort),
         "F5": str(cached_model(hub, "SWivid/F5-TTS")),

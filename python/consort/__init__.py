@@ -7,7 +7,7 @@ Keyword arguments are the command line's flags: `devices=2` is `--devices 2`, `t
 import os as _os
 
 from ._batches import Batches
-from ._commands import Run, command, convert, embed, speak, train, validate
+from ._commands import Run, command, convert, embed, speak, train, transcribe, validate
 from ._errors import Error, InputError
 from ._native import __version__
 from ._separator import Separator, Stems
@@ -25,6 +25,7 @@ __all__ = [
     "embed",
     "speak",
     "train",
+    "transcribe",
     "validate",
 ]
 

@@ -53,8 +53,14 @@ def validate(weights: StrPath, **flags: Any) -> dict[str, Any]:
 
 
 def speak(weights: StrPath, text: str | None = None, *, out: StrPath, **flags: Any) -> Path:
-    """Speaks `text` in the voice of the recording `reference`, and returns the WAV file's path."""
-    return Path(command("speak", weights, text=text, out=out, **flags)[0]["path"])
+    """Speaks `text`, or each line of the file `list`, in the voice of `reference`. Returns `out`."""
+    command("speak", weights, text=text, out=out, **flags)
+    return Path(out)
+
+
+def transcribe(*inputs: StrPath, out: StrPath, **flags: Any) -> Path:
+    """Cuts recordings into transcribed clips, and returns the path of their `metadata.csv`."""
+    return Path(command("transcribe", *inputs, out=out, **flags)[0]["path"])
 
 
 def convert(
@@ -65,8 +71,9 @@ def convert(
     out: StrPath,
     **flags: Any,
 ) -> Path:
-    """Converts a recording to the voice of `target`, and returns the WAV file's path."""
-    return Path(command("convert", weights, source, target=target, out=out, **flags)[0]["path"])
+    """Converts a recording, or a folder of them, to the voice of `target`. Returns `out`."""
+    command("convert", weights, source, target=target, out=out, **flags)
+    return Path(out)
 
 
 def embed(weights: StrPath, *inputs: StrPath, out: StrPath, **flags: Any) -> list[Path]:

@@ -147,6 +147,11 @@ def test_speaking(speech, tmp_path):
     assert read_wav(out).shape[1] == pytest.approx(16_000, abs=256)
 
 
+def test_transcribing(speech, tmp_path):
+    listing = consort.transcribe(speech, whisper=ENCODER.with_name("whisper"), out=tmp_path / "set")
+    assert listing.read_text().splitlines()[3] == "wavs/b-1-0001.wav|ab cab."
+
+
 def test_converting(speech, tmp_path):
     store, clips = tmp_path / "store", [speech / "a", speech / "b"]
     consort.command("store", clips, encoder=ENCODER, layer=1, out=store)

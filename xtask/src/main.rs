@@ -82,6 +82,8 @@ enum Task {
     #[command(hide = true)]
     TimeSynthesis { config: PathBuf, settings: Vec<String> },
     #[command(hide = true)]
+    TimeRecognition { model: PathBuf, clips: Vec<PathBuf> },
+    #[command(hide = true)]
     TimeMatching { queries: PathBuf, pool: PathBuf, out: PathBuf, settings: Vec<String> },
     /// Kill runs on 1 and 2 ranks at random moments, and compare them with uninterrupted runs
     Stress {
@@ -145,6 +147,9 @@ fn main() -> ExitCode {
         }
         Task::TimeSynthesis { config, settings } => {
             bench::speech::time_synthesis(&config, &settings).map(done)
+        }
+        Task::TimeRecognition { model, clips } => {
+            bench::speech::time_recognition(model, &clips).map(done)
         }
         Task::TimeMatching { queries, pool, out, settings } => {
             bench::voice::time_matching([&queries, &pool, &out], &settings).map(done)

@@ -144,7 +144,13 @@ pub(crate) fn open<R: Recipe>(
     let micro = micro.min(max_micro);
     check_no_device_is_idle(global, micro, devices)?;
     let may_recompute = values.get("batch.recompute").is_some_and(|is_on| is_on == false);
-    let (settings, monitor, trial) = (recipe.trainer(config), Default::default(), None.into());
+    let (mut settings, monitor, trial) = (recipe.trainer(config), Default::default(), None.into());
+    // The best checkpoint is chosen on the weights that inference will use.
+    if about.prefers_average && settings.ema.decay > 0.0 {
+        let metric =
+            settings.validation.metric.take().unwrap_or_else(|| task.criterion().metric().into());
+        settings.validation.metric = Some(format!("ema/{}", metric.trim_start_matches("ema/")));
+    }
     Ok(Feed { task, settings, runtime, devices, global, micro, may_recompute, monitor, trial })
 }
 

@@ -36,7 +36,7 @@ mod weights;
 pub use candle_core;
 pub use discriminators::SpectrogramDiscriminators;
 pub use error::{Error, Result};
-pub use f5::{Dropped, F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
+pub use f5::{Dropped, F5, F5Config, FlowBatch, FlowClip, QkNorm, Solver, Utterance};
 pub use hifigan::{
     Discriminators, HifiGan, HifiGanConfig, HifiGanMel, Judgement, write_hifigan_discriminators,
     write_hifigan_generator,
@@ -47,6 +47,7 @@ pub use loss::{
     FrequencyScale, LossStft, MagnitudeDistance, MelLevels, MultiResolutionLoss, MultiStftLoss,
     Ranking, Reduction, StftWindow, Targets, Trimming, WaveformLoss,
 };
+pub use mel::filter_bank as slaney_filter_bank;
 pub use metric::{Comparison, LongComparison, Metric, Signal, median};
 pub use ndarray;
 pub use pase::{Pase, PaseConfig, Worker, WorkerConfig, WorkerKind, WorkerLoss};

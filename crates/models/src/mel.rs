@@ -5,7 +5,7 @@ const KNEE_HERTZ: f64 = 1000.0;
 const KNEE_MELS: f64 = 15.0;
 
 /// librosa's default mel filters (Slaney scale, equal area) from 0 Hz to Nyquist, `[bands][n_fft / 2 + 1]`.
-pub(crate) fn filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<Vec<f32>> {
+pub fn filter_bank(sample_rate: u32, n_fft: usize, bands: usize) -> Vec<Vec<f32>> {
     filter_bank_within(sample_rate, n_fft, bands, [0.0, f64::from(sample_rate) / 2.0])
 }
 

@@ -61,17 +61,6 @@ pub(crate) fn resolved(path: &Path) -> PathBuf {
     folder.zip(whole.file_name()).map_or(whole.clone(), |(folder, name)| folder.join(name))
 }
 
-/// Rejects an output path whose extension is not `.wav`.
-pub(crate) fn require_wav(out: &Path) -> Result<()> {
-    match out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wav")) {
-        true => Ok(()),
-        false => Err(Error::Input(format!(
-            "{} would be a WAV file; end its name in .wav",
-            out.display()
-        ))),
-    }
-}
-
 /// Opens the files of a folder or a list through the default file index, showing progress.
 pub(crate) fn open_files(source: &Path, files: &[PathBuf]) -> Result<Vec<IndexedFile>> {
     showing_progress(usual_index(), &Solo, |index| Ok(index.open(source, files)?))

@@ -29,9 +29,12 @@ macro_rules! presets {
     };
 }
 
+mod adapters;
+mod bulk;
 mod inputs;
 mod inspection;
 pub mod pretraining;
+pub mod recognition;
 pub mod separation;
 #[cfg(feature = "speech")]
 pub mod speech;

@@ -1,15 +1,21 @@
 //! Benchmarks an F5-TTS training step and synthesis against upstream's on PyTorch.
 
-use std::{fs, path::Path, time::Instant};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Instant,
+};
 
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
-use consort_data::write_wav;
+use consort_data::{AudioFile, AudioFormat, write_wav};
 use consort_dist::Solo;
 use consort_job::InferencePrecision;
 use consort_models::{F5, Solver, Utterance};
 use consort_recipes::{
+    Runtime,
     config::{Layer, Schema},
+    recognition::{RecognitionConfig, Recognizer},
     speech::Speech,
 };
 use ndarray::Array2;
@@ -74,6 +80,26 @@ pub(crate) fn time_synthesis(config: &Path, settings: &[String]) -> Result<()> {
         anyhow::Ok(began.elapsed().as_secs_f64())
     })?;
     print_figures(serde_json::json!({ "seconds": seconds }));
+    Ok(())
+}
+
+/// Prints Whisper's transcripts of `clips`, and the time that they took, for `transcripts.py`.
+pub(crate) fn time_recognition(model: PathBuf, clips: &[PathBuf]) -> Result<()> {
+    let mut config = RecognitionConfig::default();
+    config.model = Some(model);
+    let (whisper, began) = (Recognizer::open(&config, &Device::Cpu)?, Instant::now());
+    let transcribe = |path: &PathBuf| {
+        let file = AudioFile::open(path)?;
+        let format = AudioFormat { channels: 1, ..file.format() };
+        anyhow::Ok(
+            whisper
+                .transcribe(&Vec::from_iter(file.read_all(format)?), format.sample_rate, None)?
+                .text,
+        )
+    };
+    let texts = Runtime::default()
+        .run(&Solo, || clips.iter().map(transcribe).collect::<Result<Vec<_>>>())?;
+    print_figures(serde_json::json!({ "seconds": began.elapsed().as_secs_f64(), "texts": texts }));
     Ok(())
 }
 

@@ -50,9 +50,14 @@ separate runs/first album --out stems --stems vocals --format mp3
 separate runs/first - --out - --stems vocals < song.wav > vocals.wav
 ensemble a/vocals.wav b/vocals.wav --weights 2,1 --out vocals.wav
 speak runs/voice --reference me.wav --reference-text 'What I said.' --text 'Something new.' --out new.wav
+speak runs/voice --reference me.wav --list lines.txt --out lines --format flac
+speak runs/voice --voice anna=anna.wav --voice ben=ben.wav --text '[anna] Hello. [ben] Hi.' --out talk.wav
+edit runs/voice me.wav --text 'What I meant.' --replace 0.6-1.1 --out meant.wav
+transcribe recordings --out voice --language en
 store speech/train --encoder WavLM-Large.pt --out stores/train
 prematch stores/train --speaker-folder 1 --out stores/matched
 convert runs/vocoder me.wav --target voices/anna --out anna.wav
+convert runs/vocoder speech --target voices/anna --out converted
 embed runs/encoder speech --out features";
 
 #[derive(Subcommand)]
@@ -73,11 +78,15 @@ enum Command {
     Ensemble(separation::Ensemble),
     /// Synthesise speech from text with F5-TTS, in the voice of a reference recording
     Speak(speech::Speak),
+    /// Replace words in a recording with F5-TTS, in the same voice
+    Edit(speech::Edit),
+    /// Cut recordings at their pauses and transcribe them with Whisper, into a dataset that `train` takes
+    Transcribe(speech::Transcribe),
     /// Encode recordings into a feature store for kNN-VC. Run it again to resume or to add new recordings
     Store(voice::Store),
     /// For vocoder training, replace a store's frames with their nearest neighbours in the speaker's other recordings
     Prematch(voice::Prematch),
-    /// Convert a recording to another speaker's voice with kNN-VC
+    /// Convert recordings to another speaker's voice with kNN-VC, or pass them through a mel vocoder
     Convert(voice::Convert),
     /// Extract features from recordings with a trained PASE encoder
     Embed(pretraining::Embed),
@@ -118,9 +127,17 @@ impl App {
             "Metrics for a separator: sdr, k_sdr, si_sdr, l1_freq, log_wmse, aura_stft, aura_mrstft, l1_snr, \
              bleedless, fullness, bleedless_mr, fullness_mr, museval_sdr, stoi [default: from the config]",
         );
+        let whisper = Arg::new("whisper").long("whisper").value_name("MODEL").help(
+            "Whisper model for speech: a size such as base, a folder, or hf://OWNER/MODEL. With it, validation gives word error rates, and doctor checks every clip's text [default: small, where one is needed]",
+        );
+        let language = Arg::new("language")
+            .long("language")
+            .value_name("CODE")
+            .help("Language of the speech for Whisper, such as en [default: detected]");
+        let with_whisper = ["train", "doctor", "config", "validate", "speak", "transcribe"];
         let mut app = Self::new("consort", ABOUT)
             .commands(
-                &["separate", "store", "prematch", "convert", "embed"],
+                &["separate", "speak", "transcribe", "store", "prematch", "convert", "embed"],
                 move |command, session| match command {
                     Command::Inspect { files } => {
                         Ok(consort_recipes::inspect(&files, |file| session.show(&file))?)
@@ -129,7 +146,9 @@ impl App {
                     Command::Augment(job) => Ok(job.run(session, &recipe)?),
                     Command::Separate(job) => job.run(session, &recipe),
                     Command::Ensemble(job) => Ok(job.run(session)?),
-                    Command::Speak(job) => Ok(job.run(session)?),
+                    Command::Speak(job) => job.run(session),
+                    Command::Edit(job) => Ok(job.run(session)?),
+                    Command::Transcribe(job) => job.run(session),
                     Command::Store(job) => job.run(session),
                     Command::Prematch(job) => job.run(session),
                     Command::Convert(job) => job.run(session),
@@ -140,6 +159,8 @@ impl App {
             .flag(&with_clips, noise, "degrade.noise")
             .flag(&with_clips, rooms, "degrade.rooms")
             .flag(&with_clips, codec, "degrade.codec")
+            .flag(&with_whisper, whisper, "recognition.model")
+            .flag(&with_whisper, language, "recognition.language")
             .flag(&training, partial, "init.partial")
             .flag(&["validate"], metrics, "metrics.names");
         app.command = app.command.version(env!("CARGO_PKG_VERSION"));

@@ -189,7 +189,7 @@ impl Ensemble {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+pub(super) enum Format {
     /// 32-bit float WAV, which can hold levels above full scale
     Wav,
     /// 24-bit WAV

@@ -7,6 +7,7 @@ use consort_dist::Collective;
 use consort_job::{Result, config::Purpose};
 use consort_recipes::voice::{self, Config, Speakers, StoreOptions, StoreSummary, Vocoding};
 
+use super::separation::Format;
 use crate::{Devices, Flags, Outcome, Overrides, Session, WeightsArguments};
 
 #[derive(Args)]
@@ -79,14 +80,18 @@ pub(super) struct Prematch {
 pub(super) struct Convert {
     #[command(flatten)]
     vocoder: WeightsArguments,
-    /// The recording to convert
-    source: PathBuf,
-    /// The target voice: audio files, folders, lists of files, or feature stores
-    #[arg(long, value_name = "INPUT", required = true, num_args = 1..)]
+    /// The recordings to convert, or folders of them
+    #[arg(value_name = "SOURCE", required = true)]
+    sources: Vec<PathBuf>,
+    /// The target voice: audio files, folders, lists of files, or feature stores. A mel vocoder takes none
+    #[arg(long, value_name = "INPUT", num_args = 1..)]
     target: Vec<PathBuf>,
-    /// The WAV file to write
-    #[arg(long, value_name = "FILE")]
+    /// The audio file to write for one recording, or else a folder
+    #[arg(long, value_name = "PATH")]
     out: PathBuf,
+    /// Output audio format [default: from the extension of --out, or wav for a folder]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
     #[command(flatten)]
     encoder: EncoderChoice,
     /// Number of nearest neighbours to average for each frame [default: 4]
@@ -151,8 +156,10 @@ impl Convert {
         let flags = flags.set("--top-k", "conversion.top_k", self.top_k);
         let (trained, config, layers) = self.vocoder.open(session, &Vocoding, flags)?;
         session.on_each_rank((&config.dist, &config.runtime), &layers, |world| {
-            voice::convert(&config, &trained, &self.source, &self.target, &self.out, world)?;
-            if world.rank() == 0 { session.show_file(&self.out) } else { Ok(()) }
+            let out = (&*self.out, self.format.map(Into::into));
+            voice::convert((&config, &trained), [&self.sources, &self.target], out, world, |path| {
+                drop(session.show_file(path))
+            })
         })
     }
 }

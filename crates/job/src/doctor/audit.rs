@@ -32,6 +32,8 @@ impl Kind {
     /// Data that is in both the training and the validation set.
     pub const OVERLAP: Self =
         Self("overlap", "in both training and validation, which inflates the validation scores");
+    /// Clips whose text is not what is said in them. The report names all of them.
+    pub const WRONG_TEXT: Self = Self("wrong_text", "clips whose text does not match their audio");
     const BAD_FILE: Self = Self("bad_file", "training files that are damaged");
     const SAMPLE_RATE: Self =
         Self("sample_rate", "sample rate differs from the model's, so the audio is resampled");
@@ -118,9 +120,9 @@ impl Audit {
 
     pub(super) fn findings(&self) -> Vec<Finding> {
         let finding = |cases: &[&Case]| {
-            let (Kind(kind, heading), rest) =
-                (cases[0].0, cases.len().saturating_sub(LISTED_CASES));
-            let lines = cases.iter().take(LISTED_CASES).map(|(_, case)| format!("\n  {case}"));
+            let listed = if cases[0].0 == Kind::WRONG_TEXT { cases.len() } else { LISTED_CASES };
+            let (Kind(kind, heading), rest) = (cases[0].0, cases.len().saturating_sub(listed));
+            let lines = cases.iter().take(listed).map(|(_, case)| format!("\n  {case}"));
             let more = (rest > 0).then(|| format!("\n  and {rest} more"));
             Finding { kind, message: format!("{heading}:{}", String::from_iter(lines.chain(more))) }
         };

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, Var};
 use consort_ops::{
     Activation, AttentionOptions, Dropout, Initializer, LinearOptions, NormOptions, ScaleShift,
-    Traced, dropout, layer_norm, scale_shift, self_attention,
+    Traced, dropout, layer_norm, rms_norm, scale_shift, self_attention,
 };
 
 use super::{F5Config, frames::Frames};
@@ -14,6 +14,8 @@ pub(super) struct Block {
     pub(super) modulation: Linear,
     /// The query, key and value projections.
     projections: [Linear; 3],
+    /// The scales of the norms of the queries and the keys.
+    qk_scales: Option<[Var; 2]>,
     out: Linear,
     feed_forward: [Linear; 2],
     /// Dropout after attention, and inside the feed-forward network.
@@ -28,7 +30,13 @@ impl Block {
             (config.dim, config.heads * config.dim_head, config.ff_mult * config.dim);
         let [queries, keys, values] = ["q", "k", "v"]
             .map(|name| Linear::new(init.scope(format!("attn.to_{name}")), dim, width));
+        let scales = config.qk_norm.map(|_| {
+            ["q", "k"].map(|name| {
+                init.constant(&format!("attn.{name}_norm.weight"), &[config.dim_head], 1.0)
+            })
+        });
         Ok(Self {
+            qk_scales: scales.map(|[queries, keys]| Result::Ok([queries?, keys?])).transpose()?,
             modulation: Linear::zeroed(init.scope("attn_norm.linear"), dim, 6 * dim)?,
             projections: [queries?, keys?, values?],
             out: Linear::new(init.scope("attn.to_out.0"), width, dim)?,
@@ -79,6 +87,21 @@ impl Block {
         self.config.upstream_padding
     }
 
+    /// Applies `qk_norm` to the queries, keys and values `[clips, frames, features]`.
+    fn normalized(&self, projected: Traced) -> Result<Traced> {
+        let Some(scales) = &self.qk_scales else { return Ok(projected) };
+        let (width, size) = (projected.dims()[2] / 3, self.config.dim_head);
+        let normal = |index: usize| {
+            let (part, scale) = (
+                projected.narrow(2, index * width, width)?,
+                projected.tape().trace(&scales[index])?,
+            );
+            let heads = part.reshape(&[part.dims().iter().product::<usize>() / size, size])?;
+            rms_norm(&heads, &[&scale], NormOptions::default().epsilon(1e-6))?.reshape(part.dims())
+        };
+        Traced::concat(&[&normal(0)?, &normal(1)?, &projected.narrow(2, 2 * width, width)?], 2)
+    }
+
     fn attend(&self, input: &Traced, frames: &Frames) -> Result<Traced> {
         let (tape, F5Config { heads, dim_head, .. }) = (input.tape(), &self.config);
         let (rotated, mut results) = (self.config.pe_attn_head.unwrap_or(*heads), Vec::new());
@@ -89,12 +112,13 @@ impl Block {
                 tape.trace(variable)?.narrow(0, first * dim_head, count * dim_head)
             };
             // With partial rotary embedding the heads run in two groups, and concatenating those needs `f32`.
-            let options = if count == *heads {
+            let options = if count == *heads && self.qk_scales.is_none() {
                 LinearOptions::default().allow_bf16()
             } else {
                 LinearOptions::default()
             };
-            let projected = Linear::of_one_input(&self.projections, input, rows, options)?;
+            let projected =
+                self.normalized(Linear::of_one_input(&self.projections, input, rows, options)?)?;
             let mut options = AttentionOptions::heads(count);
             if first < rotated {
                 options = options.rotary(&self.frequencies);

@@ -34,12 +34,25 @@ section! {
         pub text_mask_padding: bool = true,
         /// Heads with rotary embedding, from 0 to `heads`. Unset, all. Use 1 for weights older than F5-TTS v1.
         pub pe_attn_head: Option<usize> = None,
+        /// Norm of each head's queries and keys: `rms_norm`. Unset, none.
+        pub qk_norm: Option<QkNorm> = None,
+        /// Whether the first block's input is joined to the last block's output, through a linear layer.
+        pub long_skip_connection: bool = false,
         /// Whether batch padding can change a clip's output, as it does upstream. Padded frames then count in the text
         /// blocks' norm over time, and serve as attention keys.
         pub upstream_padding: bool = false,
         /// Whether attention masks padded frames when `upstream_padding` is on. If that is off, they are always masked.
         pub attn_mask_enabled: bool = false,
     }
+}
+
+/// A norm of attention's queries and keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum QkNorm {
+    /// RMS norm, with one scale for all heads.
+    RmsNorm,
 }
 
 impl F5Config {

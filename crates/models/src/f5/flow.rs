@@ -72,6 +72,10 @@ impl FlowBatch {
 impl F5 {
     /// Predicts the flow's velocity, `[clips, frames, bands]`.
     pub fn predict(&self, tape: &Tape, batch: &FlowBatch) -> Result<Traced> {
+        self.predict_on(&self.adapters.on(tape), batch)?.on(tape)
+    }
+
+    fn predict_on(&self, tape: &Tape, batch: &FlowBatch) -> Result<Traced> {
         let (FlowBatch { mels, noise, clips }, (count, padded, _)) = (batch, batch.mels.dims3()?);
         let fits = |clip: &FlowClip| (clip.span.end.max(1)..=padded).contains(&clip.frames);
         if clips.len() != count || noise.dims() != mels.dims() || !clips.iter().all(fits) {

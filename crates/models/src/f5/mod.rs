@@ -18,11 +18,15 @@ use consort_ops::{
 
 use self::{block::Block, frames::Frames, text::TextEmbedding};
 pub use self::{
-    config::F5Config,
+    config::{F5Config, QkNorm},
     flow::{Dropped, FlowBatch, FlowClip},
     solver::{Solver, Utterance},
 };
-use crate::layers::{Conv1d, Linear};
+use crate::{
+    LoraConfig,
+    layers::{Conv1d, Linear},
+    lora::Adapters,
+};
 
 const TIME_FEATURES: usize = 256;
 /// The prefix of every parameter name in upstream's EMA weights.
@@ -31,11 +35,13 @@ const AVERAGE_PREFIX: &str = "ema_model.";
 /// A diffusion transformer that fills in a log-mel spectrogram from its text and its other frames.
 pub struct F5 {
     parameters: Parameters,
+    adapters: Adapters,
     time_layers: [Linear; 2],
     text: TextEmbedding,
     input: Linear,
     positions: [Conv1d; 2],
     blocks: Vec<Arc<Block>>,
+    long_skip: Option<Linear>,
     /// Projects the time embedding to the scale and shift of the final norm.
     last_modulation: Linear,
     output: Linear,
@@ -81,10 +87,20 @@ impl F5 {
             input: Linear::new(init.scope("input_embed.proj"), 2 * bands + config.text_dim, dim)?,
             positions: [first?, second?],
             blocks,
+            long_skip: (config.long_skip_connection)
+                .then(|| Linear::without_bias(init.scope("long_skip_connection"), 2 * dim, dim))
+                .transpose()?,
             last_modulation: Linear::zeroed(init.scope("norm_out.linear"), dim, 2 * dim)?,
             output: Linear::zeroed(init.scope("proj_out"), dim, bands)?,
             parameters,
+            adapters: Adapters::default(),
         })
+    }
+
+    /// Adds LoRA adapters, as [`Lora`](crate::Lora) does to a separator.
+    pub fn with_lora(self, config: &LoraConfig, seed: u64) -> crate::Result<Self> {
+        let (adapters, parameters) = Adapters::new(&self.parameters, config, seed)?;
+        Ok(Self { adapters, parameters, ..self })
     }
 
     /// The model's parameters, under upstream's names.
@@ -152,11 +168,15 @@ impl F5 {
             pos = activate(&frames.valid.apply_across(&layer.forward(&pos)?)?, Activation::Mish)?;
         }
         x = x.add(&pos.permute(&[0, 2, 1])?)?;
+        let skipped = self.long_skip.as_ref().map(|layer| (layer, x.clone()));
         for (block, modulation) in self.blocks.iter().cloned().zip(modulations) {
             let frames = frames.clone();
             x = checkpoint([&x, modulation], move |[x, modulation]| {
                 block.forward(x, modulation, &frames)
             })?;
+        }
+        if let Some((layer, first)) = skipped {
+            x = layer.forward(&Traced::concat(&[&x, &first], 2)?)?;
         }
         let (last, dim) = (&modulations[self.blocks.len()], x.dims()[2]);
         self.output.forward(&block::modulated(

@@ -71,6 +71,16 @@ impl Utterance {
 impl F5 {
     /// Generates the log-mel frames that follow each utterance's prompt, `[frames, bands]`.
     pub fn synthesize(&self, utterances: &[Utterance], solver: &Solver) -> Result<Vec<Tensor>> {
+        let continuation = |(frames, utterance): (Tensor, &Utterance)| {
+            let known = utterance.prompt.dim(0)?;
+            frames.narrow(0, known, frames.dim(0)? - known)
+        };
+        self.fill_in(utterances, solver)?.into_iter().zip(utterances).map(continuation).collect()
+    }
+
+    /// Generates all frames of each utterance, `[frames, bands]`. Frames of zeros in a prompt are gaps to fill in; the
+    /// result's other frames within the prompt mean nothing.
+    pub fn fill_in(&self, utterances: &[Utterance], solver: &Solver) -> Result<Vec<Tensor>> {
         let lens = utterances
             .iter()
             .map(|it| Ok([it.prompt.dim(0)?, it.noise.dim(0)?]))
@@ -81,7 +91,8 @@ impl F5 {
                 "synthesis needs at least one step, and more noise frames than prompt frames";
             return Err(Msg(format!("{rule}; got {solver:?} and [prompt, noise] = {lens:?}")));
         }
-        let (tape, device, count) = (Tape::inference(), self.parameters.device(), utterances.len());
+        let (tape, device, count) =
+            (self.adapters.on(&Tape::inference()), self.parameters.device(), utterances.len());
         let stacked = |part: fn(&Utterance) -> &Tensor| {
             let pad = |it: &Tensor| it.to_device(device)?.pad_with_zeros(0, 0, padded - it.dim(0)?);
             Tensor::stack(&utterances.iter().map(part).map(pad).collect::<Result<Vec<_>>>()?, 0)
@@ -113,9 +124,6 @@ impl F5 {
             let velocity = (&cond + ((&cond - uncond)? * solver.guidance)?)?;
             state = (state + (velocity * f64::from(next - now))?)?;
         }
-        lens.iter()
-            .zip(0..)
-            .map(|(&[prompt, end], index)| state.get(index)?.narrow(0, prompt, end - prompt))
-            .collect()
+        lens.iter().zip(0..).map(|(&[_, end], index)| state.get(index)?.narrow(0, 0, end)).collect()
     }
 }

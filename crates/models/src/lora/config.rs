@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, path::PathBuf};
 use consort_ops::{Parameter, Parameters, matching_names};
 
 use super::merging::is_adapter;
-use crate::{Error, Result};
+use crate::{Error, F5, Result};
 
 /// peft's name for the default targets.
 const ALL_LINEAR: &str = "all-linear";
@@ -74,7 +74,9 @@ impl LoraConfig {
         let mut chosen = Vec::from_iter(frozen.filter(|parameter| parameter.var.rank() >= 2));
         if self.targets.is_empty() || self.targets == [ALL_LINEAR] {
             chosen.retain(|Parameter { name, .. }| {
-                name.ends_with(".weight") && !name.ends_with("embedding.weight")
+                name.ends_with(".weight")
+                    && !name.ends_with("embedding.weight")
+                    && name != F5::TOKEN_TABLE
             });
             // A network without linear layers, such as Apollo, has pointwise convolutions in their place.
             let has_linear = chosen.iter().any(|parameter| parameter.var.rank() == 2);

@@ -1,4 +1,4 @@
-//! Low-rank adaptation (Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models") of any separator. The
+//! Low-rank adaptation (Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models") of any separator, or of F5-TTS. The
 //! network's code is unchanged: the gradient tape substitutes the adapted weights during the forward pass.
 
 mod config;
@@ -23,8 +23,12 @@ use crate::{Blend, Separator, StemWeights, WaveformLoss};
 pub struct Lora {
     network: Box<dyn Separator>,
     parameters: Parameters,
-    adapters: Arc<HashMap<TensorId, Adapter>>,
+    adapters: Adapters,
 }
+
+/// The adapter of each adapted weight. The default has none.
+#[derive(Clone, Default)]
+pub(crate) struct Adapters(Arc<HashMap<TensorId, Adapter>>);
 
 struct Adapter {
     down: Var,
@@ -36,11 +40,23 @@ struct Adapter {
 impl Lora {
     /// Wraps `network`. Each A is drawn from `seed` and each B is zero, so the output is unchanged at first.
     pub fn new(network: Box<dyn Separator>, config: &LoraConfig, seed: u64) -> crate::Result<Self> {
+        let (adapters, parameters) = Adapters::new(network.parameters(), config, seed)?;
+        Ok(Self { network, parameters, adapters })
+    }
+}
+
+impl Adapters {
+    /// Also returns the parameters of `base` together with the adapters' own.
+    pub(crate) fn new(
+        base: &Parameters,
+        config: &LoraConfig,
+        seed: u64,
+    ) -> crate::Result<(Self, Parameters)> {
         config.check()?;
         let rank = config.rank;
-        let (mut parameters, mut adapters) = (network.parameters().clone(), HashMap::new());
+        let (mut parameters, mut adapters) = (base.clone(), HashMap::new());
         let scale = config.scale(rank) as f32;
-        for Parameter { name, var, .. } in config.adapted(network.parameters())? {
+        for Parameter { name, var, .. } in config.adapted(base)? {
             let layer = name.strip_suffix(".weight").unwrap_or(name);
             let (outputs, inputs) = (var.dims()[0], var.dims()[1..].iter().product());
             let mut init = Initializer::new(&mut parameters, seed, var.device());
@@ -52,7 +68,18 @@ impl Lora {
             let dropout = Dropout::new(config.dropout, &format!("{layer}.lora_dropout"));
             adapters.insert(var.id(), Adapter { down, up, scale: scale.into(), dropout });
         }
-        Ok(Self { network, parameters, adapters: Arc::new(adapters) })
+        Ok((Self(Arc::new(adapters)), parameters))
+    }
+
+    /// A handle of `tape` on which the weights are adapted.
+    pub(crate) fn on(&self, tape: &Tape) -> Tape {
+        let Self(adapters) = self.clone();
+        if adapters.is_empty() {
+            return tape.clone();
+        }
+        tape.substituting(Rc::new(move |tape: &Tape, weight: &Tensor| {
+            adapters.get(&weight.id()).map(|adapter| adapter.apply(tape, weight)).transpose()
+        }))
     }
 }
 
@@ -64,10 +91,7 @@ impl Separator for Lora {
     }
 
     fn forward(&self, mixture: &Traced) -> Result<Traced> {
-        let adapters = self.adapters.clone();
-        let adapting = mixture.tape().substituting(Rc::new(move |tape: &Tape, weight: &Tensor| {
-            adapters.get(&weight.id()).map(|adapter| adapter.apply(tape, weight)).transpose()
-        }));
+        let adapting = self.adapters.on(mixture.tape());
         self.network.forward(&mixture.on(&adapting)?)?.on(mixture.tape())
     }
 

@@ -1,7 +1,7 @@
-//! Tests that batch padding does not change F5-TTS's outputs.
+//! F5-TTS: batch padding, and the options that the reference cases lack.
 
 use candle_core::{Device, Tensor};
-use consort_models::{F5, F5Config, FlowBatch, FlowClip, Solver, Utterance};
+use consort_models::{F5, F5Config, FlowBatch, FlowClip, QkNorm, Solver, Utterance};
 use consort_ops::Tape;
 
 use crate::{elements, random};
@@ -55,4 +55,18 @@ fn an_utterance_is_the_same_beside_a_longer_one() {
     let beside = model.synthesize(&[utterance(30, 5), utterance(12, 0)], &solver).unwrap();
     assert_eq!(alone[0].dims(), [8, BANDS]);
     assert!(distance(&beside[1], &alone[0]) < 1e-5);
+}
+
+#[test]
+fn qk_norm_and_the_long_skip_connection_are_upstreams() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/fixtures/f5-options.safetensors");
+    let (mut config, mut weights) = (F5Config::default(), consort_models::read_weights(file).unwrap());
+    (config.dim, config.depth, config.heads, config.dim_head) = (16, 2, 2, 8);
+    (config.ff_mult, config.text_dim, config.conv_layers, config.pe_attn_head) = (1, 4, 1, Some(1));
+    (config.qk_norm, config.long_skip_connection) = (Some(QkNorm::RmsNorm), true);
+    let [mel, noise, expected] = ["mel", "noise", "velocity"].map(|name| weights.remove(name).unwrap());
+    let model = F5::new(&config, 4, 5, 0, &Device::Cpu).unwrap();
+    model.parameters().load(&weights).unwrap();
+    let batch = FlowBatch::new(mel, noise, vec![FlowClip::new(9, vec![1, 4, 0], 0.25, 3..9)]);
+    assert!(distance(&model.predict(&Tape::inference(), &batch).unwrap().detach(), &expected) < 1e-4);
 }

@@ -13,10 +13,10 @@ use super::{
     elementwise::sum_parts,
     even_blocks, for_each_task,
     grid::{Side, grid},
-    isa::vectorized,
+    isa::{MAX_LANES, vectorized},
     lanes::each_vector,
     matmul::{BAND_ROWS, DEPTH, PACKING_COST, Packed, TASK_COLUMNS},
-    matrix::{Matrix, MatrixMut},
+    matrix::{Matrix, MatrixMut, copy},
     packed::PackedWeight,
     prefetch::Upcoming,
     summation_groups,
@@ -98,6 +98,24 @@ impl Linear {
             };
             if let Some(packed) = packed {
                 return self.multiply_packed(input, (&groups, packed), finish);
+            }
+            if let ([group], [weight], ..=MAX_LANES) = (&groups[..], weights, rows)
+                && self.activation == Activation::Identity
+            {
+                // Packing the weight would cost far more than its products with so few rows, so the factors trade places.
+                let factors = vec![[group.weight(weight), input.transposed()]];
+                let (columns, mut output) = (
+                    side_by_side(isa, factors, (Activation::Identity, None), |_, _| {}),
+                    vec![0.0; rows * outputs],
+                );
+                let mut result = MatrixMut::new(&mut output, [rows, outputs], outputs);
+                copy(
+                    isa,
+                    Matrix::new(&columns, [outputs, rows], rows).transposed(),
+                    result.reborrow(),
+                );
+                finish([0, 0], result);
+                return output;
             }
             let factors = groups.iter().zip(weights).map(|(group, weight)| {
                 [input.block(0..rows, group.inputs.clone()), group.weight(weight).transposed()]

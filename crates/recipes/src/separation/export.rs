@@ -4,10 +4,9 @@ use std::path::Path;
 
 use candle_core::Device;
 use consort_job::{
-    Error, Export, Result,
+    Export, Result,
     config::{Layer, Schema, to_toml},
 };
-use consort_models::adapter_file;
 
 use super::{Config, Model, Separation, adversary::drop_discriminators, tuning};
 
@@ -44,15 +43,9 @@ pub(super) fn whole(recipe: &Separation, config: &Config, out: &Export) -> Resul
 
 /// Writes the weights that a LoRA run has trained, in the format that `lora.adapters` loads.
 pub(super) fn adapters(config: &Config, out: &Export) -> Result<()> {
-    let Some(weights) = out.weights.unmerged().filter(|_| config.lora.enable) else {
-        let path = out.weights.path().display();
-        return Err(Error::Input(format!("{path} does not come from a run with lora.enable")));
-    };
-    let (file, mut adapters) = (out.file()?, out.weights.clone());
-    let frozen = tuning::frozen(&tuning::with_lora(Model::new(config, &Device::Cpu)?)?);
-    *adapters.weights_mut() = adapter_file(weights.clone(), &frozen)?;
-    drop_discriminators(adapters.weights_mut());
-    adapters.write(&file)
+    let adapted =
+        || Ok(tuning::with_lora(Model::new(config, &Device::Cpu)?)?.network().parameters().clone());
+    crate::adapters::export(&config.lora, out, adapted, drop_discriminators)
 }
 
 /// Reads the YAML back, and logs the settings that it could not express.

@@ -90,18 +90,15 @@ impl Recipe for Separation {
     }
 
     fn fixed_keys(&self, config: &Config) -> Vec<&'static str> {
-        let lora =
-            ["lora.rank", "lora.alpha", "lora.targets"].into_iter().filter(|_| config.lora.enable);
         let keys = [
             "model.",
             "stems.names",
             "stems.target",
             "audio.sample_rate",
             "audio.channels",
-            "lora.enable",
             "adversarial.enable",
         ];
-        keys.into_iter().chain(lora).collect()
+        [&keys[..], crate::adapters::fixed_keys(&config.lora)].concat()
     }
 
     fn validate(&self, config: &Config, weights: Trained, out: Option<&Path>) -> Result<Scores> {

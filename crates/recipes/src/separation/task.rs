@@ -107,7 +107,11 @@ impl DataTask for Training {
     }
 
     fn frozen(&self) -> Vec<String> {
-        [super::tuning::frozen(&self.model), self.model.network().unused()].concat()
+        [
+            crate::adapters::frozen(&self.model.config().lora, self.parameters()),
+            self.model.network().unused(),
+        ]
+        .concat()
     }
 
     fn needs_survey(&self, micro: usize) -> bool {
@@ -149,12 +153,7 @@ impl DataTask for Training {
         let millions = size as f64 / 1e6;
         let targets = config.targets().join(", ");
         tracing::info!("model: {millions:.2} million parameters, estimating {targets}");
-        if config.lora.enable {
-            let frozen = self.frozen();
-            let frozen = frozen.iter().filter_map(|name| self.parameters().get(name));
-            let trained = size - frozen.map(|parameter| parameter.var.elem_count()).sum::<usize>();
-            tracing::info!("LoRA: rank {}, with {trained} parameters to train", config.lora.rank);
-        }
+        crate::adapters::describe(&config.lora, self.parameters());
         let kind = match config.data.layout {
             Layout::StemFolders | Layout::Manifest => "files",
             Layout::Paired => "pairs",

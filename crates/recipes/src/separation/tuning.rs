@@ -8,6 +8,7 @@ use consort_models::{Lora, LoraConfig, StemWeights};
 use consort_ops::matching_names;
 
 use super::{Config, InitConfig, Model, model::stems_of};
+use crate::adapters;
 
 /// Builds a new run's model, from the weights `init` or else with random weights.
 pub(super) fn new_model(config: &Config, init: Option<Trained>, device: &Device) -> Result<Model> {
@@ -54,7 +55,9 @@ pub(super) fn new_model(config: &Config, init: Option<Trained>, device: &Device)
     if lora.enable {
         let loaded = BTreeSet::from_iter(report.loaded.iter().map(String::as_str));
         let is_new = |name: &&str| !loaded.contains(name) || fresh.contains(*name);
-        if let Some(name) = lora.frozen(parameters).map_err(lora_error)?.into_iter().find(is_new) {
+        if let Some(name) =
+            lora.frozen(parameters).map_err(adapters::in_section)?.into_iter().find(is_new)
+        {
             return Err(Error::Config(format!(
                 "{name} is not fully loaded, and LoRA would keep its random values; name its layer \
                  in lora.also_train"
@@ -70,23 +73,8 @@ pub(super) fn with_lora(model: Model) -> Result<Model> {
         return Ok(model);
     }
     model.wrapped(|network| {
-        Ok(Box::new(Lora::new(network, &lora, trainer.train.seed).map_err(lora_error)?))
+        Ok(Box::new(Lora::new(network, &lora, trainer.train.seed).map_err(adapters::in_section)?))
     })
-}
-
-/// The names of the parameters that LoRA freezes.
-pub(super) fn frozen(model: &Model) -> Vec<String> {
-    let lora = Some(&model.config().lora).filter(|lora| lora.enable);
-    // `with_lora` has already rejected invalid patterns.
-    let names = lora.and_then(|lora| lora.frozen(model.network().parameters()).ok());
-    names.into_iter().flatten().map(String::from).collect()
-}
-
-fn lora_error(error: consort_models::Error) -> Error {
-    match error {
-        consort_models::Error::Setting { .. } => Error::Config(format!("lora.{error}")),
-        other => other.into(),
-    }
 }
 
 /// Reorders the output heads to match the model's stems. Also returns the tensors that got random values, by name.

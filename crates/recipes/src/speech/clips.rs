@@ -18,6 +18,8 @@ pub(super) struct Clip {
     /// The number of spectrogram frames.
     pub(super) frames: usize,
     pub(super) tokens: Vec<String>,
+    /// The transcript. A prepared dataset has only tokens, which are joined.
+    pub(super) text: String,
 }
 
 impl Clip {
@@ -38,10 +40,10 @@ pub(super) fn open(
     let mut clips = Vec::new();
     for source in sources {
         let (list, rows) = rows_of(config, source, split)?;
-        let (files, tokens): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
-        for (file, tokens) in open_files(&list, &files)?.into_iter().zip(tokens) {
+        let (files, texts): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+        for (file, (tokens, text)) in open_files(&list, &files)?.into_iter().zip(texts) {
             let frames = audio.frames_of(file.frames_at(audio.sample_rate) as usize);
-            clips.push(Clip { frames, file, tokens });
+            clips.push(Clip { frames, file, tokens, text });
         }
     }
     // The STFT reflect-pads half an FFT frame at each end, and a clip must be longer than that.
@@ -73,8 +75,8 @@ pub(super) fn open(
 
 type Test<'a> = &'a dyn Fn(&Clip) -> bool;
 
-/// Audio files, each with the tokens of its transcript.
-pub(super) type Rows = Vec<(PathBuf, Vec<String>)>;
+/// Audio files, each with its transcript as tokens and as text.
+type Rows = Vec<(PathBuf, (Vec<String>, String))>;
 
 /// Finds the clip list at or in `source`, and returns its path and rows.
 fn rows_of(config: &Config, source: &Path, split: Split) -> Result<(PathBuf, Rows)> {
@@ -90,10 +92,14 @@ fn rows_of(config: &Config, source: &Path, split: Split) -> Result<(PathBuf, Row
         tracing::info!("reading {}", list.display());
     }
     let rows = match list.extension().is_some_and(|extension| extension == "arrow") {
-        true => prepared::read(&list)?,
+        true => {
+            let with_text =
+                |(path, tokens): (_, Vec<String>)| (path, (tokens.clone(), tokens.concat()));
+            prepared::read(&list)?.into_iter().map(with_text).collect()
+        }
         false => read_transcripts(&list)?
             .into_par_iter()
-            .map(|row| (row.path, config.text.tokenizer.tokens(&row.text)))
+            .map(|row| (row.path, (config.text.tokenizer.tokens(&row.text), row.text)))
             .collect(),
     };
     Ok((list, rows))

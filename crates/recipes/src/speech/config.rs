@@ -8,11 +8,12 @@ use consort_job::{
 };
 use std::path::PathBuf;
 
-use consort_models::{F5Config, MelConfig, Solver};
+use consort_models::{F5Config, LoraConfig, MelConfig, QkNorm, Solver};
 use consort_train::{OptimizerName, ScheduleName, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::upstream;
+use crate::recognition::RecognitionConfig;
 
 job_config! {
     /// Every setting of a speech job. Each field is a section of a config file, and the defaults are
@@ -30,6 +31,10 @@ job_config! {
         batch: BatchConfig = BatchConfig::default(),
         /// Sampling and vocoder settings for inference.
         synthesis: SynthesisConfig = SynthesisConfig::default(),
+        /// Speech recognition, for error rates and for references without a text.
+        recognition: RecognitionConfig = RecognitionConfig::default(),
+        /// Low-rank adaptation.
+        lora: LoraConfig = LoraConfig::default(),
     }
     trainer = trainer_defaults()
 }
@@ -175,7 +180,10 @@ impl Schema for Speech {
         (model.pe_attn_head, data.epochs, batch.passes) = (Some(0), Some(0), Some(0));
         (text.vocab, text.tokens, synthesis.vocoder) =
             (Some("".into()), vec!["".into()], Some("".into()));
-        synthesis.precision = Some(consort_train::PrecisionChoice::Auto);
+        (model.qk_norm, synthesis.precision) =
+            (Some(QkNorm::RmsNorm), Some(consort_train::PrecisionChoice::Auto));
+        config.recognition.set_every_key();
+        crate::adapters::set_every_key(&mut config.lora);
     }
 
     fn upstream_ignores(&self, key: &str, _: &[Entry]) -> bool {
@@ -201,6 +209,7 @@ impl Schema for Speech {
         let Config { audio, data, batch, synthesis, .. } = config;
         in_section("audio", audio.check())?;
         in_section("model", config.network().check())?;
+        in_section("lora", config.lora.check())?;
         within("data.max_secs", data.max_secs, 0.1..=3600.0)?;
         within("data.min_secs", data.min_secs, 0.0..=data.max_secs)?;
         within("data.epochs", data.epochs.unwrap_or(1), 1..=1 << 24)?;

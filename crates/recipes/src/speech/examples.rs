@@ -86,7 +86,7 @@ impl Examples for Clips {
     /// Every random draw is per clip, so none depends on the rest of the batch.
     fn example(&self, key: Key) -> Result<Example<Flow>> {
         let item = key.item().unwrap_or_default();
-        let (Clip { file, frames, tokens }, audio) = (&self.clips[item], self.audio(item)?);
+        let (Clip { file, frames, tokens, .. }, audio) = (&self.clips[item], self.audio(item)?);
         let mel = Monitor::stage("the spectrogram", None, || spectrogram(&self.mel, audio))?;
         let uniform = |name| (key.stage(name).value() >> 11) as f64 / (1u64 << 53) as f64;
         let len =

@@ -2,15 +2,20 @@
 
 mod clips;
 mod config;
+mod edit;
 mod examples;
 mod export;
+mod files;
 mod model;
 mod pinyin;
 mod prepared;
 mod recipe;
+mod reference;
+mod script;
 mod sentences;
 mod speak;
 mod task;
+mod texts;
 mod upstream;
 mod versions;
 mod vocabulary;
@@ -21,8 +26,12 @@ pub use self::{
         BatchConfig, Config, DataConfig, ModelConfig, Speech, SynthesisConfig, TextConfig,
         Tokenizer,
     },
+    edit::{Replacement, edit},
+    files::{Texts, speak_files},
     model::Model,
-    speak::{Pace, Reference, read_script, speak, speak_to_file},
+    reference::Reference,
+    script::{MAIN_VOICE, is_in_name, read_list, read_script},
+    speak::{Pace, speak},
     versions::{config_for, tells_version},
     vocabulary::Vocabulary,
     vocoder::{Vocoder, open_vocos},

@@ -7,14 +7,16 @@ use consort_models::{F5, LogMel, Utterance};
 use consort_ops::Tape;
 
 use super::{Config, Speech, Tokenizer, Vocabulary};
+use crate::adapters;
 
 pub(super) const VOCABULARY: &str = "vocab.txt";
 
 /// A copy of the weights, with upstream's checkpoint names mapped to the network's parameter names.
-pub(super) fn renamed(trained: &Trained) -> Trained {
+/// Any `lora.adapters` are merged in.
+pub(super) fn renamed(config: &Config, trained: &Trained) -> Result<Trained> {
     let mut copy = trained.clone();
     *copy.weights_mut() = F5::own_weights(std::mem::take(copy.weights_mut()));
-    copy
+    copy.with_adapters(&config.lora)
 }
 
 /// F5-TTS, with the vocabulary and the mel transform that prepare its input.
@@ -39,10 +41,21 @@ impl Model {
     /// Builds a model and loads trained weights into it.
     pub fn load(config: &Config, trained: &Trained, device: &Device) -> Result<Self> {
         super::versions::check_file(config, trained)?;
-        let trained = &renamed(trained);
+        let trained = &renamed(config, trained)?;
         let model = Self::new(config, vocabulary_for(config, trained)?, device)?;
         trained.load_into(model.network.parameters())?;
         Ok(model)
+    }
+
+    /// Adds the adapters to train, if `lora.enable` is on.
+    pub(super) fn with_lora(self) -> Result<Self> {
+        let Config { lora, trainer, .. } = &self.config;
+        if !lora.enable {
+            return Ok(self);
+        }
+        let network =
+            self.network.with_lora(lora, trainer.train.seed).map_err(adapters::in_section)?;
+        Ok(Self { network, ..self })
     }
 
     /// The model's config.

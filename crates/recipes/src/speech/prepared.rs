@@ -7,7 +7,8 @@ use arrow_ipc::reader::StreamReader;
 
 use consort_job::{Error, Result};
 
-use super::clips::Rows;
+/// Audio files, each with the tokens of its transcript.
+type Rows = Vec<(std::path::PathBuf, Vec<String>)>;
 
 pub(super) const FILE: &str = "raw.arrow";
 

@@ -2,7 +2,9 @@
 
 use candle_core::{Device, Tensor};
 use consort_data::{BucketSampler, FrameBudget};
-use consort_job::{About, Context, Error, Export, Recipe, Result, Trained, config::make_absolute};
+use consort_job::{
+    About, Context, Error, Export, Mode, Recipe, Result, Trained, config::make_absolute,
+};
 use consort_models::F5;
 
 use super::{
@@ -13,6 +15,7 @@ use super::{
     task::Synthesis,
     upstream,
 };
+use crate::{adapters, recognition::errors::Listener};
 
 impl Recipe for Speech {
     type Task = Synthesis;
@@ -27,11 +30,17 @@ impl Recipe for Speech {
             presets: presets!("f5_tiny" "f5_v1_base" "f5_v1_small" "f5_base" "f5_small"),
             architecture: &["model.", "audio.", "text.tokenizer"],
             prefers_average: true,
+            has_adapters: true,
             ..About::default()
         }
     }
 
     fn open(&self, config: &mut Config, context: &Context) -> Result<Synthesis> {
+        // Rows that the run added to the token embedding go on training.
+        let earlier: Vec<String> = context.kept("lora.also_train")?.unwrap_or_default();
+        let is_lost =
+            |name: &String| name == F5::TOKEN_TABLE && !config.lora.also_train.contains(name);
+        config.lora.also_train.extend(Vec::from_iter(earlier.into_iter().filter(is_lost)));
         let sources = context.training_data(&config.data.train);
         let train = clips::open(config, "data.train", sources, config.batch.frames)?;
         let (valid, device) =
@@ -43,9 +52,15 @@ impl Recipe for Speech {
                 config,
                 Vocabulary::new(context.kept("text.tokens")?.unwrap_or_default()),
                 device,
-            )?,
+            )?
+            .with_lora()?,
             (None, Some(trained)) if train.is_empty() => Model::load(config, &trained, device)?,
             (None, Some(trained)) => tuned(config, &trained, &train, device)?,
+            (None, None) if config.lora.enable || config.lora.adapters.is_some() => {
+                return Err(Error::Config(
+                    "LoRA adapts trained weights; add --init WEIGHTS".into(),
+                ));
+            }
             (None, None) => Model::new(config, new_vocabulary(config, &train)?, device)?,
         };
         let unknown =
@@ -55,25 +70,39 @@ impl Recipe for Speech {
                 "the vocabulary lacks these tokens, which count as spaces: {unknown}. Only a new run with text.extend adds those of data.train"
             );
         }
+        let needs_whisper = !valid.is_empty() || context.mode == Mode::Examining;
+        let listener =
+            needs_whisper.then(|| Listener::open(&config.recognition, &config.trainer, device));
+        let listener = listener.transpose()?.flatten();
         let vocoder = match valid.is_empty()
-            || config.synthesis.samples == 0
+            || config.synthesis.samples == 0 && listener.is_none()
             || config.synthesis.vocoder.is_none()
         {
             true => Vocoder::griffin_lim(config, device)?,
             false => Vocoder::open(config, device)?,
         };
         (config.text.tokens, config.text.vocab) = (model.vocabulary().tokens().to_vec(), None);
-        make_absolute(config.synthesis.vocoder.iter_mut().filter(|path| path.is_dir()));
+        let folders = [&mut config.synthesis.vocoder, &mut config.recognition.model];
+        make_absolute(folders.into_iter().flatten().filter(|path| path.is_dir()));
+        // The run's own weights hold the merged adapters from now on.
+        config.lora.adapters = None;
         let train = Clips::new(train, buckets, &model).into();
-        Ok(Synthesis { train, valid: Clips::new(valid, None, &model), model, vocoder })
+        Ok(Synthesis { train, valid: Clips::new(valid, None, &model), model, vocoder, listener })
     }
 
-    fn fixed_keys(&self, _: &Config) -> Vec<&'static str> {
-        [self.about().architecture, &["text.tokens"]].concat()
+    fn fixed_keys(&self, config: &Config) -> Vec<&'static str> {
+        [self.about().architecture, &["text.tokens"], adapters::fixed_keys(&config.lora)].concat()
     }
 
     fn export(&self, config: &Config, export: &Export) -> Result<()> {
-        super::export::write(config, export)
+        if !export.wants_adapters {
+            return super::export::write(config, export);
+        }
+        let adapted = || {
+            let model = Model::new(config, vocabulary_for(config, &export.weights)?, &Device::Cpu)?;
+            Ok(model.with_lora()?.network().parameters().clone())
+        };
+        adapters::export(&config.lora, export, adapted, |_| ())
     }
 }
 
@@ -127,11 +156,16 @@ fn extended(vocabulary: Vocabulary, clips: &[Clip], extends: bool) -> Vocabulary
 }
 
 /// Loads trained weights for fine-tuning. The embeddings of new tokens keep their random initial values.
-fn tuned(config: &Config, trained: &Trained, clips: &[Clip], device: &Device) -> Result<Model> {
+fn tuned(config: &mut Config, trained: &Trained, clips: &[Clip], device: &Device) -> Result<Model> {
     let first = clips.first().map(|clip| (&clip.file, &clip.tokens[..]));
     first.map(|clip| super::versions::check(config, trained, clip, device)).transpose()?;
-    let mut trained = renamed(trained);
-    let vocabulary = extended(vocabulary_for(config, &trained)?, clips, config.text.extend);
+    let mut trained = renamed(config, trained)?;
+    let known = vocabulary_for(config, &trained)?;
+    let (count, vocabulary) = (known.tokens().len(), extended(known, clips, config.text.extend));
+    if config.lora.enable && vocabulary.tokens().len() > count {
+        tracing::info!("LoRA: the token embedding is trained in full, since it has new tokens");
+        config.lora.also_train.push(F5::TOKEN_TABLE.into());
+    }
     let model = Model::new(config, vocabulary, device)?;
     let parameters = model.network().parameters();
     let drawn = parameters.weights()[F5::TOKEN_TABLE].to_device(&Device::Cpu)?;
@@ -144,5 +178,5 @@ fn tuned(config: &Config, trained: &Trained, clips: &[Clip], device: &Device) ->
     }
     trained.load_into(parameters)?;
     tracing::info!("starting from the weights of {}", trained.path().display());
-    Ok(model)
+    model.with_lora()
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
 use consort_data::{Key, Sampler};
-use consort_job::{DataTask, Examples, Files, Result, Validation};
+use consort_job::{DataTask, Examples, Files, Result, Validation, doctor::Audit};
 use consort_models::{Dropped, F5, Utterance};
 use consort_ops::{Parameters, Tape};
 use consort_train::{Loss, Metrics, Pass};
@@ -12,6 +12,11 @@ use consort_train::{Loss, Metrics, Pass};
 use super::{
     Config, Model, Vocoder,
     examples::{Batch, Clips, Flow, MIN_SPAN},
+    texts,
+};
+use crate::{
+    adapters,
+    recognition::errors::{self, Listener},
 };
 
 /// F5-TTS in training.
@@ -20,6 +25,7 @@ pub struct Synthesis {
     pub(super) train: Arc<Clips>,
     pub(super) valid: Clips,
     pub(super) vocoder: Vocoder,
+    pub(super) listener: Option<Listener>,
 }
 
 impl Synthesis {
@@ -28,6 +34,20 @@ impl Synthesis {
         let mut flow = self.valid.example(Key::new(0, 0, item).with_item(item))?.value;
         flow.clip.dropped = Dropped::Nothing;
         Ok(flow)
+    }
+
+    /// Speaks the clip's text at the clip's length, and scores what Whisper hears. It has no prompt to copy from.
+    fn error_rates(&self, item: usize, Flow { mel, noise, clip, .. }: &Flow) -> Result<Metrics> {
+        let Some(listener) = &self.listener else { return Ok(Metrics::new()) };
+        let utterance = Utterance::new(mel.narrow(0, 0, 0)?, clip.text.clone(), noise.clone());
+        let spoken =
+            self.vocoder.decode(&self.model.synthesize(utterance, &self.model.precision())?)?;
+        let (original, rate) = (&self.valid.clips[item], self.model.format().sample_rate);
+        listener.score(
+            (item, Some(&original.text)),
+            |whisper| whisper.transcribe_file(&original.file),
+            (&spoken, rate),
+        )
     }
 }
 
@@ -48,6 +68,22 @@ impl DataTask for Synthesis {
         Ok(Loss::sum_of(F5::loss_sum(&velocity, flow)?, flow.span_frames() as f64, keys.len()))
     }
 
+    fn frozen(&self) -> Vec<String> {
+        adapters::frozen(&self.model.config.lora, self.parameters())
+    }
+
+    fn audit(&self, audit: &mut Audit) -> Result<()> {
+        audit.recordings(&self.files())?;
+        let clips = Vec::from_iter(self.train.clips.iter().chain(&self.valid.clips));
+        match &self.listener {
+            Some(listener) => texts::check(&listener.recognizer, &clips, audit)?,
+            None => audit.notes.push(
+                "the texts are not checked against the audio; add --whisper base for that".into(),
+            ),
+        }
+        Ok(())
+    }
+
     fn inputs(&self, batch: &Batch) -> Vec<(String, Tensor)> {
         vec![("spectrogram".into(), batch.flow.mels.clone())]
     }
@@ -63,6 +99,7 @@ impl DataTask for Synthesis {
         let millions = self.parameters().trainable_elements() as f64 / 1e6;
         let tokens = self.model.vocabulary().tokens().len();
         tracing::info!("model: {millions:.2} million parameters, {tokens} tokens");
+        adapters::describe(&self.model.config.lora, self.parameters());
         let minutes = clips.iter().map(|clip| clip.file.duration_secs()).sum::<f64>() / 60.0;
         let (count, valid) = (clips.len(), self.valid.clips.len());
         tracing::info!(
@@ -102,11 +139,16 @@ impl Validation for Synthesis {
     }
 
     fn fingerprint(&self) -> u64 {
-        self.valid.identity().1
+        let clips = self.valid.identity().1;
+        let with = |listener: &Listener| {
+            Key::new(clips, 0, 0).stage(&listener.recognizer.identity).value()
+        };
+        self.listener.as_ref().map_or(clips, with)
     }
 
     fn score(&self, item: usize) -> Result<Metrics> {
         let example = self.validation_example(item)?;
+        let mut scores = self.error_rates(item, &example)?;
         let flow = self.valid.collate(vec![example], &[], self.parameters().device())?.flow;
         let predict = || self.model.network().predict(&Tape::inference(), &flow);
         let velocity = match self.model.config.synthesis.precision {
@@ -115,7 +157,12 @@ impl Validation for Synthesis {
         };
         let sum = F5::loss_sum(&velocity?, &flow)?;
         let mean = f64::from(sum.detach().to_scalar::<f32>()?) / flow.span_frames() as f64;
-        Ok([("loss".into(), mean)].into())
+        scores.insert("loss".into(), mean);
+        Ok(scores)
+    }
+
+    fn revise_means(&self, means: &mut Metrics, by_item: &[Metrics]) {
+        errors::pool(means, by_item);
     }
 
     /// Synthesises the first clips, each prompted with its opening 30%, the most that training leaves unmasked.

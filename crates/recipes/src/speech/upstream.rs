@@ -47,10 +47,8 @@ const UNUSED: [&str; 11] = [
 ];
 
 /// Upstream's options that must be off, each with the feature that Consort lacks.
-const UNSUPPORTED: [(&str, &str); 4] = [
+const UNSUPPORTED: [(&str, &str); 2] = [
     ("optim.bnb_optimizer", "8-bit AdamW"),
-    ("model.arch.qk_norm", "QK normalisation"),
-    ("model.arch.long_skip_connection", "a skip connection over all blocks"),
     ("model.arch.text_embedding_average_upsampling", "average upsampling of the text embedding"),
 ];
 

@@ -1,6 +1,8 @@
 //! Detecting whether weights predate F5-TTS v1. Both versions have the same tensor names and shapes, but different
 //! forward passes, and the wrong one gives babble.
 
+use std::path::Path;
+
 use candle_core::{Device, Tensor};
 use consort_data::IndexedFile;
 use consort_job::{Error, Result, Trained};
@@ -49,10 +51,14 @@ pub(super) fn check_file(config: &Config, trained: &Trained) -> Result<()> {
 pub(super) fn check(
     config: &Config,
     trained: &Trained,
-    clip: (&IndexedFile, &[String]),
+    (file, tokens): (&IndexedFile, &[String]),
     device: &Device,
 ) -> Result<()> {
     check_file(config, trained)?;
+    let rate = config.audio.sample_rate;
+    let samples =
+        file.read_mono(rate, 0, file.frames_at(rate).min(PROBE_SECS * u64::from(rate)) as usize)?;
+    let clip = (file.path(), &samples[..], tokens);
     match is_older_by_loss(config, trained, clip, device)? {
         Some(why) => Err(Error::Config(format!(
             "{} is from before F5-TTS v1, {why}; {ADVICE}",
@@ -72,8 +78,8 @@ pub fn config_for(
 ) -> Result<Config> {
     let why = match reference {
         _ if is_before_v1(trained) && is_v1(config) => Some("as its buffers show".to_owned()),
-        Some(Reference { audio, text }) => {
-            let clip = (&IndexedFile::open(audio)?, &config.text.tokenizer.tokens(text)[..]);
+        Some(Reference { path, samples, text }) => {
+            let clip = (&**path, &samples[..], &config.text.tokenizer.tokens(text)[..]);
             is_older_by_loss(config, trained, clip, device)?
         }
         None => None,
@@ -95,24 +101,22 @@ pub fn tells_version(trained: &Trained) -> bool {
 fn is_older_by_loss(
     config: &Config,
     trained: &Trained,
-    (file, tokens): (&IndexedFile, &[String]),
+    (path, samples, tokens): (&Path, &[f32], &[String]),
     device: &Device,
 ) -> Result<Option<String>> {
-    let rate = config.audio.sample_rate;
-    let samples = file.frames_at(rate).min(PROBE_SECS * u64::from(rate)) as usize;
-    if tells_version(trained) || !is_v1(config) || samples <= config.audio.n_fft {
+    if tells_version(trained) || !is_v1(config) || samples.len() <= config.audio.n_fft {
         return Ok(None);
     }
     let loss = |config: &Config| {
         let model = Model::load(config, trained, device)?;
-        let mel = spectrogram(&model.mel, Vec::from_iter(file.read(model.format(), 0, samples)?))?;
+        let mel = spectrogram(&model.mel, samples.to_vec())?;
         mean_loss(&model, &mel.to_device(device)?, model.vocabulary().ids(tokens))
     };
     let (v1_loss, old_loss) = (loss(config)?, loss(&before_v1(config))?);
     let why = || {
         format!(
             "since its loss on {} is {old_loss:.3} with the older settings and {v1_loss:.3} with v1's",
-            file.path().display()
+            path.display()
         )
     };
     Ok((old_loss < CLEARLY_LOWER * v1_loss).then(why))

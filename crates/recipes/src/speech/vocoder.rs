@@ -65,6 +65,11 @@ impl Vocoder {
         Ok(Self { network: None, mel, min_frames, device: device.clone() })
     }
 
+    /// A hash of the weights; 0 for Griffin-Lim.
+    pub(super) fn digest(&self) -> Result<u64> {
+        self.network.as_ref().map_or(Ok(0), |vocos| crate::bulk::digest(vocos.parameters()))
+    }
+
     /// Decodes a log-mel spectrogram `[frames, bands]` to samples.
     pub fn decode(&self, log_mel: &Tensor) -> Result<Vec<f32>> {
         let missing = self.min_frames.saturating_sub(log_mel.dim(0)?);

@@ -15,6 +15,7 @@ use consort_train::{OptimizerName, ScheduleName, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::upstream;
+use crate::recognition::RecognitionConfig;
 
 job_config! {
     /// Every setting of a voice job. Each field is a section of a config file, and the defaults are
@@ -36,6 +37,8 @@ job_config! {
         loss: LossConfig = LossConfig::default(),
         /// kNN matching, silence trimming and loudness normalisation.
         conversion: ConversionConfig = ConversionConfig::default(),
+        /// Speech recognition, for error rates.
+        recognition: RecognitionConfig = RecognitionConfig::default(),
     }
     trainer = trainer_defaults()
 }
@@ -52,7 +55,7 @@ pub enum ModelConfig {
 section! {
     /// The `audio` section.
     AudioConfig {
-        /// Sample rate, in Hz, from 1000 to 768000.
+        /// Sample rate, in Hz, from 1000 to 768000. It may differ from the encoder's, if the frames per second agree.
         sample_rate: u32 = 16_000,
         /// Length of a training example, in samples: a multiple of `hop_length`, from `n_fft` to 4194304.
         segment_size: usize = 7040,
@@ -67,8 +70,10 @@ section! {
         hop_length: usize = 320,
         /// Lowest frequency of the mel filter bank, in Hz, from 0 to 1 Hz below `fmax`.
         fmin: f64 = 0.0,
-        /// Highest frequency of the mel filter bank, in Hz, from 1 to half the sample rate. Unset means half.
+        /// Highest frequency of an input spectrogram, in Hz, from 1 to half the sample rate. Unset means half.
         fmax: Option<f64> = None,
+        /// Highest frequency of the mel loss, in Hz, above `fmin` and up to half the sample rate. Unset means half.
+        fmax_for_loss: Option<f64> = None,
     }
 }
 
@@ -144,12 +149,25 @@ fn trainer_defaults() -> Settings {
 }
 
 impl AudioConfig {
-    /// Builds the mel spectrogram transform.
+    /// Builds the transform to the spectrogram that a mel vocoder takes.
     pub fn mel(&self, device: &Device) -> consort_models::Result<HifiGanMel> {
+        self.mel_up_to(self.highest_hertz(), device)
+    }
+
+    pub(super) fn loss_mel(&self, device: &Device) -> consort_models::Result<HifiGanMel> {
+        self.mel_up_to(self.fmax_for_loss.unwrap_or(f64::from(self.sample_rate) / 2.0), device)
+    }
+
+    /// Whether a frame lasts as long as `hop` samples at `sample_rate` do.
+    pub(super) fn has_frame_rate_of(&self, hop: usize, sample_rate: u32) -> bool {
+        self.hop_length as u64 * u64::from(sample_rate) == hop as u64 * u64::from(self.sample_rate)
+    }
+
+    fn mel_up_to(&self, highest_hertz: f64, device: &Device) -> consort_models::Result<HifiGanMel> {
         let mut mel = MelConfig::default();
         (mel.sample_rate, mel.n_mels, mel.n_fft) = (self.sample_rate, self.n_mels, self.n_fft);
         (mel.win_length, mel.hop_length) = (self.win_length, self.hop_length);
-        HifiGanMel::new(&mel, [self.fmin, self.highest_hertz()], device)
+        HifiGanMel::new(&mel, [self.fmin, highest_hertz], device)
     }
 
     pub(super) fn highest_hertz(&self) -> f64 {
@@ -184,9 +202,10 @@ impl Schema for Vocoding {
 
     fn set_every_key(&self, config: &mut Config) {
         let Config { audio, encoder, input, .. } = config;
-        (audio.fmax, encoder.normalize) = (Some(0.0), Some(false));
+        (audio.fmax, audio.fmax_for_loss, encoder.normalize) = (Some(0.0), Some(0.0), Some(false));
         (input.kind, input.features, input.made_by) =
             (Some(InputKind::Mel), Some(0), Some("".into()));
+        config.recognition.set_every_key();
     }
 
     fn trainer(&self, config: &Config) -> Settings {
@@ -208,6 +227,20 @@ impl Schema for Vocoding {
     fn check(&self, config: &Config, _: Purpose) -> Result<(), BadSetting> {
         let Config { audio, encoder, input, loss, conversion, .. } = config;
         in_section("audio", audio.mel(&Device::Cpu))?;
+        let nyquist = f64::from(audio.sample_rate) / 2.0;
+        within(
+            "audio.fmax_for_loss",
+            audio.fmax_for_loss.unwrap_or(nyquist),
+            audio.fmin + 1.0..=nyquist,
+        )?;
+        if !cfg!(feature = "speech")
+            && config.recognition.is_wanted(config.trainer.validation.metric.as_deref())
+        {
+            return bad_setting(
+                "recognition.model",
+                "needs a build with the feature `speech`".to_owned(),
+            );
+        }
         in_section("model", config.network().check())?;
         let (hop, made) = (audio.hop_length, config.network().hop());
         if made != hop {

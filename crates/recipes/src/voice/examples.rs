@@ -73,10 +73,11 @@ impl Segments {
             let files =
                 open_files(source, &Vec::from_iter(set.iter().map(|it| it.source.path.clone())))?;
             filling::check_rows(&store)?;
+            let stored_rate = store.kind().sample_rate;
             let hashes = filling::content_hashes(&files)?;
             for ((known, file), hash) in set.into_iter().zip(files).zip(hashes) {
                 let is_edited = known.source.contents.is_some_and(|contents| contents != hash);
-                if is_edited || file.frames_at(rate) != known.source.samples {
+                if is_edited || file.frames_at(stored_rate) != known.source.samples {
                     let (file, source) = (file.path().display(), source.display());
                     return Err(Error::Input(format!(
                         "{file} has changed since {source} was built; rebuild the store"
@@ -84,7 +85,8 @@ impl Segments {
                 }
                 let (frames, stored) =
                     (known.frames.clone().count(), Some((stores.len(), known.frames.start)));
-                let (first_sample, stamp) = (known.source.start, known.source.stamp);
+                let first_sample = known.source.start * u64::from(rate) / u64::from(stored_rate);
+                let stamp = known.source.stamp;
                 found.push(Recording { file, first_sample, frames, stored, stamp });
             }
             stores.push(store);
@@ -209,8 +211,15 @@ fn resolve_input(config: &mut Config, source: &Path, store: Option<&FeatureStore
     differs("input.kind", input.kind.get_or_insert(detected), &detected)?;
     differs("input.features", input.features.get_or_insert(features), &features)?;
     let Some(kind) = kind else { return Ok(()) };
-    differs("audio.sample_rate", &audio.sample_rate, &kind.sample_rate)?;
-    differs("audio.hop_length", &audio.hop_length, &kind.hop)?;
+    if !audio.has_frame_rate_of(kind.hop, kind.sample_rate) {
+        let per_sec = f64::from(kind.sample_rate) / kind.hop as f64;
+        return Err(Error::Input(format!(
+            "{} has {per_sec} frames a second, so audio.sample_rate = {} must be {per_sec} times audio.hop_length = {}",
+            source.display(),
+            audio.sample_rate,
+            audio.hop_length
+        )));
+    }
     if let Some(identity) = kind.made_by.get(ENCODER) {
         differs("input.made_by", input.made_by.get_or_insert_with(|| identity.clone()), identity)?;
         *encoder = toml::from_str(&kind.note).unwrap_or_else(|_| encoder.clone());

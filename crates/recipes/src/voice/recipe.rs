@@ -1,6 +1,6 @@
 //! Training a vocoder as a [`Recipe`].
 
-use consort_job::{About, Context, Examples, Export, Mode, Recipe, Result};
+use consort_job::{About, Context, Examples, Export, Mode, Recipe, Result, config::make_absolute};
 use consort_models::Discriminators;
 
 use super::{
@@ -21,7 +21,7 @@ impl Recipe for Vocoding {
             is_telling: upstream::is_marker,
             command: "convert",
             data: "a feature store, or recordings",
-            presets: presets!("hifigan_small" "hifigan"),
+            presets: presets!("hifigan_small" "hifigan" "hifigan_44k"),
             architecture: &["model.", "audio."],
             prefers_average: true,
             ..About::default()
@@ -59,8 +59,26 @@ impl Recipe for Vocoding {
                 false => trained.load_into(&parameters)?,
             }
         }
-        let (mel, train) = (config.audio.mel(device)?, train.into());
-        Ok(Gan { model, discriminators, parameters, mel, train, valid, generated: None.into() })
+        make_absolute(config.recognition.model.iter_mut().filter(|path| path.is_dir()));
+        Ok(Gan {
+            #[cfg(feature = "speech")]
+            listener: match valid.items() {
+                0 => None,
+                _ => crate::recognition::errors::Listener::open(
+                    &config.recognition,
+                    &config.trainer,
+                    device,
+                )?,
+            },
+            model,
+            discriminators,
+            parameters,
+            input_mel: config.audio.mel(device)?,
+            loss_mel: config.audio.loss_mel(device)?,
+            train: train.into(),
+            valid,
+            generated: None.into(),
+        })
     }
 
     fn fixed_keys(&self, _: &Config) -> Vec<&'static str> {

@@ -12,6 +12,8 @@ use super::{
     Config, InputKind, Model,
     examples::{Batch, Segments},
 };
+#[cfg(feature = "speech")]
+use crate::recognition::errors::{self, Listener};
 
 const DISCRIMINATORS: &str = "discriminators";
 const MEL_ERROR: &str = "mel_error";
@@ -23,7 +25,10 @@ pub struct Gan {
     pub(super) discriminators: Discriminators,
     /// The parameters of the generator and of the discriminators.
     pub(super) parameters: Parameters,
-    pub(super) mel: HifiGanMel,
+    pub(super) input_mel: HifiGanMel,
+    pub(super) loss_mel: HifiGanMel,
+    #[cfg(feature = "speech")]
+    pub(super) listener: Option<Listener>,
     pub(super) train: Arc<Segments>,
     pub(super) valid: Segments,
     /// The generator's output, kept from the discriminator loss for the generator loss if a step has one micro-batch.
@@ -31,19 +36,20 @@ pub struct Gan {
     pub(super) generated: Cell<Option<Traced>>,
 }
 
-impl Gan {
-    fn spectrogram(&self, batch: &Batch) -> Result<Tensor> {
-        Ok(self.mel.forward(&Tape::inference().trace(&batch.audio)?)?.detach())
-    }
+fn spectrogram(mel: &HifiGanMel, batch: &Batch) -> Result<Tensor> {
+    Ok(mel.forward(&Tape::inference().trace(&batch.audio)?)?.detach())
+}
 
+impl Gan {
     fn generate(&self, tape: &Tape, batch: &Batch) -> Result<Traced> {
-        let input = batch.features.clone().map_or_else(|| self.spectrogram(batch), Ok)?;
+        let input =
+            batch.features.clone().map_or_else(|| spectrogram(&self.input_mel, batch), Ok)?;
         Ok(self.model.network().forward(&tape.trace(&input)?)?)
     }
 
     fn mel_error(&self, generated: &Traced, batch: &Batch) -> Result<Traced> {
-        let target = self.spectrogram(batch)?.reshape((1, ()))?;
-        let found = self.mel.forward(generated)?.reshape(target.dims())?;
+        let target = spectrogram(&self.loss_mel, batch)?.reshape((1, ()))?;
+        let found = self.loss_mel.forward(generated)?.reshape(target.dims())?;
         Ok(error_means(&found, &target, Distance::Absolute)?)
     }
 
@@ -160,7 +166,25 @@ impl Validation for Gan {
     fn score(&self, item: usize) -> Result<Metrics> {
         let (batch, generated) = self.resynthesize(item)?;
         let error = self.mel_error(&generated, &batch)?.detach().to_vec1::<f32>()?[0];
-        Ok([(MEL_ERROR.into(), error.into())].into())
+        let scores = Metrics::from([(MEL_ERROR.into(), error.into())]);
+        #[cfg(feature = "speech")]
+        if let Some(listener) = &self.listener {
+            let (rate, made) =
+                (self.model.config.audio.sample_rate, generated.detach().flatten_all()?.to_vec1()?);
+            let original = batch.audio.flatten_all()?.to_vec1()?;
+            let rates = listener.score(
+                (item, None),
+                |whisper| whisper.transcribe(&original, rate, None),
+                (&made, rate),
+            )?;
+            return Ok(scores.into_iter().chain(rates).collect());
+        }
+        Ok(scores)
+    }
+
+    #[cfg(feature = "speech")]
+    fn revise_means(&self, means: &mut Metrics, by_item: &[Metrics]) {
+        errors::pool(means, by_item);
     }
 
     fn criterion(&self) -> Criterion {

@@ -9,7 +9,7 @@ use super::Config;
 pub(super) const MARK: &str = "written_by_consort";
 
 /// Pairs of upstream's key and Consort's key for the same setting.
-const RENAMED: [(&str, &str); 20] = [
+const RENAMED: [(&str, &str); 21] = [
     ("resblock", "model.resblock"),
     ("upsample_rates", "model.upsample_rates"),
     ("upsample_kernel_sizes", "model.upsample_kernel_sizes"),
@@ -30,14 +30,14 @@ const RENAMED: [(&str, &str); 20] = [
     ("sampling_rate", "audio.sample_rate"),
     ("fmin", "audio.fmin"),
     ("fmax", "audio.fmax"),
+    ("fmax_for_loss", "audio.fmax_for_loss"),
 ];
 const BETAS: [(&str, f64); 2] = [("adam_b1", 0.8), ("adam_b2", 0.99)];
 /// Upstream's keys that have no effect in Consort.
-const UNUSED: [&str; 7] = [
+const UNUSED: [&str; 6] = [
     "num_gpus",
     "num_freq",
     "num_workers",
-    "fmax_for_loss",
     "dist_config.dist_backend",
     "dist_config.dist_url",
     "dist_config.world_size",
@@ -97,7 +97,6 @@ pub(super) fn json_of(config: &Config) -> Value {
         "adam_b1": betas[0],
         "adam_b2": betas[1],
         "fmax": config.audio.highest_hertz(),
-        "fmax_for_loss": null,
         "num_gpus": 0,
         "num_workers": 4,
         "dist_config": { "dist_backend": "nccl", "dist_url": "tcp://localhost:54321", "world_size": 1 },

@@ -182,8 +182,8 @@ impl Schema for Separation {
         reverb.ir_paths = vec!["".into()];
         config.loss.set_every_key();
         let Config { init, lora, .. } = config;
-        [init.skip, init.stems, lora.targets, lora.also_train] = [(); 4].map(|()| vec!["".into()]);
-        (lora.alpha, lora.adapters, lora.parts) = (Some(0.0), Some("".into()), vec![false]);
+        [init.skip, init.stems] = [(); 2].map(|()| vec!["".into()]);
+        crate::adapters::set_every_key(lora);
         config.inference.chunk_size = Some(0);
         config.inference.precision = Some(config.trainer.train.precision);
         config.inference.blend = Some(consort_models::Blend::Fade);

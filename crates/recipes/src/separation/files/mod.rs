@@ -16,7 +16,6 @@ use std::{
     time::SystemTime,
 };
 
-use candle_core::DType;
 use consort_data::{AudioFile, AudioWriter, FileType, Output, Tags};
 use consort_dist::{Collective, StopSignal};
 use consort_job::{
@@ -27,7 +26,6 @@ use consort_ops::section;
 use consort_train::{gather, share_of};
 use ndarray::Array2;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3;
 
 pub(super) use self::read_ahead::ReadAhead;
 pub use self::{
@@ -41,6 +39,7 @@ use self::{
     selection::Stem,
 };
 use super::{InferenceConfig, Model};
+use crate::bulk::digest;
 
 section! {
     /// What [`separate_files`] writes. The config's `inference` section controls how the stems are estimated.
@@ -149,17 +148,13 @@ pub fn separate_files(
 
 /// Everything but the input that decides a stem's bytes.
 fn settings_of(model: &Model, options: &SeparateOptions) -> Result<String> {
-    let (config, mut weights) = (model.config(), Xxh3::new());
-    for parameter in model.network().parameters().iter() {
-        let values = parameter.var.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
-        weights.update(bytemuck::cast_slice(&values));
-    }
+    let (config, weights) = (model.config(), digest(model.network().parameters())?);
     // The batch size changes only the rounding.
     let inference = InferenceConfig { batch_size: 0, ..config.inference.clone() };
     let settings =
         serde_json::json!([config.model, config.audio, inference, config.trainer.train.precision]);
     let (version, file_type) = (env!("CARGO_PKG_VERSION"), options.file_type);
-    Ok(format!("{version} {:x} {settings} {file_type:?}", weights.digest()))
+    Ok(format!("{version} {weights:x} {settings} {file_type:?}"))
 }
 
 /// Each job's duration, to balance the ranks and to tell the time left. Each rank opens a share of the files.
@@ -257,8 +252,4 @@ impl Outcome {
         }
         Err(if is_bad_input { Error::Input(text) } else { Error::Failed(text) })
     }
-}
-
-pub(super) fn is_inside(path: &Path, folder: &Path) -> bool {
-    matches!((path.canonicalize(), folder.canonicalize()), (Ok(path), Ok(folder)) if path.starts_with(&folder))
 }

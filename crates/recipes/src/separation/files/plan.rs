@@ -10,11 +10,11 @@ use consort_data::{Output, Outputs, Provenance, find_recordings};
 use consort_job::{Error, Result, progress::Watch};
 
 use super::{
-    SeparateOptions, is_inside,
+    SeparateOptions,
     selection::Stem,
     template::{Field, Template},
 };
-use crate::separation::Config;
+use crate::{bulk::is_inside, separation::Config};
 
 /// One input, and the file of each of its stems.
 pub(super) struct Job {
