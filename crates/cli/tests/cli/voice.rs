@@ -118,14 +118,24 @@ fn a_folder_is_converted_like_its_files_by_a_vocoder_at_another_sample_rate() {
     let rates = "--set audio.sample_rate=24000 --set audio.hop_length=480 --set audio.segment_size=1920 \
                  --set model.upsample_rates=[20,24] --set model.upsample_kernel_sizes=[40,24] --set train.steps=1";
     project.succeed(&format!("{TRAIN} --out run {rates}"));
-    project.is_refused(&format!("{TRAIN} --out wrong {rates} --set audio.sample_rate=22050"), &["50 frames a second"]);
+    project.is_refused(
+        &format!("{TRAIN} --out wrong {rates} --set audio.sample_rate=22050"),
+        &["50 frames a second"],
+    );
     project.succeed("convert run clips/c6.wav --target store --out one.wav");
     let record = project.succeed("inspect one.wav --json").stdout;
-    assert!(record.contains("\"sample_rate\":24000") && record.contains(&format!("\"frames\":{}", 27 * 480)), "{record}");
+    assert!(
+        record.contains("\"sample_rate\":24000")
+            && record.contains(&format!("\"frames\":{}", 27 * 480)),
+        "{record}"
+    );
 
     let line = "convert run clips --target store --out all";
     project.succeed(&format!("{line} --devices {}", if cfg!(unix) { 2 } else { 1 }));
-    assert!(project.files("all").len() == 7 && project.files("all")["c6.wav"] == fs::read(project.path("one.wav")).unwrap());
+    assert!(
+        project.files("all").len() == 7
+            && project.files("all")["c6.wav"] == fs::read(project.path("one.wav")).unwrap()
+    );
     fs::remove_file(project.path("all/a1.wav")).unwrap();
     assert!(project.succeed(line).stderr.contains("6 of 7 recordings are finished"));
     project.is_refused("convert run clips/c6.wav --out two.wav", &["--target"]);
@@ -162,7 +172,8 @@ fn recordings_train_a_vocoder_of_spectrograms_from_upstreams_json() {
     );
     project.succeed("convert run clips/c6.wav --out again.flac");
     assert!(project.succeed("inspect again.flac --json").stdout.contains("\"frames\":8640"));
-    let error = |flags: &str| project.succeed(&format!("validate run --valid clips/c6.wav {flags}")).stdout;
+    let error =
+        |flags: &str| project.succeed(&format!("validate run --valid clips/c6.wav {flags}")).stdout;
     assert_ne!(error("--set audio.fmax_for_loss=2000"), error(""));
     project.is_refused("config up.json --set audio.hop_length=256", &["multiply to 320"]);
 }

@@ -60,13 +60,17 @@ fn an_utterance_is_the_same_beside_a_longer_one() {
 #[test]
 fn qk_norm_and_the_long_skip_connection_are_upstreams() {
     let file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/fixtures/f5-options.safetensors");
-    let (mut config, mut weights) = (F5Config::default(), consort_models::read_weights(file).unwrap());
+    let (mut config, mut weights) =
+        (F5Config::default(), consort_models::read_weights(file).unwrap());
     (config.dim, config.depth, config.heads, config.dim_head) = (16, 2, 2, 8);
     (config.ff_mult, config.text_dim, config.conv_layers, config.pe_attn_head) = (1, 4, 1, Some(1));
     (config.qk_norm, config.long_skip_connection) = (Some(QkNorm::RmsNorm), true);
-    let [mel, noise, expected] = ["mel", "noise", "velocity"].map(|name| weights.remove(name).unwrap());
+    let [mel, noise, expected] =
+        ["mel", "noise", "velocity"].map(|name| weights.remove(name).unwrap());
     let model = F5::new(&config, 4, 5, 0, &Device::Cpu).unwrap();
     model.parameters().load(&weights).unwrap();
     let batch = FlowBatch::new(mel, noise, vec![FlowClip::new(9, vec![1, 4, 0], 0.25, 3..9)]);
-    assert!(distance(&model.predict(&Tape::inference(), &batch).unwrap().detach(), &expected) < 1e-4);
+    assert!(
+        distance(&model.predict(&Tape::inference(), &batch).unwrap().detach(), &expected) < 1e-4
+    );
 }

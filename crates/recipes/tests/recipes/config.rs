@@ -123,7 +123,17 @@ fn msst_optimizers_and_schedulers_become_consorts() {
         }
     }
     let cosine = Layer::assignments(&["schedule.name=cosine"]).unwrap();
-    assert!(Config::for_training(&[preset("small").unwrap(), cosine]).is_ok());
+    assert!(Config::for_training(&[preset("scnet").unwrap(), cosine]).is_ok());
+}
+
+#[test]
+fn an_upstream_config_over_a_preset_keeps_its_optimizer_and_schedule() {
+    let upstream = "training: {instruments: [vocals, other], lr: 0.0001}";
+    let layers = [preset("small").unwrap(), file("msst.yaml", upstream).unwrap()];
+    let resolved = Config::for_training(&layers).unwrap();
+    let keys = ["optimizer.name", "schedule.name", "schedule.warmup_steps"];
+    let values = keys.map(|key| resolved.settings()[key].value.clone());
+    assert_eq!(values, [json!("adam"), json!("plateau"), json!(0)]);
 }
 
 #[test]

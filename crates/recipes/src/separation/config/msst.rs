@@ -134,6 +134,7 @@ pub(super) fn translate(
         };
         layer.entries.retain(|it| !msst_optimizer::is_update_key(&it.key) && !is_data_key(&it.key));
     }
+    msst_optimizer::drop_preset_choice(&mut layers);
     // For a model family that MSST lacks, leave `model.*` keys untranslated: they may share names with MSST's keys.
     let is_apart = |entry: &mut Entry| family.msst.is_none() && entry.key.starts_with("model.");
     let mut entries =

@@ -2,7 +2,7 @@
 
 use consort_job::{
     Error, Result,
-    config::{Entry, Layer, coerce},
+    config::{Entry, Kind, Layer, coerce},
 };
 use serde_json::{Value, json};
 
@@ -68,6 +68,21 @@ pub(super) fn convert(key: &str, value: Value) -> Value {
             None => value,
         },
         _ => value,
+    }
+}
+
+/// Drops a preset's optimizer and schedule under one of MSST's configs, whose silence means Adam and `plateau`.
+pub(super) fn drop_preset_choice(layers: &mut [Layer]) {
+    let is_upstream = |layer: &Layer| {
+        layer.kind != Kind::Preset
+            && layer.entries.iter().any(|entry| entry.key == LR)
+            && layer.entries.iter().any(|entry| entry.key == "training.instruments")
+    };
+    if layers.iter().any(is_upstream) {
+        let keys = ["optimizer.name", "schedule.name", "schedule.warmup_steps"];
+        for preset in layers.iter_mut().filter(|layer| layer.kind == Kind::Preset) {
+            preset.entries.retain(|entry| !keys.contains(&entry.key.as_str()));
+        }
     }
 }
 
