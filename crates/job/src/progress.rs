@@ -100,12 +100,12 @@ impl<'a> Watch<'a> {
         self.signals.received().map_or(Ok(()), |signal| Err(Error::Stopped(signal)))
     }
 
-    /// Splits jobs among the ranks by their `costs`, and calls `work` with the index of each local job and a progress
-    /// callback. A job that fails on bad input logs a warning and is skipped. Returns the number of skipped jobs.
+    /// Splits jobs among the ranks by their `costs`, and calls `work` with the index of each local job and a
+    /// callback for the share of it that is done. A job that fails on bad input logs a warning and is skipped. Returns the number of skipped jobs.
     pub fn share(
         &mut self,
         (label, costs): (&str, &[u64]),
-        mut work: impl FnMut(usize, &mut dyn FnMut() -> Result<()>) -> Result<()>,
+        mut work: impl FnMut(usize, &mut dyn FnMut(f64) -> Result<()>) -> Result<()>,
     ) -> Result<usize> {
         // The gather is also a barrier, so no rank starts writing to a folder that another rank is still listing.
         let totals = gather(self.world, &(costs.len(), costs.iter().sum::<u64>()))?;
@@ -115,7 +115,15 @@ impl<'a> Watch<'a> {
         }
         let (share, mut failures) = (share_of(self.world.rank(), totals.len(), costs), 0);
         for (&job, done) in share.iter().zip(0..) {
-            match work(job, &mut || self.at(label, done, share.len() as u64)) {
+            let mut report = |part: f64| {
+                let (percent, all) = (((part * 100.0) as u64).min(99), share.len() as u64);
+                if percent == 0 {
+                    return self.at(label, done, all);
+                }
+                let status = format!("{done}/{all}, and {percent}% of the next");
+                self.with_status(label, Some(&status), done * 100 + percent, all * 100)
+            };
+            match work(job, &mut report) {
                 Err(error) if error.is_bad_input() => {
                     tracing::warn!("{error}");
                     failures += 1;

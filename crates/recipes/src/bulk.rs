@@ -123,13 +123,13 @@ impl Outcome {
     }
 }
 
-/// Calls `work` for this rank's share of the unfinished `jobs`, with the job's index and a call that reports progress.
+/// Calls `work` for this rank's share of the unfinished `jobs`, with the job's index and a call that reports its progress from 0 to 1.
 /// `on_written` gets each file that this rank finishes, and on rank 0 also those that were finished already.
 pub(crate) fn run(
     (doing, things): (&str, &str),
     jobs: &[Job],
     world: &dyn Collective,
-    mut work: impl FnMut(usize, &mut dyn FnMut() -> Result<()>) -> Result<()>,
+    mut work: impl FnMut(usize, &mut dyn FnMut(f64) -> Result<()>) -> Result<()>,
     mut on_written: impl FnMut(&Path),
 ) -> Result<Outcome> {
     let (finished, open): (Vec<_>, Vec<_>) =
@@ -144,9 +144,9 @@ pub(crate) fn run(
     let (costs, mut errors) =
         (Vec::from_iter(open.iter().map(|&index| jobs[index].cost)), Vec::new());
     let mut only_error = None;
-    Watch::new(world).share((doing, &costs), |place, alive| {
+    Watch::new(world).share((doing, &costs), |place, progress| {
         let (index, path) = (open[place], jobs[open[place]].output.path());
-        match work(index, alive) {
+        match work(index, progress) {
             Ok(()) => on_written(path),
             Err(error) if error.is_bad_input() && jobs.len() > 1 => {
                 tracing::warn!("{}: {error}", path.display());

@@ -42,7 +42,7 @@ fn a_list_gives_the_audio_of_single_calls_and_only_unfinished_lines_are_spoken()
     }
     fs::write(project.path("list.txt"), "cab\nbac\nabc.cab.bca\n").unwrap();
     let count = |flags: &str| {
-        project.succeed(&format!("{line} {flags}")).stderr.matches("speaking 1 of").count()
+        project.succeed(&format!("{line} {flags}")).stderr.matches("speaking: ").count()
     };
     assert_eq!([count(""), count(""), count("--seed 1"), count("--format flac")], [1, 0, 3, 3]);
     project.is_refused(&format!("speak run {VOICE} --text a --out a.ogg"), &[".wav or .flac"]);

@@ -57,9 +57,9 @@ pub fn embed(
     };
     let jobs = plan(inputs, out, format)?.into_iter().map(claim).collect::<Result<Vec<_>>>()?;
     let costs = Vec::from_iter(jobs.iter().map(|it| it.1.frames_at(FORMAT.sample_rate)));
-    let failures = Watch::new(world).share(("embedding recordings", &costs), |job, alive| {
+    let failures = Watch::new(world).share(("embedding recordings", &costs), |job, progress| {
         let (output, file) = &jobs[job];
-        output.write(|draft| write(model, file, (output, draft), format, alive))?;
+        output.write(|draft| write(model, file, (output, draft), format, progress))?;
         on_written(output.path());
         Ok(())
     })?;
@@ -106,13 +106,13 @@ fn write(
     recording: &IndexedFile,
     (output, draft): (&Output, &Path),
     format: FeatureFormat,
-    alive: &mut dyn FnMut() -> Result<()>,
+    progress: &mut dyn FnMut(f64) -> Result<()>,
 ) -> Result<()> {
     let failed = |cause| Error::from(output.failed(cause));
     let (mut file, mut shape) = (File::create(draft).map_err(failed)?, [0, 0]);
     file.write_all(&header(format, shape)).map_err(failed)?;
     let read = |samples: std::ops::Range<usize>| {
-        alive()?;
+        progress(samples.start as f64 / recording.frames_at(FORMAT.sample_rate) as f64)?;
         Ok(recording.read_mono(FORMAT.sample_rate, samples.start as u64, samples.len())?)
     };
     model.embed_in_parts(recording.frames_at(FORMAT.sample_rate) as usize, read, |part| {

@@ -87,9 +87,9 @@ pub fn transcribe(
         ("transcribing", "recordings"),
         &jobs,
         world,
-        |index, alive| {
+        |index, progress| {
             let claim = |name: &str| Ok(outputs.claim(out.join(name), &provenances[index])?);
-            let rows = cut(&recognizer, &sources[index], options, &claim, alive)?;
+            let rows = cut(&recognizer, &sources[index], options, &claim, progress)?;
             Ok(jobs[index].output.write_bytes(rows)?)
         },
         |_| (),
@@ -123,7 +123,7 @@ fn cut(
     source: &Source,
     options: &DatasetOptions,
     claim: &dyn Fn(&str) -> Result<Output>,
-    alive: &mut dyn FnMut() -> Result<()>,
+    progress: &mut dyn FnMut(f64) -> Result<()>,
 ) -> Result<String> {
     let file = AudioFile::open(&source.path)?;
     let read = |blocks: &Range<usize>, sample_rate: u32| {
@@ -138,7 +138,7 @@ fn cut(
     };
     let mut levels = Vec::new();
     for start in (0..file.frames_at(pauses::BLOCKS_PER_SEC as u32) as usize).step_by(READ_BLOCKS) {
-        alive()?;
+        progress(0.0)?;
         levels.extend(pauses::levels(
             &Vec::from_iter(read(&(start..start + READ_BLOCKS), SAMPLE_RATE)?),
             SAMPLE_RATE,
@@ -152,7 +152,7 @@ fn cut(
 
     let (mut rows, rate) = (String::new(), file.format().sample_rate);
     for (number, blocks) in (1..).zip(&clips) {
-        alive()?;
+        progress(blocks.start as f64 / levels.len() as f64)?;
         let transcript = hear(blocks, language.as_deref())?;
         if transcript.is_credible && !letters(&transcript.text).is_empty() {
             let name = format!(

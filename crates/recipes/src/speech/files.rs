@@ -83,11 +83,11 @@ pub fn speak_files(
     };
     let (jobs, precision) =
         (texts.iter().map(claim).collect::<Result<Vec<_>>>()?, model.precision());
-    let speak = |index: usize, alive: &mut dyn FnMut() -> Result<()>| {
+    let speak = |index: usize, progress: &mut dyn FnMut(f64) -> Result<()>| {
         let mut writer = jobs[index].output.audio(file_type, model.format(), None)?;
         for (pace, text) in turns(&texts[index].1, voices)? {
             speak_in_parts((model, vocoder, &precision), text, pace, &mut |part| {
-                alive()?;
+                progress(0.0)?;
                 Ok(writer.write(Array1::from(part).insert_axis(Axis(0)).view())?)
             })?;
         }

@@ -28,14 +28,23 @@ pub fn read_list(path: &Path) -> Result<Vec<(PathBuf, String)>> {
 
 fn parse_list(list: &str) -> Result<Vec<(PathBuf, String)>, String> {
     let list = list.replace("\r\n", "\n");
-    let lines = (1..).zip(list.split(['\n', '\r'])).filter(|(_, line)| !line.trim().is_empty());
+    let lines = (1..).zip(list.split(['\n', '\r'])).map(|(number, line)| {
+        (number, line.trim_end_matches(|letter: char| letter == '|' || letter.is_whitespace()))
+    });
+    let lines = lines.filter(|(_, line)| !line.is_empty());
     let has_names = lines.clone().next().ok_or("it has no text")?.1.contains('|');
+    if !has_names && lines.clone().all(|(_, line)| looks_like_columns(line)) {
+        return Err("every line seems to start with a column of names; write `name|text`, or a space after the comma if it is all text".into());
+    }
     let (mut texts, mut taken) = (Vec::new(), BTreeMap::new());
     for (number, line) in lines {
         let (name, text) = match Vec::from_iter(line.split('|').map(str::trim))[..] {
-            [text] if !has_names => (format!("{number:04}"), text),
+            [text] if !has_names => (format!("{number:04}"), text.to_owned()),
             ["audio_file" | "path", "text"] if texts.is_empty() => continue,
-            [name, text] if has_names => (file_stem(name).into(), text),
+            [name, text] if has_names => match (unquoted(name), unquoted(text)) {
+                (Some(name), Some(text)) => (file_stem(name).into(), text.replace("\"\"", "\"")),
+                _ => (file_stem(name.trim_matches('"')).into(), text.into()),
+            },
             _ => {
                 return Err(format!(
                     "line {number} has another number of `|`; write every line as `name|text`, or none"
@@ -47,9 +56,21 @@ fn parse_list(list: &str) -> Result<Vec<(PathBuf, String)>, String> {
         } else if let Some(other) = taken.insert(name.to_lowercase(), number) {
             return Err(format!("lines {other} and {number} both name {name}; rename one"));
         }
-        texts.push((name.into(), text.into()));
+        texts.push((name.into(), text));
     }
     Ok(texts)
+}
+
+/// Whether a tab, comma or semicolon joins the first word to the next, as it does in a table and not in prose.
+fn looks_like_columns(line: &str) -> bool {
+    line.trim().split_once(['\t', ',', ';']).is_some_and(|(first, rest)| {
+        first.bytes().all(|byte| byte.is_ascii_graphic())
+            && rest.starts_with(|letter: char| letter.is_alphabetic() || letter == '"')
+    })
+}
+
+fn unquoted(field: &str) -> Option<&str> {
+    field.strip_prefix('"')?.strip_suffix('"')
 }
 
 /// The last part of a path, without an audio file's extension.
@@ -114,7 +135,14 @@ mod tests {
             parse_list("audio_file|text\n../a.WAV | One\nv1.2|Two"),
             pairs([("a", "One"), ("v1.2", "Two")])
         );
+        assert_eq!(
+            parse_list("\"a\"|\"Say \"\"one\"\"\"|\n||\nb|\"Two\""),
+            pairs([("a", "Say \"one\""), ("b", "\"Two\"")])
+        );
+        assert_eq!(parse_list("Yes, sir\n1,000"), pairs([("0001", "Yes, sir"), ("0002", "1,000")]));
         for (list, problem) in [
+            ("a.wav,One\nb.wav,Two", "column of names"),
+            ("a\tOne", "column of names"),
             ("a|b\nc", "line 2"),
             ("a|b\nA.wav|c", "lines 1 and 2"),
             ("..|a", "no file name"),

@@ -85,7 +85,10 @@ pub(super) fn speak_in_parts(
 
     let (mut speech, overlap) = (Vec::new(), (settings.cross_fade_secs * rate) as usize);
     for (index, piece) in pieces.iter().enumerate() {
-        tracing::info!("speaking {} of {}: {piece}", index + 1, pieces.len());
+        match pieces.len() {
+            1 => tracing::info!("speaking: {piece}"),
+            all => tracing::info!("speaking part {} of {all}: {piece}", index + 1),
+        }
         let text = model.vocabulary().ids(&tokens(&format!("{}{piece}", prompt.text)));
         let is_short = piece.len() < SHORT.0 && known > 0;
         let new =

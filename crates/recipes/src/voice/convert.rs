@@ -106,12 +106,12 @@ pub fn convert(
         jobs.iter().filter(|_| world.rank() == 0).for_each(|job| on_written(job.output.path()));
         return Ok(());
     }
-    let convert = |index: usize, alive: Alive| {
+    let convert = |index: usize, progress: &mut dyn FnMut(f64) -> Result<()>| {
         converter.convert(
             &IndexedFile::open(&sources[index].path)?,
             &jobs[index].output,
             &Solo,
-            alive,
+            &mut || progress(0.0),
         )
     };
     bulk::run(("converting", "recordings"), &jobs, world, convert, on_written)?.verdict()

@@ -107,10 +107,10 @@ pub(super) fn fill(
     mut work: impl FnMut(usize, &mut FeatureWriter, &mut dyn FnMut() -> Result<()>) -> Result<()>,
 ) -> Result<StoreSummary> {
     let (world, mut opened) = (watch.world, None);
-    let failures = watch.share(jobs, |job, alive| {
+    let failures = watch.share(jobs, |job, progress| {
         let writer = opened.take().map_or_else(|| store.writer(world.rank()), Ok)?;
         let writer = opened.insert(writer);
-        let outcome = work(job, writer, alive);
+        let outcome = work(job, writer, &mut || progress(0.0));
         if outcome.as_ref().is_err_and(Error::is_bad_input) {
             writer.abandon()?;
         }
