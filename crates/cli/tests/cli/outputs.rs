@@ -97,7 +97,7 @@ fn the_commands_of_speech() {
         ],
     );
     project.is_refused(&format!("{speak} cab --out clips/3.wav --overwrite"), &["inputs"]);
-    project.is_refused(&format!("{speak} cab --out said.mp3"), &["said.mp3", ".wav"]);
+    project.is_refused(&format!("{speak} cab --out said.ogg"), &["said.ogg", ".wav"]);
     project.is_refused("export run --out m.pt", &[".safetensors"]);
 }
 
@@ -117,7 +117,7 @@ fn the_commands_of_voice_conversion() {
     );
     project.is_refused(&format!("{first} --out clips/c6.wav --overwrite"), &["inputs"]);
     project.is_refused(&format!("{first} --out clips/a1.wav --overwrite"), &["inputs"]);
-    project.is_refused(&format!("{first} --out new.flac"), &["new.flac", ".wav"]);
+    project.is_refused(&format!("{first} --out new.ogg"), &["new.ogg", ".wav"]);
     project.is_refused("export run --out g.safetensors", &["PyTorch"]);
 }
 

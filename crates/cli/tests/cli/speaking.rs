@@ -30,10 +30,9 @@ fn a_list_gives_the_audio_of_single_calls_and_only_unfinished_lines_are_spoken()
     let project = trained();
     fs::write(project.path("list.txt"), "cab\nжук\nabc.cab.bca\n").unwrap();
     let line = format!("speak run {VOICE} --list list.txt --out all");
-    project.is_refused(
-        &format!("{line} --devices {}", if cfg!(unix) { 2 } else { 1 }),
-        &["1 of 3 texts", "0002.wav"],
-    );
+    let outcome = project.run(&format!("{line} --devices {}", if cfg!(unix) { 2 } else { 1 }));
+    assert_eq!((outcome.status, outcome.stdout.lines().count()), (Some(2), 2));
+    assert!(outcome.stderr.contains("1 of 3 texts") && outcome.stderr.contains("0002.wav"));
     for (name, text) in [("0001.wav", "cab"), ("0003.wav", "abc.cab.bca")] {
         assert!(
             project.files("all")[name]
@@ -45,7 +44,6 @@ fn a_list_gives_the_audio_of_single_calls_and_only_unfinished_lines_are_spoken()
         project.succeed(&format!("{line} {flags}")).stderr.matches("speaking: ").count()
     };
     assert_eq!([count(""), count(""), count("--seed 1"), count("--format flac")], [1, 0, 3, 3]);
-    project.is_refused(&format!("speak run {VOICE} --text a --out a.ogg"), &[".wav or .flac"]);
 }
 
 #[test]

@@ -27,12 +27,13 @@ fn packed_layers_are_near_f32_and_depend_on_no_split() -> Result<()> {
         let trace = |dims: &[usize], seed| tape.trace(&values(dims, seed));
         let (input, bias, residual) =
             (trace(&[rows, 601], 2)?, trace(&[2202], 3)?, trace(&[rows, 2202], 4)?);
-        let weight = |name: &str| tape.trace(&parameters.get(name).unwrap().var);
+        let weight = |name: &str| parameters.get(name).unwrap().var.as_tensor();
         let options = LinearOptions::default()
             .input_activation(Activation::Gelu)
             .bias(&bias)
             .residual(&residual);
-        let weights = [&weight("wide")?.narrow(0, 7, 2193)?, &weight("deep")?];
+        let weights =
+            [&tape.trace(&weight("wide").narrow(0, 7, 2193)?)?, &tape.trace(weight("deep"))?];
         Ok(elements(&grouped_linear(&input, &weights, options)?.detach()))
     };
     for kernels in Kernels::available().filter(|&kernels| kernels != Kernels::Plain) {

@@ -104,9 +104,10 @@ impl Method for Soap {
         // The first moment is kept unrotated, so a new basis does not affect it.
         update_in_place(&Lerp(1.0 - self.adamw.betas[0]), [&moments.first], [gradient])?;
         let direction = Var::from_tensor(&rotated(&moments.first, false)?)?;
-        let rule = Normalize { share: 1.0 - self.adamw.betas[1], eps: self.adamw.eps };
-        update_in_place(&rule, [&direction, &moments.second], [&rotated(gradient, false)?])?;
         let [first, second] = self.adamw.corrections(number);
+        let rule =
+            Normalize { share: 1.0 - self.adamw.betas[1], eps: self.adamw.eps * second.sqrt() };
+        update_in_place(&rule, [&direction, &moments.second], [&rotated(gradient, false)?])?;
         let shrinkage = lr * weight_decay.unwrap_or(self.adamw.decay.amount);
         let descent = Descent { lr: lr * second.sqrt() / first, shrinkage };
         update_in_place(&descent, [weight], [&rotated(&direction, true)?])?;
