@@ -4,6 +4,8 @@ learning.py prepare MUSIC DIR
     writes the long benchmarks' songs: DIR/train, DIR/choose and DIR/report
 learning.py compare CONSORT PEER_SCRIPT TYPE CONFIG SETTINGS TRAIN VALID SEED...
     for each seed, runs MSST on CONFIG, and then Consort and MSST with SETTINGS on top
+
+MSST's Muon needs pytorch_optimizer 3.9.
 """
 
 import contextlib
@@ -128,7 +130,10 @@ def compare(
         return seconds, result["best"]["score"]
 
     sides = {"MSST": msst, "Consort, settings": ours, "MSST, settings": msst_with_settings}
-    rounds = [{name: run(seed) for name, run in sides.items()} for seed in seeds]
+    rounds = []
+    for seed in seeds:
+        rounds.append({name: run(seed) for name, run in sides.items()})
+        print(f"seed {seed}, seconds and SDR: {rounds[-1]}", flush=True)
     for name in sides:
         seconds, scores = zip(*(results[name] for results in rounds), strict=True)
         lead = statistics.median(results["MSST"][0] / results[name][0] for results in rounds)
