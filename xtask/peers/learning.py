@@ -17,10 +17,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import tomllib
 
 THREADS = 2
 LONG_RATE = 11025
