@@ -90,7 +90,7 @@ fn check([config, data, settings, score, exported]: [&str; 5]) {
 
     let is_close =
         |a: &Value, b: &Value| (a.as_f64().unwrap() / b.as_f64().unwrap() - 1.0).abs() < 1e-5;
-    let scores = run("validate run --raw --out scored");
+    let scores = run("validate run --out scored");
     assert!(is_close(&scores["metrics"][score], &summary["best"]["score"]), "{scores} {summary}");
     assert!(project.path("scored/results.txt").is_file());
     for step in [2, 3] {
