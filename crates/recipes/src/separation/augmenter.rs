@@ -135,7 +135,9 @@ impl Augmenter {
         audio: &mut Array2<f32>,
         log: &mut DrawLog,
     ) -> Result<()> {
-        self.on_stems.get(stem).map_or(Ok(()), |it| log.apply_effects(it, stem, key, || audio))
+        self.on_stems
+            .get(stem)
+            .map_or(Ok(()), |effects| log.apply_effects(effects, stem, key, || audio))
     }
 
     pub(super) fn set_loudness(

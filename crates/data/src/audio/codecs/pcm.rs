@@ -147,18 +147,18 @@ impl Encoding {
         match (self, endian) {
             (U8, _) => rows.unpack(bytes, |[byte]| (f32::from(byte) - 128.0) / 128.0),
             (I8, _) => rows.unpack(bytes, |[byte]| f32::from(byte as i8) / 128.0),
-            (I16, Little) => rows.unpack(bytes, |it| from_16(i16::from_le_bytes(it))),
-            (I16, Big) => rows.unpack(bytes, |it| from_16(i16::from_be_bytes(it))),
+            (I16, Little) => rows.unpack(bytes, |sample| from_16(i16::from_le_bytes(sample))),
+            (I16, Big) => rows.unpack(bytes, |sample| from_16(i16::from_be_bytes(sample))),
             (I24, Little) => {
                 rows.unpack(bytes, |[a, b, c]| from_32(i32::from_le_bytes([0, a, b, c])))
             }
             (I24, Big) => rows.unpack(bytes, |[a, b, c]| from_32(i32::from_be_bytes([a, b, c, 0]))),
-            (I32, Little) => rows.unpack(bytes, |it| from_32(i32::from_le_bytes(it))),
-            (I32, Big) => rows.unpack(bytes, |it| from_32(i32::from_be_bytes(it))),
+            (I32, Little) => rows.unpack(bytes, |sample| from_32(i32::from_le_bytes(sample))),
+            (I32, Big) => rows.unpack(bytes, |sample| from_32(i32::from_be_bytes(sample))),
             (F32, Little) => rows.unpack(bytes, f32::from_le_bytes),
             (F32, Big) => rows.unpack(bytes, f32::from_be_bytes),
-            (F64, Little) => rows.unpack(bytes, |it| f64::from_le_bytes(it) as f32),
-            (F64, Big) => rows.unpack(bytes, |it| f64::from_be_bytes(it) as f32),
+            (F64, Little) => rows.unpack(bytes, |sample| f64::from_le_bytes(sample) as f32),
+            (F64, Big) => rows.unpack(bytes, |sample| f64::from_be_bytes(sample) as f32),
             (ALaw, _) => rows.unpack(bytes, |[byte]| from_16(expand_a_law(byte))),
             (MuLaw, _) => rows.unpack(bytes, |[byte]| from_16(expand_mu_law(byte))),
         }
