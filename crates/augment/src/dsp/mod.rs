@@ -55,12 +55,18 @@ pub(crate) fn flushed(value: f32) -> f32 {
 /// The sum of squares.
 pub(crate) fn energy(samples: &[f32]) -> f64 {
     let (blocks, rest) = samples.as_chunks::<8>();
-    let mut sums = [0.0; 8];
-    for block in blocks {
-        for lane in 0..8 {
-            sums[lane] += f64::from(block[lane]) * f64::from(block[lane]);
-        }
-    }
+    let sums = vectorized(
+        #[inline(always)]
+        || {
+            let mut sums = [0.0; 8];
+            for block in blocks {
+                for lane in 0..8 {
+                    sums[lane] += f64::from(block[lane]) * f64::from(block[lane]);
+                }
+            }
+            sums
+        },
+    );
     sums.iter().sum::<f64>() + rest.iter().map(|&x| f64::from(x) * f64::from(x)).sum::<f64>()
 }
 

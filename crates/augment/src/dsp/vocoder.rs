@@ -123,14 +123,15 @@ struct Phases {
     earlier_power: Vec<f32>,
     /// The rotations that move this frame's onset to its stretched position.
     delay: Spectrum,
-    /// The bins from one local minimum of the power up to the next are a *run*. This is each bin's run.
+    /// The bins from one local minimum of the power up to the next are a *run*. This is 0 for a run's first bin, and all
+    /// ones for the others.
+    continues: Vec<u32>,
+    /// Each bin's run.
     run_of: Vec<u32>,
-    /// Each run's first bin, and then the number of bins.
-    starts: Vec<u32>,
-    /// The sums of the power, the earlier power and the drift's two parts, from the start of a bin's run to that bin.
-    sums: Vec<[f32; 4]>,
-    /// Each run's summed drift, and which rotation its bins take.
-    choices: Vec<(Complex32, usize)>,
+    /// Each run's last bin, and its sums of the power, the earlier power and the drift's two parts.
+    runs: Vec<(usize, [f32; 4])>,
+    /// Each run's summed drift if it is a peak, and otherwise zero, which leaves each bin its own.
+    shared: Spectrum,
 }
 
 impl Phases {
@@ -142,10 +143,10 @@ impl Phases {
             power: vec![0.0; bins],
             earlier_power: vec![0.0; bins],
             delay: vec![Complex32::ONE; bins],
+            continues: vec![u32::MAX; bins],
             run_of: vec![0; bins],
-            starts: vec![0; bins + 1],
-            sums: vec![[0.0; 4]; bins],
-            choices: vec![(Complex32::ZERO, 0); bins],
+            runs: vec![(0, [0.0; 4]); bins],
+            shared: vec![Complex32::ZERO; bins],
         }
     }
 
@@ -169,46 +170,44 @@ impl Phases {
         self.drift.iter_mut().zip(&self.rotations).for_each(|(drift, rotation)| *drift *= rotation);
         let has_onset = self.find_onset(spectra);
 
-        // Nothing here branches on a run's length or kind, which are too irregular for the branch predictor.
-        let (bins, mut count) = (self.power.len(), 1);
-        for ((power, run), bin) in self.power.windows(3).zip(&mut self.run_of[1..]).zip(1..) {
-            self.starts[count] = bin;
-            count += usize::from((power[1] < power[0]) & (power[1] <= power[2]));
-            *run = count as u32 - 1;
-        }
-        (self.starts[count], self.run_of[bins - 1]) = (bins as u32, count as u32 - 1);
-
-        for (sums, ((&power, &earlier), drift)) in
-            self.sums.iter_mut().zip(self.power.iter().zip(&self.earlier_power).zip(&self.drift))
+        // Nothing here branches on a run's length or kind, which are too irregular for the branch predictor. The masks
+        // have a loop of their own, since the compiler turns a mask that it has just computed into a branch.
+        for (mask, [before, power, after]) in
+            self.continues[1..].iter_mut().zip(self.power.array_windows())
         {
-            *sums = [power, earlier, drift.re, drift.im];
+            *mask = if (power < before) & (power <= after) { 0 } else { u32::MAX };
         }
-        let (mut total, mut last_run) = ([0f32; 4], 0);
-        for (sums, &run) in self.sums.iter_mut().zip(&self.run_of) {
-            let kept = u32::from(std::mem::replace(&mut last_run, run) == run).wrapping_neg();
-            for (total, sum) in total.iter_mut().zip(*sums) {
-                *total = f32::from_bits(total.to_bits() & kept) + sum;
+        let (mut run, mut totals) = (0, [0f32; 4]);
+        let terms = self.power.iter().zip(&self.earlier_power).zip(&self.drift);
+        for (bin, ((&mask, run_of), ((&power, &earlier), drift))) in
+            self.continues.iter().zip(&mut self.run_of).zip(terms).enumerate()
+        {
+            run += !mask & 1;
+            for (total, term) in totals.iter_mut().zip([power, earlier, drift.re, drift.im]) {
+                *total = f32::from_bits(total.to_bits() & mask) + term;
             }
-            *sums = total;
+            (*run_of, self.runs[run as usize]) = (run, (bin, totals));
         }
-        for (choice, &[start, end]) in
-            self.choices.iter_mut().zip(self.starts[..=count].array_windows())
+        let mut first = 0;
+        for (shared, &(last, [power, earlier, re, im])) in
+            self.shared.iter_mut().zip(&self.runs[..=run as usize])
         {
-            let (first, last) = (start as usize, end as usize - 1);
-            let ([power, earlier, re, im], valley) =
-                (self.sums[last], self.power[first].min(self.power[last]));
-            let is_peak = power > PROMINENCE * valley * (end - start) as f32;
-            let is_onset = has_onset & (power > ONSET_RISE * earlier);
-            *choice = (Complex32::new(re, im), usize::from(is_peak).max(2 * usize::from(is_onset)));
+            let valley = self.power[first].min(self.power[last]);
+            let is_peak = power > PROMINENCE * valley * (last + 1 - first) as f32;
+            *shared = [Complex32::ZERO, Complex32::new(re, im)][usize::from(is_peak)];
+            if has_onset && power > ONSET_RISE * earlier {
+                self.drift[first..=last].copy_from_slice(&self.delay[first..=last]);
+                *shared = Complex32::ZERO;
+            }
+            first = last + 1;
         }
-        let own = self.drift.iter().zip(&self.delay);
-        for ((rotation, &run), (&drift, &delay)) in
-            self.rotations.iter_mut().zip(&self.run_of).zip(own)
-        {
-            let (shared, kind) = self.choices[run as usize];
-            *rotation = [drift, shared, delay][kind];
+        for (rotation, &run) in self.rotations.iter_mut().zip(&self.run_of) {
+            *rotation = self.shared[run as usize];
         }
-        self.rotations.iter_mut().for_each(|rotation| *rotation = unit_phasor(*rotation));
+        for (rotation, &own) in self.rotations.iter_mut().zip(&self.drift) {
+            let is_own = (rotation.re == 0.0) & (rotation.im == 0.0);
+            *rotation = unit_phasor(*rotation + own * f32::from(is_own));
+        }
         &self.rotations
     }
 
