@@ -101,19 +101,20 @@ impl<'a> Watch<'a> {
     }
 
     /// Splits jobs among the ranks by their `costs`, and calls `work` with the index of each local job and a
-    /// callback for the share of it that is done. A job that fails on bad input logs a warning and is skipped. Returns the number of skipped jobs.
+    /// callback for the share of it that is done. A job that fails on bad input logs a warning and is skipped.
+    /// Returns the jobs that this rank skipped.
     pub fn share(
         &mut self,
         (label, costs): (&str, &[u64]),
         mut work: impl FnMut(usize, &mut dyn FnMut(f64) -> Result<()>) -> Result<()>,
-    ) -> Result<usize> {
+    ) -> Result<Vec<usize>> {
         // The gather is also a barrier, so no rank starts writing to a folder that another rank is still listing.
         let totals = gather(self.world, &(costs.len(), costs.iter().sum::<u64>()))?;
         if totals.iter().any(|total| *total != totals[0]) {
             let advice = "give folders that all hosts share, and that do not change meanwhile";
             return Err(Error::Input(format!("the devices see different files; {advice}")));
         }
-        let (share, mut failures) = (share_of(self.world.rank(), totals.len(), costs), 0);
+        let (share, mut failed) = (share_of(self.world.rank(), totals.len(), costs), Vec::new());
         for (&job, done) in share.iter().zip(0..) {
             let mut report = |part: f64| {
                 let (percent, all) = (((part * 100.0) as u64).min(99), share.len() as u64);
@@ -126,13 +127,13 @@ impl<'a> Watch<'a> {
             match work(job, &mut report) {
                 Err(error) if error.is_bad_input() => {
                     tracing::warn!("{error}");
-                    failures += 1;
+                    failed.push(job);
                 }
                 outcome => outcome?,
             }
         }
         self.done();
-        Ok(failures)
+        Ok(failed)
     }
 
     /// Erases the bar, so that a line can be printed. The next report draws it again.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use candle_core::DType;
-use consort_data::{FileType, Output, find_recordings};
+use consort_data::{FileType, Output, Outputs, find_recordings};
 use consort_dist::Collective;
 use consort_job::{Error, Result, progress::Watch};
 use consort_ops::Parameters;
@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 /// A recording to work on.
 pub(crate) struct Source {
     pub(crate) path: PathBuf,
-    /// What its output is called within the output folder.
+    /// A relative path, after which its outputs are named.
     pub(crate) name: PathBuf,
 }
 
@@ -26,8 +26,33 @@ impl Source {
     }
 }
 
-/// The recordings among or below `inputs`, except those in an `out` folder below an input. `name_of` names a
-/// recording's output from its path within its input.
+/// The recording `input`, or those below it, each named by its path within `input`. If `out` is within that folder,
+/// the outputs of earlier calls are left out.
+pub(crate) fn list(input: &Path, out: &Path) -> Result<Vec<Source>> {
+    let metadata = input
+        .metadata()
+        .map_err(|error| Error::Input(format!("cannot open {}: {error}", input.display())))?;
+    let (base, mut files) = match metadata.is_dir() {
+        true => (input, find_recordings(input)?),
+        false => (input.parent().unwrap_or(input), vec![input.into()]),
+    };
+    if metadata.is_dir() && is_inside(out, input) {
+        let (found, earlier, is_same) = (files.len(), Outputs::default(), is_inside(input, out));
+        files.retain(|file| if is_same { !earlier.has_made(file) } else { !is_inside(file, out) });
+        if files.len() < found {
+            let (count, out) = (found - files.len(), out.display());
+            tracing::info!("{count} files in {out} are taken for earlier outputs, and left out");
+        }
+    }
+    if files.is_empty() {
+        return Err(Error::Input(format!("{} holds no audio files", input.display())));
+    }
+    let source =
+        |path: PathBuf| Source { name: path.strip_prefix(base).unwrap_or(&path).into(), path };
+    Ok(files.into_iter().map(source).collect())
+}
+
+/// The recordings of all `inputs`. `name_of` names a recording's output from its path within its input.
 pub(crate) fn sources(
     inputs: &[PathBuf],
     out: &Path,
@@ -35,27 +60,14 @@ pub(crate) fn sources(
 ) -> Result<Vec<Source>> {
     let mut by_name = BTreeMap::<String, Source>::new();
     for input in inputs {
-        let metadata = input
-            .metadata()
-            .map_err(|error| Error::Input(format!("cannot open {}: {error}", input.display())))?;
-        let (base, mut files) = match metadata.is_dir() {
-            true => (input.as_path(), find_recordings(input)?),
-            false => (input.parent().unwrap_or(input), vec![input.clone()]),
-        };
-        if metadata.is_dir() && is_inside(out, input) {
-            if is_inside(input, out) {
-                return Err(Error::Input(format!(
-                    "{} is also the output folder; choose another --out",
-                    input.display()
-                )));
-            }
-            files.retain(|file| !is_inside(file, out));
+        if input.is_dir() && is_inside(out, input) && is_inside(input, out) {
+            return Err(Error::Input(format!(
+                "{} is also the output folder; choose another --out",
+                input.display()
+            )));
         }
-        if files.is_empty() {
-            return Err(Error::Input(format!("{} holds no audio files", input.display())));
-        }
-        for path in files {
-            let name = name_of(path.strip_prefix(base).unwrap_or(&path));
+        for Source { path, name } in list(input, out)? {
+            let name = name_of(&name);
             // The usual file systems of macOS and Windows ignore case.
             let other = by_name
                 .insert(name.to_string_lossy().to_lowercase(), Source { path: path.clone(), name });
@@ -141,25 +153,22 @@ pub(crate) fn run(
         );
         finished.iter().for_each(|&index| on_written(jobs[index].output.path()));
     }
-    let (costs, mut errors) =
-        (Vec::from_iter(open.iter().map(|&index| jobs[index].cost)), Vec::new());
-    let mut only_error = None;
-    Watch::new(world).share((doing, &costs), |place, progress| {
-        let (index, path) = (open[place], jobs[open[place]].output.path());
-        match work(index, progress) {
+    let (costs, mut only_error) =
+        (Vec::from_iter(open.iter().map(|&index| jobs[index].cost)), None);
+    let skipped = Watch::new(world).share((doing, &costs), |place, progress| {
+        let path = jobs[open[place]].output.path();
+        match work(open[place], progress) {
             Ok(()) => on_written(path),
-            Err(error) if error.is_bad_input() && jobs.len() > 1 => {
-                tracing::warn!("{}: {error}", path.display());
-                errors.push(index);
-            }
-            Err(error) if error.is_bad_input() => only_error = Some(error),
-            Err(error) => return Err(error),
+            Err(error) if !error.is_bad_input() => return Err(error),
+            Err(error) if jobs.len() == 1 => only_error = Some(error),
+            Err(error) => return Err(Error::Input(format!("{}: {error}", path.display()))),
         }
         Ok(())
     })?;
     only_error.map_or(Ok(()), Err)?;
     world.announce(0, &format!("done {doing}"));
-    let mut failed = gather(world, &errors)?.concat();
+    let mut failed =
+        Vec::from_iter(gather(world, &skipped)?.concat().iter().map(|&place| open[place]));
     failed.sort_unstable();
     let mut message =
         format!("{} of {} {things} failed, so these files are missing:", failed.len(), jobs.len());

@@ -72,6 +72,11 @@ fn a_run_and_its_export_embed_alike() {
     );
     let stderr = project.succeed(&format!("{TRAIN} --out tuned --init out/FE_e0.ckpt")).stderr;
     assert!(stderr.contains("except for the workers cchunk"), "{stderr}");
+    let again = project.succeed("embed run clips --out first");
+    assert!(again.stderr.contains("7 of 7 recordings are finished already"), "{}", again.stderr);
+    assert_eq!(again.stdout.lines().count(), 7);
+    project.succeed("embed tuned clips --out first");
+    assert!(project.files("first")["more/6.npy"] != files["more/6.npy"]);
     project.is_refused("embed run train/one train/two --out fourth", &["would both become"]);
     project.is_refused("export run --out frontend.ckpt", &["Consort did not write it"]);
 }

@@ -9,12 +9,14 @@ use std::{
 
 use consort_data::{IndexedFile, Output, Outputs, Provenance};
 use consort_dist::Collective;
-use consort_job::{Error, Result, progress::Watch};
+use consort_job::{Error, Result};
 use consort_ops::section;
-use consort_train::gather;
 
 use super::{Model, sources::FORMAT};
-use crate::inputs::{recordings, resolved};
+use crate::{
+    bulk::{self, Job},
+    inputs::{recordings, resolved},
+};
 
 /// The file format for `f32` features `[frames, features]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,37 +41,35 @@ section! {
 }
 
 /// Writes one feature file per recording below `out`, mirroring the layout of each input folder. The ranks of
-/// `world` share the work, and `on_written` is called for each file that this rank finishes.
+/// `world` share the work, and `on_written` is called for each file.
 ///
-/// An unreadable recording logs a warning at once, and causes an error after the others are done.
+/// A file that is there already, from the same recording and model, is skipped. An unreadable recording logs a warning at once, and causes an error after the others are done.
 pub fn embed(
     model: &Model,
     inputs: &[PathBuf],
     out: &Path,
     &EmbedOptions { format, ref model_files }: &EmbedOptions,
     world: &dyn Collective,
-    mut on_written: impl FnMut(&Path),
+    on_written: impl FnMut(&Path),
 ) -> Result<()> {
     world.announce(0, "opening the recordings");
     let outputs = Outputs::new(model.config.runtime.overwrite, model_files);
+    let weights = bulk::digest(model.network().parameters())?;
+    let settings = serde_json::json!([env!("CARGO_PKG_VERSION"), weights, model.config.model]);
     let claim = |(path, file): (PathBuf, IndexedFile)| {
-        Ok((outputs.claim(path, &Provenance::new("embed").contents([file.path()]))?, file))
+        let provenance =
+            Provenance::new("embed").contents([file.path()]).settings(&settings.to_string());
+        let (output, cost) =
+            (outputs.claim(path, &provenance)?, file.frames_at(FORMAT.sample_rate));
+        Ok((Job { output, cost }, file))
     };
-    let jobs = plan(inputs, out, format)?.into_iter().map(claim).collect::<Result<Vec<_>>>()?;
-    let costs = Vec::from_iter(jobs.iter().map(|it| it.1.frames_at(FORMAT.sample_rate)));
-    let failures = Watch::new(world).share(("embedding recordings", &costs), |job, progress| {
-        let (output, file) = &jobs[job];
-        output.write(|draft| write(model, file, (output, draft), format, progress))?;
-        on_written(output.path());
-        Ok(())
-    })?;
-    match gather(world, &failures)?.iter().sum::<usize>() {
-        0 => Ok(()),
-        failures => Err(Error::Input(format!(
-            "{failures} of {} recordings could not be read; fix or remove them",
-            jobs.len()
-        ))),
-    }
+    let (jobs, files): (Vec<_>, Vec<_>) =
+        plan(inputs, out, format)?.into_iter().map(claim).collect::<Result<_>>()?;
+    let embed = |index: usize, progress: &mut dyn FnMut(f64) -> Result<()>| {
+        let output = &jobs[index].output;
+        output.write(|draft| write(model, &files[index], (output, draft), format, progress))
+    };
+    bulk::run(("embedding", "recordings"), &jobs, world, embed, on_written)?.verdict()
 }
 
 fn plan(

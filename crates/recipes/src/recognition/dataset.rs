@@ -133,27 +133,21 @@ fn cut(
         });
         file.read(AudioFormat { sample_rate, channels: 1 }, start, (end - start) as usize)
     };
-    let hear = |blocks: &Range<usize>, language: Option<&str>| {
-        recognizer.transcribe(&Vec::from_iter(read(blocks, SAMPLE_RATE)?), SAMPLE_RATE, language)
-    };
+    let samples_of = |blocks: &Range<usize>| read(blocks, SAMPLE_RATE).map(Vec::from_iter);
     let mut levels = Vec::new();
     for start in (0..file.frames_at(pauses::BLOCKS_PER_SEC as u32) as usize).step_by(READ_BLOCKS) {
         progress(0.0)?;
-        levels.extend(pauses::levels(
-            &Vec::from_iter(read(&(start..start + READ_BLOCKS), SAMPLE_RATE)?),
-            SAMPLE_RATE,
-        ));
+        levels.extend(pauses::levels(&samples_of(&(start..start + READ_BLOCKS))?, SAMPLE_RATE));
     }
     let clips = pauses::clips(&levels, [options.min_secs, options.max_secs]);
     // A single clip is often too short to tell its language, and a recording may open with music.
-    let probe =
-        clips.get(clips.len() / 3).map(|clip| hear(&(clip.start..clip.start + PROBE_BLOCKS), None));
-    let language = probe.transpose()?.map(|transcript| transcript.language);
+    let probe = clips.get(clips.len() / 3).map(|clip| clip.start..clip.start + PROBE_BLOCKS);
+    let language = probe.map(|probe| recognizer.language_of(&samples_of(&probe)?)).transpose()?;
 
     let (mut rows, rate) = (String::new(), file.format().sample_rate);
     for (number, blocks) in (1..).zip(&clips) {
         progress(blocks.start as f64 / levels.len() as f64)?;
-        let transcript = hear(blocks, language.as_deref())?;
+        let transcript = recognizer.transcribe(&samples_of(blocks)?, SAMPLE_RATE, language)?;
         if transcript.is_credible && !letters(&transcript.text).is_empty() {
             let name = format!(
                 "wavs/{}-{number:04}.{}",

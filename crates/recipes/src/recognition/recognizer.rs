@@ -146,16 +146,30 @@ impl Recognizer {
         )
     }
 
+    /// `recognition.language`, or else the language of the first 30 s of `samples`, which are at 16 kHz.
+    pub(super) fn language_of(&self, samples: &[f32]) -> Result<&str> {
+        if let Some(language) = &self.language {
+            return Ok(language);
+        }
+        let start = [self.special.decoder_start_token_id];
+        Ok(self
+            .likeliest_language(&self.network.advance(&mut self.network.listen(samples)?, &start)?))
+    }
+
+    /// `logits` are those of a transcript's first token.
+    fn likeliest_language(&self, logits: &[f32]) -> &str {
+        let logit = |token: usize| logits.get(token).copied().unwrap_or(f32::MIN);
+        let likeliest =
+            self.special.lang_to_id.iter().max_by(|a, b| logit(*a.1).total_cmp(&logit(*b.1)));
+        likeliest.map_or("en", |(name, _)| code_of(name))
+    }
+
     fn transcribe_window(&self, samples: &[f32], language: Option<&str>) -> Result<Transcript> {
         let (special, mut decoding) = (&self.special, self.network.listen(samples)?);
         let logits = self.network.advance(&mut decoding, &[special.decoder_start_token_id])?;
-        let logit = |token: usize| logits.get(token).copied().unwrap_or(f32::MIN);
-        let likeliest =
-            special.lang_to_id.iter().max_by(|a, b| logit(*a.1).total_cmp(&logit(*b.1)));
-        let language =
-            language.or(likeliest.map(|(name, _)| code_of(name))).unwrap_or("en").to_owned();
-        let no_speech =
-            (logit(special.no_timestamps_token_id.wrapping_sub(1)) - log_sum(&logits)).exp();
+        let language = language.unwrap_or_else(|| self.likeliest_language(&logits)).to_owned();
+        let no_speech = logits.get(special.no_timestamps_token_id.wrapping_sub(1));
+        let no_speech = no_speech.map_or(0.0, |logit| (logit - log_sum(&logits)).exp());
 
         let mut input =
             [self.language_tokens(&language)?, vec![special.no_timestamps_token_id]].concat();

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_data::{FileType, Outputs, Provenance};
+use consort_data::{FileType, Outputs, Provenance, hash_file};
 use consort_dist::Collective;
 use consort_job::{Error, Result};
 use ndarray::{Array1, Axis};
@@ -69,6 +69,9 @@ pub fn speak_files(
     ]);
     let (settings, outputs) =
         (format!("{settings} {file_type:?}"), Outputs::new(config.runtime.overwrite, &recordings));
+    // The references are hashed once, and not for each text. `Reference::open_all` has read them.
+    let hashes = Vec::from_iter(recordings.iter().map(|path| hash_file(path).ok()));
+    let spoken = Provenance::new("speak").text(&format!("{hashes:?}")).settings(&settings);
     let claim = |(path, text): &(PathBuf, String)| {
         turns(text, voices).map_err(|error| {
             if texts.len() > 1 {
@@ -77,8 +80,7 @@ pub fn speak_files(
                 error
             }
         })?;
-        let provenance =
-            Provenance::new("speak").text(text).contents(&recordings).settings(&settings);
+        let provenance = spoken.clone().text(text);
         Ok(Job { output: outputs.claim(path, &provenance)?, cost: text.len() as u64 })
     };
     let (jobs, precision) =

@@ -1,7 +1,6 @@
 //! Preparing a reference recording and its text as upstream does: at most 12 s, ending at a pause.
 
 use std::{
-    cell::OnceCell,
     ops::Range,
     path::{Path, PathBuf},
 };
@@ -46,27 +45,20 @@ impl Reference {
         config: &Config,
         device: &Device,
     ) -> Result<Vec<Self>> {
-        let recognizer = OnceCell::new();
+        let mut loaded = None;
         let open = |(path, text): &(PathBuf, Option<String>)| {
             Self::open(path, text.as_deref(), config, |samples| {
-                if recognizer.get().is_none() {
-                    let opened = Recognizer::open(&config.recognition, device).map_err(|error| {
-                        let advice = "A reference of up to 12 s with its text needs no Whisper";
-                        Error::Input(format!(
-                            "{} must be transcribed, but {error}. {advice}",
-                            path.display()
-                        ))
-                    });
-                    drop(recognizer.set(opened?));
-                }
-                let heard = recognizer
-                    .get()
-                    .map(|whisper| whisper.transcribe(samples, config.audio.sample_rate, None));
-                Ok(heard
-                    .transpose()?
-                    .filter(|heard| heard.is_credible)
-                    .map(|heard| heard.text)
-                    .unwrap_or_default())
+                let opened =
+                    loaded.take().map_or_else(|| Recognizer::open(&config.recognition, device), Ok);
+                let recognizer = loaded.insert(opened.map_err(|error| {
+                    let advice = "A reference of up to 12 s with its text needs no Whisper";
+                    Error::Input(format!(
+                        "{} must be transcribed, but {error}. {advice}",
+                        path.display()
+                    ))
+                })?);
+                let heard = recognizer.transcribe(samples, config.audio.sample_rate, None)?;
+                Ok(if heard.is_credible { heard.text } else { String::new() })
             })
         };
         sources.iter().map(open).collect()

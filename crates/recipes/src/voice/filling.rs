@@ -117,7 +117,7 @@ pub(super) fn fill(
         outcome
     });
     let committed = opened.map_or(Ok(()), |mut writer| writer.commit());
-    let failures = failures?;
+    let failures = failures?.len();
     committed?;
     let (failures, path) = (gather(world, &failures)?.iter().sum::<usize>(), store.folder());
     if world.rank() == 0 {

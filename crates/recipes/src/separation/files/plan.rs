@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use consort_data::{Output, Outputs, Provenance, find_recordings};
+use consort_data::{Output, Outputs, Provenance};
 use consort_job::{Error, Result, progress::Watch};
 
 use super::{
@@ -14,7 +14,10 @@ use super::{
     selection::Stem,
     template::{Field, Template},
 };
-use crate::{bulk::is_inside, separation::Config};
+use crate::{
+    bulk::{Source, is_inside, list},
+    separation::Config,
+};
 
 /// One input, and the file of each of its stems.
 pub(super) struct Job {
@@ -26,12 +29,6 @@ impl Job {
     pub(super) fn is_finished(&self) -> bool {
         self.outputs.iter().all(Output::is_up_to_date)
     }
-}
-
-struct Input {
-    path: PathBuf,
-    /// The path relative to the input folder, or just the file name for a file given directly.
-    relative: PathBuf,
 }
 
 /// Turns inputs into the paths of their stems.
@@ -55,8 +52,10 @@ impl Planner<'_> {
             return Err(Error::Input(format!("{problem} names all stems alike; add {{stem}}")));
         }
         // Group the inputs that would get the same output path, counting each file once.
-        let mut groups = BTreeMap::<_, BTreeMap<PathBuf, Input>>::new();
-        for input in self.list(inputs)? {
+        let mut groups = BTreeMap::<_, BTreeMap<PathBuf, Source>>::new();
+        let listed =
+            inputs.iter().map(|input| list(input, self.out)).collect::<Result<Vec<_>>>()?;
+        for input in listed.into_iter().flatten() {
             let place = identity(&self.outputs(&template, &input, None)[0]);
             let file = input.path.canonicalize().unwrap_or_else(|_| input.path.clone());
             groups.entry(place).or_default().entry(file).or_insert(input);
@@ -88,48 +87,12 @@ impl Planner<'_> {
         self.claim(jobs, watch)
     }
 
-    fn list(&self, inputs: &[PathBuf]) -> Result<Vec<Input>> {
-        let mut listed = Vec::new();
-        for input in inputs {
-            let metadata = input.metadata().map_err(|error| {
-                Error::Input(format!("cannot open {}: {error}", input.display()))
-            })?;
-            let (base, mut files) = match metadata.is_dir() {
-                true => (input.as_path(), find_recordings(input)?),
-                false => (input.parent().unwrap_or(input), vec![input.clone()]),
-            };
-            // If the output folder overlaps this input folder, skip the stems that an earlier call wrote there.
-            if metadata.is_dir() && (is_inside(self.out, input) || is_inside(input, self.out)) {
-                let (found, earlier) = (files.len(), Outputs::default());
-                let is_below = !is_inside(input, self.out);
-                files.retain(|file| match is_below {
-                    true => !is_inside(file, self.out),
-                    false => !is_inside(self.out, input) || !earlier.has_made(file),
-                });
-                if files.len() < found {
-                    let (count, out) = (found - files.len(), self.out.display());
-                    tracing::info!(
-                        "{count} files in {out} are taken for earlier stems, and left out"
-                    );
-                }
-            }
-            if files.is_empty() {
-                return Err(Error::Input(format!("{} holds no audio files", input.display())));
-            }
-            listed.extend(files.into_iter().map(|path| Input {
-                relative: path.strip_prefix(base).unwrap_or(&path).to_owned(),
-                path,
-            }));
-        }
-        Ok(listed)
-    }
-
     /// Each stem's output path. ` (label)` is appended to the input's name, or to the path if the template omits it.
-    fn outputs(&self, template: &Template, input: &Input, label: Option<&OsStr>) -> Vec<PathBuf> {
+    fn outputs(&self, template: &Template, input: &Source, label: Option<&OsStr>) -> Vec<PathBuf> {
         let label =
             OsString::from_iter(label.iter().flat_map(|it| [" (".as_ref(), *it, ")".as_ref()]));
-        let name = OsString::from_iter([input.relative.file_stem().unwrap_or_default(), &label]);
-        let folder = input.relative.parent().unwrap_or(Path::new(""));
+        let name = OsString::from_iter([input.name.file_stem().unwrap_or_default(), &label]);
+        let folder = input.name.parent().unwrap_or(Path::new(""));
         let has_name = template.has(Field::FileName) || template.has(Field::RelativePath);
         let mut ending = if has_name { OsString::new() } else { label };
         ending.push(format!(".{}", self.options.file_type.extension()));
