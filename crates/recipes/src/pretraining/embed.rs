@@ -43,7 +43,8 @@ section! {
 /// Writes one feature file per recording below `out`, mirroring the layout of each input folder. The ranks of
 /// `world` share the work, and `on_written` is called for each file.
 ///
-/// A file that is there already, from the same recording and model, is skipped. An unreadable recording logs a warning at once, and causes an error after the others are done.
+/// A file that is there already, from the same recording and model, is skipped. An unreadable recording logs a
+/// warning at once, and causes an error after the others are done.
 pub fn embed(
     model: &Model,
     inputs: &[PathBuf],
