@@ -36,6 +36,18 @@ impl Peer {
         }
         Ok(Command::new(peer.join("bin").join(name)))
     }
+
+    /// Installs what a model type needs besides MSST. Mamba's GPU kernels are left out, since on_cpu.py replaces them.
+    pub(crate) fn install_for(&self, model_type: &str) -> Result<()> {
+        if model_type == "bs_mamba2" {
+            let mut pip = self.program("pip")?;
+            pip.args(["install", "--quiet", "--no-deps", "--no-build-isolation", "mamba-ssm"]);
+            output_of(
+                pip.envs([("MAMBA_FORCE_BUILD", "TRUE"), ("MAMBA_SKIP_CUDA_BUILD", "TRUE")]),
+            )?;
+        }
+        Ok(())
+    }
 }
 
 /// MSST's `model_type` for a config. MSST calls both kinds of Demucs `htdemucs`.

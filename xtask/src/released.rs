@@ -72,6 +72,7 @@ fn check(
         output_of(speak.arg(folder.join("hello.wav")))?;
         return Ok("speaks; it is not compared with upstream".into());
     }
+    peer.install_for(&model.model_type)?;
     let (mut ours, mut theirs) = (binary.command("separate"), peer.program("python")?);
     ours.arg(&model.name).arg(song).args(["--device=cpu", "--out"]).arg(folder);
     // MSST is given the song as it is, even if its model has another sample rate.

@@ -168,8 +168,9 @@ pub(crate) fn time_separation(config: &Path, settings: &[String]) -> Result<()> 
 }
 
 fn peer(job: &str, config: &Path, options: &Options) -> Result<Command> {
-    let mut python = options.msst()?;
-    python.args([job, &upstream_type(config)?]).arg(config);
+    let (mut python, model_type) = (options.msst()?, upstream_type(config)?);
+    options.peer.install_for(&model_type)?;
+    python.args([job, &model_type]).arg(config);
     python.args([format!("--threads={}", options.threads), format!("--steps={TIMED_STEPS}")]);
     Ok(python)
 }
